@@ -1,0 +1,103 @@
+"""The setuptools extension and the command that builds it."""
+
+import json
+import os
+from pathlib import Path
+
+import torch
+from menu import generate
+from menu.rows import MENU, RETIRED
+from setuptools import Extension
+from torch.utils import cpp_extension
+
+from . import ROOT, kernels, say, targets, toolkit
+
+_NAME = "cutlass_ops._C"
+_GENERATED = Path("build/generated")
+_PATTERN = os.environ.get("CUTLASS_OPS_KERNELS", "")
+_CUDA = None if _PATTERN == "none" else torch.version.cuda
+
+
+def extension() -> Extension:
+    """What is known without a toolkit, which an sdist or a look at the metadata does not need."""
+    sources = [*_glob("binding/*.cpp"), *_glob("core/*.cpp")]
+    return Extension(_NAME, sources)
+
+
+class Build(cpp_extension.BuildExtension):
+    """Generates the menu, compiles its kernels, and links them with the binding."""
+
+    def run(self) -> None:
+        os.environ["MAX_JOBS"] = str(kernels.job_count())
+        super().run()
+        record = {"torch": str(torch.__version__), "cuda": self._toolkit_version}
+        Path(self.get_ext_fullpath(_NAME)).with_name("_build.json").write_text(json.dumps(record))
+
+    def build_extensions(self) -> None:
+        (placeholder,) = self.extensions
+        # In place, since setuptools has already noted its own fields on this object.
+        vars(placeholder).update(vars(self._with_kernels(_CUDA) if _CUDA else self._cpu_only()))
+        # Each torch needs its own objects, and setuptools would not notice the change.
+        self.build_temp = os.path.join(self.build_temp, f"torch-{torch.__version__}")
+        self.force = True
+        super().build_extensions()
+
+    def _cpu_only(self) -> Extension:
+        why = "CUTLASS_OPS_KERNELS=none" if torch.version.cuda else "this torch has no CUDA"
+        say(f"building for the CPU only, with no kernels: {why}")
+        self._toolkit_version: str | None = None
+        table = _generated("table.cpp", generate.table(MENU, [], RETIRED, [], []))
+        built: Extension = cpp_extension.CppExtension(
+            _NAME, [*extension().sources, table], **_host_options()
+        )
+        return built
+
+    def _with_kernels(self, torch_cuda: str) -> Extension:
+        cuda = toolkit.find(torch_cuda)
+        self._toolkit_version = cuda.version
+        capabilities = map(torch.cuda.get_device_capability, range(torch.cuda.device_count()))
+        visible = [10 * major + minor for major, minor in capabilities]
+        chosen = targets.choose(os.environ.get("TORCH_CUDA_ARCH_LIST", ""), visible, cuda.archs)
+        rows = kernels.chosen_rows(_PATTERN, chosen)
+        objects = kernels.build(rows, chosen, cuda, ROOT / "build/kernels")
+
+        table = generate.table(MENU, rows, RETIRED, chosen.archs, chosen.ptx)
+        sources = [
+            *extension().sources,
+            *_glob("binding/cuda/*.cpp"),
+            *_glob("kernels/*.cpp"),
+            _generated("table.cpp", table),
+            _generated("launchers.cpp", generate.launchers(MENU, rows)),
+        ]
+        # torch guesses this from the path of nvcc, wrongly when that is a wrapper.
+        cpp_extension.CUDA_HOME = str(cuda.home)
+        built: Extension = cpp_extension.CUDAExtension(
+            _NAME,
+            sources,
+            extra_objects=[*map(str, objects), str(cuda.runtime)],
+            define_macros=[("CUTLASS_OPS_CUDA", "1")],
+            **_host_options(),
+        )
+        built.libraries.remove("cudart")
+        return built
+
+
+def _host_options() -> dict[str, list[str]]:
+    return {
+        "include_dirs": [str(ROOT / "csrc")],
+        "extra_compile_args": ["-O2", "-g0", "-fvisibility=hidden"],
+        # libtorch_cuda exports CUTLASS symbols of its own, which must never stand in for ours.
+        "extra_link_args": [
+            f"-Wl,--version-script={ROOT / 'csrc/binding/exports.map'}",
+            "-Wl,--as-needed",
+        ],
+    }
+
+
+def _glob(pattern: str) -> list[str]:
+    return [str(path.relative_to(ROOT)) for path in sorted((ROOT / "csrc").glob(pattern))]
+
+
+def _generated(name: str, text: str) -> str:
+    kernels.write_if_changed(ROOT / _GENERATED / name, text)
+    return str(_GENERATED / name)

@@ -1,0 +1,130 @@
+"""Compiles the kernels with ninja, apart from torch, so that ccache serves every torch alike."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+
+from menu import generate
+from menu.row import Row
+from menu.rows import MENU
+
+from . import ROOT, BuildError, headers, say
+from .targets import Targets
+from .toolkit import Toolkit
+
+_JOB_BYTES = 4 << 30
+_FLAGS = [
+    "-std=c++17",
+    "-O3",
+    "-DNDEBUG",  # a device-side assert makes ptxas serialize wgmma
+    "--expt-relaxed-constexpr",
+    "-Xcompiler=-fPIC,-O2,-fvisibility=hidden,-fno-strict-aliasing",
+    "-Xfatbin=-compress-all",
+    "-Icsrc",
+    "-Icutlass",
+]
+# C7509 to C7511 mean that ptxas serialized wgmma: the kernel works, at a fraction of its speed.
+_RULES = """\
+rule nvcc
+  command = $nvcc $flags $arch -MD -MF $out.d -c $in -o $out >$out.log 2>&1; status=$$?; $
+    cat $out.log; test $$status = 0 && ! grep -qE 'C75(09|10|11)' $out.log
+  depfile = $out.d
+  description = $in
+"""
+
+
+def chosen_rows(pattern: str, targets: Targets) -> list[Row]:
+    try:
+        rows = [row for row in MENU if re.search(pattern, row.name) and targets.serving(row)]
+    except re.error as error:
+        raise BuildError(f"CUTLASS_OPS_KERNELS is not a regular expression: {error}") from None
+    if not rows:
+        raise BuildError(f"CUTLASS_OPS_KERNELS={pattern!r} matches no kernel for these GPUs")
+    return rows
+
+
+def build(rows: Sequence[Row], targets: Targets, toolkit: Toolkit, folder: Path) -> list[Path]:
+    """Returns the object files."""
+    # Every path on a command line is relative, so that ccache also hits in another clone.
+    _link(folder / "csrc", ROOT / "csrc")
+    _link(folder / "cutlass", headers.locate())
+
+    sources = {}
+    for name, batch in generate.batches(rows).items():
+        write_if_changed(folder / f"{name}.cu", generate.instantiations(batch))
+        sources[f"{name}.cu"] = targets.flags(batch[0])
+    for path in sorted((ROOT / "csrc/kernels").glob("*.cu")):
+        sources[str(path.relative_to(ROOT))] = targets.flags_for(targets.archs)
+
+    nvcc = [*filter(None, [shutil.which("ccache")]), str(toolkit.nvcc)]
+    if compiler := os.environ.get("CUDAHOSTCXX"):
+        nvcc.append(f"-ccbin={compiler}")
+    objects = {source: Path(source).stem + ".o" for source in sources}
+    script = f"nvcc = {shlex.join(nvcc)}\nflags = {shlex.join(_FLAGS)}\n{_RULES}"
+    for source, flags in sources.items():
+        script += f"build {objects[source]}: nvcc {source}\n  arch = {shlex.join(flags)}\n"
+    write_if_changed(folder / "build.ninja", script)
+
+    jobs = job_count()
+    archs = ", ".join(f"sm_{arch}" for arch in targets.archs)
+    say(f"compiling {len(rows)} kernels for {archs} in {len(sources)} files, {jobs} at a time")
+    _run_ninja(folder, jobs)
+    return [folder / name for name in objects.values()]
+
+
+def job_count() -> int:
+    if jobs := os.environ.get("MAX_JOBS"):
+        if not jobs.isdigit() or int(jobs) < 1:
+            raise BuildError(f"MAX_JOBS must be a positive number, not {jobs!r}")
+        return int(jobs)
+    return max(1, min(len(os.sched_getaffinity(0)), _free_bytes() // _JOB_BYTES))
+
+
+def write_if_changed(path: Path, text: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if not path.exists() or path.read_text() != text:
+        path.write_text(text)
+
+
+def _run_ninja(folder: Path, jobs: int) -> None:
+    if not shutil.which("ninja"):
+        raise BuildError("ninja is not on PATH. Run `pip install ninja`.")
+    # ccache's depend mode needs no preprocessor run, which nvcc refuses for several targets.
+    environment = os.environ | {"CCACHE_DEPEND": "1", "NINJA_STATUS": "[%f/%t, %es] "}
+    command = ["ninja", "-C", str(folder), f"-j{jobs}"]
+    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as ninja:
+        for line in ninja.stdout or ():
+            _report(line.rstrip())
+    if ninja.returncode:
+        raise BuildError("a kernel did not compile; the compiler's message is above")
+
+
+def _report(line: str) -> None:
+    """pip hides a build's output, so progress also goes straight to the terminal."""
+    print(line, flush=True)
+    if line.startswith("[") and not os.isatty(1):
+        try:
+            Path("/dev/tty").write_text(f"\r\x1b[Kcutlass_ops: {line} ")
+        except OSError:
+            return
+
+
+def _free_bytes() -> int:
+    fields = dict(line.split()[:2] for line in Path("/proc/meminfo").read_text().splitlines())
+    free = int(fields["MemAvailable:"]) * 1024
+    # In a container, /proc/meminfo describes the host.
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        limit = Path("/sys/fs/cgroup", name)
+        if limit.exists() and (text := limit.read_text().strip()).isdigit():
+            free = min(free, int(text))
+    return free
+
+
+def _link(link: Path, target: Path) -> None:
+    link.parent.mkdir(parents=True, exist_ok=True)
+    link.unlink(missing_ok=True)
+    link.symlink_to(target, target_is_directory=True)

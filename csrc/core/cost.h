@@ -1,0 +1,11 @@
+// How long a plan takes: waves of tiles, bytes and launches.
+#pragma once
+
+#include "core/plan.h"
+
+namespace cutlass_ops {
+
+// `problem` is the one that the kernel sees.
+double estimate_microseconds(const Plan& plan, const Problem& problem, const Device& device);
+
+}  // namespace cutlass_ops

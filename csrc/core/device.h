@@ -1,0 +1,26 @@
+// A GPU as data, so that selection can be asked about one that is not there.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+namespace cutlass_ops {
+
+struct Device {
+  int arch;
+  int sm_count;
+  int shared_bytes;  // the most that one block may use
+  int64_t l2_bytes;
+  double cycles_per_us;
+  double dram_bytes_per_us;
+  // Multiply-adds per SM and cycle. Tensor core rates are 0 where there is no such instruction.
+  double f32_rate, f64_rate, f16_mma_rate, f64_mma_rate;
+};
+
+// The best known card of an architecture: V100, T4, A100, RTX 3090, RTX 4090, H100 and so on.
+std::optional<Device> typical_device(int arch);
+
+// A real card, with the rates of the nearest typical one.
+Device real_device(int arch, int sm_count, int shared_bytes, int64_t l2_bytes);
+
+}  // namespace cutlass_ops

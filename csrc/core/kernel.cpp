@@ -1,0 +1,96 @@
+#include "core/kernel.h"
+
+#include <algorithm>
+
+namespace cutlass_ops {
+namespace {
+
+constexpr int kHopper = 90;
+
+// CUTLASS rounds extents up to whole tiles in int32.
+constexpr int64_t kMaxTiledExtent = kMaxExtent - (1 << 16);
+
+bool suits_arch(const Kernel& kernel, int arch) {
+  return kernel.arch == kHopper ? arch == kHopper : arch >= kernel.arch;
+}
+
+bool has_code_for(const Menu& menu, const Kernel& kernel, int arch) {
+  const auto as_ptx = [&](int target) { return kernel.arch <= target && target <= arch; };
+  const auto as_binary = [&](int target) { return as_ptx(target) && target / 10 == arch / 10; };
+  return kernel.built &&
+         (std::any_of(menu.binary_archs.begin(), menu.binary_archs.end(), as_binary) ||
+          std::any_of(menu.ptx_archs.begin(), menu.ptx_archs.end(), as_ptx));
+}
+
+}  // namespace
+
+const Kernel* Menu::find(std::string_view name) const {
+  for (const Kernel& kernel : kernels) {
+    if (kernel.name == name) return &kernel;
+  }
+  return nullptr;
+}
+
+bool Menu::is_retired(std::string_view name) const {
+  return std::find(retired.begin(), retired.end(), name) != retired.end();
+}
+
+Menu Menu::built_for(int arch) const {
+  Menu menu{kernels, retired, {arch}, {}};
+  for (Kernel& kernel : menu.kernels) kernel.built = suits_arch(kernel, arch);
+  return menu;
+}
+
+Obstacle obstacle(const Menu& menu, const Kernel& kernel, const Problem& problem,
+                  const Device& device) {
+  if (kernel.dtype != problem.dtype()) return Obstacle::dtype;
+  if (kernel.precision != Precision::ieee && kernel.precision != problem.precision) {
+    return Obstacle::precision;
+  }
+  if (!suits_arch(kernel, device.arch)) return Obstacle::arch;
+  if (kernel.shared_bytes > device.shared_bytes) return Obstacle::shared_memory;
+  if (!has_code_for(menu, kernel, device.arch)) return Obstacle::not_built;
+  if (kernel.kind != Kind::direct &&
+      std::max({problem.m, problem.n, problem.k}) > kMaxTiledExtent) {
+    return Obstacle::too_large;
+  }
+  return Obstacle::none;
+}
+
+std::string explain(Obstacle obstacle, const Kernel& kernel, const Problem& problem,
+                    const Device& device) {
+  using std::to_string;
+  const std::string gpu = "sm" + to_string(device.arch);
+  switch (obstacle) {
+    case Obstacle::dtype:
+      return std::string("it takes ") + name_of(kernel.dtype) + ", not " + name_of(problem.dtype());
+    case Obstacle::precision:
+      return std::string("it computes in ") + name_of(kernel.precision) +
+             ", but the precision is " + name_of(problem.precision);
+    case Obstacle::arch:
+      return "it needs sm" + to_string(kernel.arch) + (kernel.arch == kHopper ? "" : " or newer") +
+             ", and the GPU is " + gpu;
+    case Obstacle::shared_memory:
+      return "it needs " + to_string(kernel.shared_bytes) + " bytes of shared memory, and " + gpu +
+             " has " + to_string(device.shared_bytes);
+    case Obstacle::not_built:
+      return "it was not built for " + gpu + ". " + rebuild_command(device.arch);
+    case Obstacle::too_large:
+      return "it takes extents and tile counts up to " + to_string(kMaxTiledExtent);
+    default:
+      return "it can run";
+  }
+}
+
+std::string rebuild_command(int arch) {
+  return "Rebuild in the source folder, with CUTLASS_OPS_KERNELS unset: TORCH_CUDA_ARCH_LIST=" +
+         std::to_string(arch / 10) + "." + std::to_string(arch % 10) +
+         " pip install --force-reinstall --no-deps .";
+}
+
+const char* name_of(Kind kind) {
+  constexpr const char* kNames[] = {"pingpong", "cooperative", "mma", "simt", "simt3x", "direct"};
+  return kNames[int(kind)];
+}
+
+}  // namespace cutlass_ops

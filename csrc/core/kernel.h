@@ -1,0 +1,61 @@
+// The menu as data, and whether a row of it can run a problem on a device.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "core/device.h"
+#include "core/problem.h"
+
+namespace cutlass_ops {
+
+enum class Kind { pingpong, cooperative, mma, simt, simt3x, direct };
+
+// See csrc/menu/row.py for what the fields mean.
+struct Kernel {
+  const char* name;
+  int arch;
+  Kind kind;
+  DType dtype;
+  Precision precision;
+  Layout layout_a, layout_b;
+  Tile tile;
+  int cluster_m, cluster_n;
+  int alignment;
+  int stages;
+  int shared_bytes;
+  int blocks_per_sm;
+  double efficiency;
+  bool built;
+
+  bool uses_tma() const { return kind == Kind::pingpong || kind == Kind::cooperative; }
+};
+
+struct Menu {
+  std::vector<Kernel> kernels;
+  std::vector<std::string> retired;
+  std::vector<int> binary_archs, ptx_archs;
+
+  const Kernel* find(std::string_view name) const;
+  bool is_retired(std::string_view name) const;
+  // This menu as a whole build for one architecture would have it.
+  Menu built_for(int arch) const;
+};
+
+const Menu& compiled_menu();
+
+enum class Obstacle { none, dtype, precision, arch, shared_memory, not_built, too_large };
+
+// Layout and alignment are never obstacles, since an operand can be repacked.
+Obstacle obstacle(const Menu& menu, const Kernel& kernel, const Problem& problem,
+                  const Device& device);
+
+std::string explain(Obstacle obstacle, const Kernel& kernel, const Problem& problem,
+                    const Device& device);
+
+std::string rebuild_command(int arch);
+
+const char* name_of(Kind kind);
+
+}  // namespace cutlass_ops

@@ -1,0 +1,109 @@
+#include "core/plan.h"
+
+#include <algorithm>
+
+#include "core/tiling.h"
+
+namespace cutlass_ops {
+namespace {
+
+constexpr int kLineBytes = 128;
+constexpr int64_t kMaxTmaStrideBytes = int64_t{1} << 40;
+
+// An operand seen as lines that are contiguous in the kernel's layout.
+struct Lines {
+  Matrix matrix;
+  int64_t count, length;
+};
+
+Lines lines_of(const Matrix& matrix, int64_t rows, int64_t cols, Layout layout) {
+  return layout == Layout::col ? Lines{transposed(matrix), cols, rows} : Lines{matrix, rows, cols};
+}
+
+bool readable_in_place(const Kernel& kernel, const Lines& lines) {
+  const Matrix& matrix = lines.matrix;
+  const int size = size_of(matrix.dtype);
+  return (lines.length == 1 || matrix.col_stride == 1) &&
+         (lines.count == 1 || matrix.row_stride >= lines.length) &&
+         matrix.alignment >= kernel.alignment * size && matrix.row_stride % kernel.alignment == 0 &&
+         matrix.batch_stride % kernel.alignment == 0 &&
+         // TMA clips a line at any element; the other kernels load whole vectors.
+         (kernel.uses_tma()
+              ? std::max(matrix.row_stride, matrix.batch_stride) < kMaxTmaStrideBytes / size
+              : lines.length % kernel.alignment == 0);
+}
+
+// Long lines start on cache lines, which costs them at most a sixteenth more memory.
+int64_t pitch_of(int64_t length, int size) {
+  return round_up(length, (length * size >= 16 * kLineBytes ? kLineBytes : kVectorBytes) / size);
+}
+
+Source packed(DType dtype, int64_t matrices, int64_t count, int64_t length) {
+  const int64_t pitch = pitch_of(length, size_of(dtype));
+  return {{pitch, 1, matrices > 1 ? count * pitch : 0, kVectorBytes, dtype},
+          0,
+          matrices * count * pitch * size_of(dtype)};
+}
+
+Source source_of(const Kernel& kernel, Layout layout, const Matrix& matrix, int64_t batch,
+                 int64_t rows, int64_t cols, bool must_repack) {
+  const Lines lines = lines_of(matrix, rows, cols, layout);
+  Source source{lines.matrix};
+  if (must_repack || matrix.scattered ||
+      (layout != Layout::any && !readable_in_place(kernel, lines))) {
+    source = packed(matrix.dtype, matrix.batch_stride ? batch : 1, lines.count, lines.length);
+  } else if (layout != Layout::any && lines.count == 1) {
+    source.matrix.row_stride = round_up(lines.length, kernel.alignment);
+  }
+  if (layout == Layout::col) source.matrix = transposed(source.matrix);
+  return source;
+}
+
+void append_to_workspace(Plan& plan, Source& source) {
+  if (!source.repacked()) return;
+  source.workspace_offset = round_up(plan.workspace_bytes, kLineBytes);
+  plan.workspace_bytes = source.workspace_offset + source.bytes;
+}
+
+}  // namespace
+
+Plan whole_plan(const Kernel& kernel, const Problem& problem, const Device& device, bool swap) {
+  Plan plan;
+  plan.kernel = &kernel;
+  plan.swap = swap;
+  // Vector loads along K need whole vectors, so both operands gain zeros.
+  const bool vectors_along_k =
+      !kernel.uses_tma() && (kernel.layout_a == Layout::row || kernel.layout_b == Layout::col);
+  plan.padded_k = round_up(problem.k, vectors_along_k ? kernel.alignment : 1);
+  plan.slice_k = plan.padded_k;
+  const bool pads = plan.padded_k != problem.k;
+  plan.a =
+      source_of(kernel, kernel.layout_a, problem.a, problem.batch, problem.m, plan.padded_k, pads);
+  plan.b =
+      source_of(kernel, kernel.layout_b, problem.b, problem.batch, plan.padded_k, problem.n, pads);
+  append_to_workspace(plan, plan.a);
+  append_to_workspace(plan, plan.b);
+  plan.tile = choose_tile(kernel, problem, device);
+  choose_tile_order(plan, problem, device);
+  return plan;
+}
+
+Plan split_plan(const Plan& whole, const Problem& problem, int64_t slices) {
+  const int64_t slice_k = round_up(ceil_div(whole.padded_k, slices), whole.tile.k);
+  if (slice_k >= whole.padded_k) return whole;
+  Plan plan = whole;
+  plan.slice_k = slice_k;
+  plan.slices = ceil_div(whole.padded_k, slice_k);
+  plan.partials =
+      packed(accumulator_of(problem.dtype()), problem.batch * plan.slices, problem.m, problem.n);
+  append_to_workspace(plan, plan.partials);
+  return plan;
+}
+
+int64_t tile_count(const Plan& plan, const Problem& problem) {
+  return ceil_div(problem.batch, plan.tile.matrices) *
+         round_up(ceil_div(problem.m, plan.tile.m), plan.kernel->cluster_m) *
+         round_up(ceil_div(problem.n, plan.tile.n), plan.kernel->cluster_n);
+}
+
+}  // namespace cutlass_ops

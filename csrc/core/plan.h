@@ -1,0 +1,41 @@
+// Everything that a call will do, as data.
+#pragma once
+
+#include "core/kernel.h"
+
+namespace cutlass_ops {
+
+// How a kernel reads one operand: in place, or from a copy in the workspace.
+struct Source {
+  Matrix matrix;
+  int64_t workspace_offset = 0, bytes = 0;
+
+  bool repacked() const { return bytes > 0; }
+};
+
+// All but `swap` describe the problem as the kernel sees it, that is, after the swap.
+struct Plan {
+  const Kernel* kernel = nullptr;  // null when there is no product to compute
+  bool swap = false;
+  Source a, b;
+  int64_t padded_k = 0;
+  Tile tile;
+  int slices = 1;
+  int64_t slice_k = 0;
+  Source partials;
+  Raster raster = Raster::along_n;
+  int swizzle = 1;
+  int64_t workspace_bytes = 0;
+  double microseconds = 0;  // the cost model's estimate
+};
+
+// The plan of `kernel` for a problem that is already swapped, if it is to be, with K in one slice.
+Plan whole_plan(const Kernel& kernel, const Problem& problem, const Device& device, bool swap);
+
+// `whole` with K in at most `slices` slices, each a whole number of tiles and none empty.
+Plan split_plan(const Plan& whole, const Problem& problem, int64_t slices);
+
+// Output tiles of one K slice, counting those that only fill up a cluster.
+int64_t tile_count(const Plan& plan, const Problem& problem);
+
+}  // namespace cutlass_ops

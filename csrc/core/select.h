@@ -1,0 +1,23 @@
+// Selection: a pure function of the menu, the problem and the device.
+#pragma once
+
+#include <vector>
+
+#include "core/plan.h"
+
+namespace cutlass_ops {
+
+// What the caller insists on.
+struct Request {
+  const Kernel* kernel = nullptr;
+  int64_t slices = 0;  // 0 leaves it open
+};
+
+// Both throw std::runtime_error, with the reason, when no kernel can run the problem.
+Plan select(const Menu& menu, const Problem& problem, const Device& device, const Request& request);
+
+// Every plan that select() weighs, cheapest first.
+std::vector<Plan> candidates(const Menu& menu, const Problem& problem, const Device& device,
+                             const Request& request);
+
+}  // namespace cutlass_ops

@@ -1,0 +1,32 @@
+// The vocabulary that selection and the kernels share.
+#pragma once
+
+#include <cstdint>
+
+namespace cutlass_ops {
+
+enum class DType { f16, bf16, f32, f64 };
+
+enum class Layout { row, col, any };
+
+// Tiles are visited in bands that are `swizzle` tiles wide; this is the direction of a band.
+enum class Raster { along_m, along_n };
+
+// The part of a problem that one block takes.
+struct Tile {
+  int m = 1, n = 1, k = 1;
+  int matrices = 1;
+};
+
+// The widest global memory access, and the alignment that TMA asks of pointers and strides.
+constexpr int kVectorBytes = 16;
+
+constexpr int size_of(DType dtype) { return dtype == DType::f64 ? 8 : dtype == DType::f32 ? 4 : 2; }
+
+constexpr DType accumulator_of(DType dtype) { return dtype == DType::f64 ? dtype : DType::f32; }
+
+constexpr int64_t ceil_div(int64_t value, int64_t step) { return (value + step - 1) / step; }
+
+constexpr int64_t round_up(int64_t value, int64_t step) { return ceil_div(value, step) * step; }
+
+}  // namespace cutlass_ops

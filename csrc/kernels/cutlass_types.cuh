@@ -1,0 +1,35 @@
+// This project's element types and layouts, as CUTLASS spells them.
+#pragma once
+
+#include "cute/container/tuple.hpp"
+#include "cutlass/layout/matrix.h"
+#include "cutlass/numeric_types.h"
+#include "kernels/output.cuh"
+
+namespace cutlass_ops {
+
+template <class T>
+using CutlassElement =
+    std::conditional_t<std::is_same_v<T, f16>, cutlass::half_t,
+                       std::conditional_t<std::is_same_v<T, bf16>, cutlass::bfloat16_t, T>>;
+
+template <Layout kLayout>
+using CutlassLayout = std::conditional_t<kLayout == Layout::row, cutlass::layout::RowMajor,
+                                         cutlass::layout::ColumnMajor>;
+
+template <Layout kLayout>
+int64_t leading_dimension(const View& view) {
+  return kLayout == Layout::row ? view.row_stride : view.col_stride;
+}
+
+// The 3.x stride of an (M or N, K, batch) operand. make_cute_packed_stride overflows int32.
+template <class Stride, Layout kLayout>
+Stride operand_stride(const View& view) {
+  Stride stride{};
+  constexpr bool kMajorK = std::is_integral_v<std::decay_t<decltype(cute::get<0>(stride))>>;
+  cute::get<kMajorK ? 0 : 1>(stride) = leading_dimension<kLayout>(view);
+  cute::get<2>(stride) = view.batch_stride;
+  return stride;
+}
+
+}  // namespace cutlass_ops

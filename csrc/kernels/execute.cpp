@@ -1,0 +1,77 @@
+#include "kernels/execute.h"
+
+#include <utility>
+
+#include "kernels/passes.h"
+
+namespace cutlass_ops {
+namespace {
+
+View view_of(const Matrix& matrix, void* data) {
+  return {data, matrix.row_stride, matrix.col_stride, matrix.batch_stride, matrix.dtype};
+}
+
+View view_of(const Source& source, void* in_place, const Call& call) {
+  return view_of(source.matrix,
+                 source.repacked() ? call.workspace + source.workspace_offset : in_place);
+}
+
+RepackJob repack_job(const Source& source, Layout layout, const Matrix& original, void* data,
+                     int64_t batch, int64_t rows, int64_t cols, const Call& call) {
+  if (!source.repacked() || original.scattered) return {};
+  RepackJob job{view_of(original, data), view_of(source, data, call),
+                original.batch_stride ? batch : 1, rows, cols};
+  if (layout == Layout::col) {
+    std::swap(job.source.row_stride, job.source.col_stride);
+    std::swap(job.target.row_stride, job.target.col_stride);
+    std::swap(job.rows, job.cols);
+  }
+  job.padded_rows = source.bytes / (job.batch * job.target.row_stride * size_of(original.dtype));
+  return job;
+}
+
+}  // namespace
+
+cudaError_t execute(const Plan& plan, const Problem& problem, Call call) {
+  const Problem seen = plan.swap ? swapped(problem) : problem;
+  if (plan.swap) std::swap(call.a, call.b);
+  const Output out{view_of(seen.d, call.d), view_of(seen.c, call.c), call.alpha, call.beta};
+  Launch launch{seen.batch,
+                seen.m,
+                seen.n,
+                plan.padded_k,
+                view_of(plan.a, call.a, call),
+                view_of(plan.b, call.b, call),
+                plan.slices,
+                plan.slice_k,
+                out,
+                plan.tile,
+                plan.raster,
+                plan.swizzle,
+                nullptr,
+                call.device,
+                call.sm_count,
+                call.stream};
+  if (!plan.kernel) {
+    launch.a.dtype = problem.dtype();
+    launch.slices = 0;
+    launch.out.alpha = 0;
+    return reduce(launch, {});
+  }
+
+  const Kernel& kernel = *plan.kernel;
+  const RepackJob jobs[] = {
+      repack_job(plan.a, kernel.layout_a, seen.a, call.a, seen.batch, seen.m, seen.k, call),
+      repack_job(plan.b, kernel.layout_b, seen.b, call.b, seen.batch, seen.k, seen.n, call)};
+  if (auto error = repack(jobs, call.device, call.stream)) return error;
+
+  const Launcher launcher = launcher_at(&kernel - compiled_menu().kernels.data());
+  if (plan.slices == 1) return launcher(launch);
+  const View partials = view_of(plan.partials, nullptr, call);
+  launch.out = {partials, {}};
+  if (auto error = launcher(launch)) return error;
+  launch.out = out;
+  return reduce(launch, partials);
+}
+
+}  // namespace cutlass_ops

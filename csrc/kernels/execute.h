@@ -1,0 +1,24 @@
+// Turns a plan into launches.
+#pragma once
+
+#include "core/plan.h"
+#include "kernels/launch.h"
+
+namespace cutlass_ops {
+
+// The memory and scalars of one call, as the caller named them, before any swap.
+struct Call {
+  void *a, *b, *c, *d;
+  double alpha, beta;
+  char* workspace;
+  int device, sm_count;
+  cudaStream_t stream;
+};
+
+// The caller has already copied each scattered operand to its place in the workspace.
+cudaError_t execute(const Plan& plan, const Problem& problem, Call call);
+
+// Generated from the menu, in the order of compiled_menu().
+Launcher launcher_at(int index);
+
+}  // namespace cutlass_ops

@@ -1,0 +1,47 @@
+// What every launcher receives and returns. Launchers never allocate, synchronize or exit.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "core/types.h"
+
+namespace cutlass_ops {
+
+// A batch of matrices in device memory. Strides are in elements.
+struct View {
+  void* data = nullptr;
+  int64_t row_stride = 0, col_stride = 0, batch_stride = 0;
+  DType dtype = DType::f32;
+};
+
+// Where sums go: d = alpha * sum + beta * c. A null c is not read.
+struct Output {
+  View d, c;
+  double alpha = 1, beta = 0;
+};
+
+struct Launch {
+  int64_t batch, m, n, k;
+  View a, b;
+  // Slice s of matrix i covers slice_k values of K and goes to matrix i * slices + s of `out`.
+  int slices;
+  int64_t slice_k;
+  Output out;
+  Tile tile;
+  Raster raster;
+  int swizzle;
+  void* scratch;
+  int device, sm_count;
+  cudaStream_t stream;
+};
+
+using Launcher = cudaError_t (*)(const Launch&);
+
+// Whether every row of `view` is contiguous and starts on a multiple of `elements`.
+inline bool rows_aligned(const View& view, int elements) {
+  return view.col_stride == 1 && view.row_stride % elements == 0 &&
+         view.batch_stride % elements == 0 &&
+         reinterpret_cast<uintptr_t>(view.data) % (elements * size_of(view.dtype)) == 0;
+}
+
+}  // namespace cutlass_ops

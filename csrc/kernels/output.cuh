@@ -1,0 +1,104 @@
+// Turns sums into results, for any Output. T is the type of a and b; c and d hold T or Wide<T>.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <type_traits>
+
+#include "kernels/launch.h"
+
+namespace cutlass_ops {
+
+using f16 = __half;
+using bf16 = __nv_bfloat16;
+using f32 = float;
+using f64 = double;
+
+template <class T>
+using Wide = std::conditional_t<std::is_same_v<T, double>, double, float>;
+
+template <class T, int N>
+struct alignas(sizeof(T) * N < kVectorBytes ? sizeof(T) * N : kVectorBytes) Vector {
+  T values[N];
+};
+
+__host__ __device__ inline int64_t offset_of(const View& view, int64_t matrix, int64_t row,
+                                             int64_t col) {
+  return matrix * view.batch_stride + row * view.row_stride + col * view.col_stride;
+}
+
+template <class T>
+__host__ __device__ T* address_of(const View& view, int64_t matrix, int64_t row, int64_t col) {
+  return static_cast<T*>(view.data) + offset_of(view, matrix, row, col);
+}
+
+template <class To, class From, int N>
+__device__ __forceinline__ Vector<To, N> convert(const Vector<From, N> from) {
+  Vector<To, N> to;
+#pragma unroll
+  for (int i = 0; i < N; ++i) to.values[i] = To(from.values[i]);
+  return to;
+}
+
+template <class T>
+__device__ __forceinline__ bool holds_wide(const View& view) {
+  return sizeof(T) > 2 || view.dtype == DType::f32;
+}
+
+template <class T, int N>
+__device__ __forceinline__ Vector<Wide<T>, N> load_wide(const View& view, int64_t offset) {
+  if (holds_wide<T>(view)) {
+    return *reinterpret_cast<Vector<Wide<T>, N>*>(static_cast<Wide<T>*>(view.data) + offset);
+  }
+  return convert<Wide<T>>(*reinterpret_cast<Vector<T, N>*>(static_cast<T*>(view.data) + offset));
+}
+
+template <class T, int N>
+__device__ __forceinline__ void store_wide(const View& view, int64_t offset,
+                                           const Vector<Wide<T>, N>& values) {
+  if (holds_wide<T>(view)) {
+    *reinterpret_cast<Vector<Wide<T>, N>*>(static_cast<Wide<T>*>(view.data) + offset) = values;
+  } else {
+    *reinterpret_cast<Vector<T, N>*>(static_cast<T*>(view.data) + offset) = convert<T>(values);
+  }
+}
+
+// Writes N neighbours of a row. N > 1 needs vectorizable(out, N).
+template <class T, int N>
+__device__ __forceinline__ void finish_vector(const Output& out, int64_t matrix, int64_t row,
+                                              int64_t col, Vector<Wide<T>, N> sums) {
+#pragma unroll
+  for (auto& sum : sums.values) sum *= Wide<T>(out.alpha);
+  if (out.c.data) {
+    const auto c = load_wide<T, N>(out.c, offset_of(out.c, matrix, row, col));
+#pragma unroll
+    for (int i = 0; i < N; ++i) sums.values[i] += Wide<T>(out.beta) * c.values[i];
+  }
+  store_wide<T, N>(out.d, offset_of(out.d, matrix, row, col), sums);
+}
+
+template <class T>
+__device__ __forceinline__ void finish(const Output& out, int64_t matrix, int64_t row, int64_t col,
+                                       Wide<T> sum) {
+  finish_vector<T, 1>(out, matrix, row, col, {{sum}});
+}
+
+// Writes those of N neighbours that lie left of column `cols`.
+template <class T, int N>
+__device__ __forceinline__ void finish_run(const Output& out, bool vectorized, int64_t matrix,
+                                           int64_t row, int64_t col, int64_t cols,
+                                           const Vector<Wide<T>, N>& sums) {
+  if (N > 1 && vectorized && col + N <= cols)
+    return finish_vector<T, N>(out, matrix, row, col, sums);
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    if (col + i < cols) finish<T>(out, matrix, row, col + i, sums.values[i]);
+  }
+}
+
+inline bool vectorizable(const Output& out, int elements) {
+  return rows_aligned(out.d, elements) && (!out.c.data || rows_aligned(out.c, elements));
+}
+
+}  // namespace cutlass_ops

@@ -1,0 +1,21 @@
+// The kernels that run before and after a product. They work on every GPU and are not on the menu.
+#pragma once
+
+#include "kernels/launch.h"
+
+namespace cutlass_ops {
+
+// Copies `source` to a row-major `target` with aligned rows, and fills the padding with zeros.
+struct RepackJob {
+  View source, target;
+  int64_t batch = 0, rows = 0, cols = 0;
+  int64_t padded_rows = 0;
+};
+
+// One launch for both operands. A job with no batch is skipped.
+cudaError_t repack(const RepackJob (&jobs)[2], int device, cudaStream_t stream);
+
+// Sums the slices of `partials` in a fixed order into `launch.out`. No slices give beta * c.
+cudaError_t reduce(const Launch& launch, const View& partials);
+
+}  // namespace cutlass_ops

@@ -1,0 +1,19 @@
+// Programmatic dependent launch: a kernel's start-up overlaps the end of the kernel before it.
+#pragma once
+
+namespace cutlass_ops {
+
+__device__ __forceinline__ void wait_for_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// The next kernel may start once every block has called this or ended.
+__device__ __forceinline__ void admit_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+}  // namespace cutlass_ops

@@ -1,0 +1,89 @@
+#include <algorithm>
+
+#include "kernels/output.cuh"
+#include "kernels/passes.h"
+#include "kernels/pdl.cuh"
+#include "kernels/runtime.h"
+
+namespace cutlass_ops {
+namespace {
+
+constexpr int kThreads = 256;
+constexpr int kLoadsInFlight = 4;
+
+struct Params {
+  View partials;
+  Output out;
+  int64_t m, n, runs_per_row, runs;
+  int slices;
+  bool vectorized;
+};
+
+// A thread takes a run of 16 bytes of sums. Along y, threads take turns at its slices.
+template <class T>
+__global__ void __launch_bounds__(kThreads) reduce_slices(const Params p) {
+  constexpr int kRun = kVectorBytes / sizeof(Wide<T>);
+  using Run = Vector<Wide<T>, kRun>;
+  __shared__ Run shared[kThreads];
+  const auto add = [](Run& sum, const Run& term) {
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) sum.values[i] += term.values[i];
+  };
+
+  admit_next_kernel();
+  for (int64_t first = int64_t(blockIdx.x) * blockDim.x; first < p.runs;
+       first += int64_t(gridDim.x) * blockDim.x) {
+    const uint64_t run = first + threadIdx.x, line = run / p.runs_per_row, matrix = line / p.m;
+    const int64_t row = line - matrix * p.m, col = (run - line * p.runs_per_row) * kRun;
+    const Wide<T>* start = address_of<Wide<T>>(p.partials, matrix * p.slices, row, col);
+    const int slices = run < p.runs ? p.slices : 0;
+
+    wait_for_earlier_kernels();
+    Run sum{};
+    for (int64_t slice = threadIdx.y; slice < slices; slice += kLoadsInFlight * blockDim.y) {
+      Run terms[kLoadsInFlight] = {};
+#pragma unroll
+      for (int i = 0; i < kLoadsInFlight; ++i) {
+        const int64_t own = slice + i * blockDim.y;
+        if (own < slices)
+          terms[i] = *reinterpret_cast<const Run*>(start + own * p.partials.batch_stride);
+      }
+#pragma unroll
+      for (const Run& term : terms) add(sum, term);
+    }
+    Run* mine = shared + threadIdx.y * blockDim.x + threadIdx.x;
+    for (int half = blockDim.y / 2; half > 0; half /= 2) {
+      if (threadIdx.y < 2 * half && threadIdx.y >= half) *mine = sum;
+      __syncthreads();
+      if (threadIdx.y < half) add(sum, mine[half * blockDim.x]);
+    }
+    if (threadIdx.y == 0 && run < p.runs) {
+      finish_run<T, kRun>(p.out, p.vectorized, matrix, row, col, p.n, sum);
+    }
+    __syncthreads();
+  }
+}
+
+}  // namespace
+
+cudaError_t reduce(const Launch& launch, const View& partials) {
+  const DType dtype = launch.a.dtype;
+  const int run = kVectorBytes / size_of(accumulator_of(dtype));
+  const int64_t runs_per_row = ceil_div(launch.n, run);
+  const int64_t runs = launch.batch * launch.m * runs_per_row;
+  const Params params{partials,     launch.out, launch.m,      launch.n,
+                      runs_per_row, runs,       launch.slices, vectorizable(launch.out, run)};
+
+  unsigned turns = 1;
+  while (turns < kThreads / 2 && turns * kLoadsInFlight < launch.slices &&
+         runs * turns < launch.sm_count * 1024) {
+    turns *= 2;
+  }
+  const unsigned blocks = std::min<int64_t>(ceil_div(runs, kThreads / turns), 1 << 30);
+  static DeviceFunction by_dtype[] = {reduce_slices<f16>, reduce_slices<bf16>, reduce_slices<f32>,
+                                      reduce_slices<f64>};
+  return by_dtype[int(dtype)].launch({blocks, dim3(kThreads / turns, turns)}, &params,
+                                     launch.device, launch.stream);
+}
+
+}  // namespace cutlass_ops

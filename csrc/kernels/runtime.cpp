@@ -1,0 +1,60 @@
+#include "kernels/runtime.h"
+
+namespace cutlass_ops {
+
+cudaError_t DeviceFunction::launch(const Grid& grid, const void* params, int device,
+                                   cudaStream_t stream) {
+  State state = states_[device].load(std::memory_order_acquire);
+  if (state == State::unprepared) {
+    cudaFuncAttributes compiled;
+    if (auto error = cudaFuncGetAttributes(&compiled, entry_)) return error;
+    if (auto error = cudaFuncSetAttribute(entry_, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                          max_shared_bytes_)) {
+      return error;
+    }
+    // Code compiled for an older GPU has no instruction to wait with, whatever runs it.
+    state = compiled.ptxVersion >= 90 ? State::overlapping : State::plain;
+    states_[device].store(state, std::memory_order_release);
+  }
+
+  cudaLaunchAttribute attributes[2];
+  unsigned count = 0;
+  if (state == State::overlapping) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (grid.cluster.x * grid.cluster.y > 1) {
+    attributes[count].id = cudaLaunchAttributeClusterDimension;
+    attributes[count++].val.clusterDim = {grid.cluster.x, grid.cluster.y, 1};
+  }
+  const cudaLaunchConfig_t config{grid.blocks, grid.threads, size_t(grid.shared_bytes),
+                                  stream,      attributes,   count};
+  void* arguments[] = {const_cast<void*>(params)};
+  return cudaLaunchKernelExC(&config, entry_, arguments);
+}
+
+cudaError_t encode_tensor_map(CUtensorMap& map, const View& view, int64_t batch, int64_t rows,
+                              int64_t cols, int box_rows) {
+  // Looked up at run time: linking libcuda would break import on a machine with no driver.
+  static const auto encode = [] {
+    void* function = nullptr;
+    cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
+    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
+  }();
+  if (!encode) return cudaErrorCallRequiresNewerDriver;
+
+  const int size = size_of(view.dtype);
+  const cuuint64_t extents[] = {cuuint64_t(cols), cuuint64_t(rows), cuuint64_t(batch)};
+  const cuuint64_t strides[] = {cuuint64_t(view.row_stride * size),
+                                cuuint64_t(view.batch_stride * size)};
+  const cuuint32_t box[] = {cuuint32_t(128 / size), cuuint32_t(box_rows), 1};
+  const cuuint32_t steps[] = {1, 1, 1};
+  const CUresult result =
+      encode(&map, size == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT32, 3,
+             view.data, extents, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+             CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_NONE,
+             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
+}
+
+}  // namespace cutlass_ops

@@ -1,0 +1,237 @@
+// The epilogue collective of every wgmma kernel. Result type, strides, alignment and c are run-time
+// values, so one instantiation serves them all. Each warp works alone, through a ring of patches.
+#pragma once
+
+#include "cute/tensor.hpp"
+#include "cutlass/pipeline/pipeline.hpp"
+#include "kernels/runtime.h"
+#include "kernels/sm90/patch.cuh"
+
+namespace cutlass_ops::sm90 {
+
+template <class T, int kTileM, int kTileN, int kWarps, int kRing>
+class Epilogue {
+ public:
+  using ElementC = T;
+  using ElementD = T;
+  using StrideC = cute::Stride<int64_t, int64_t, int64_t>;
+  using StrideD = StrideC;
+  // Carries no data: it keeps the prefetch of c one tile ahead of the stores.
+  using LoadPipeline = cutlass::PipelineTransactionAsync<1>;
+  using LoadPipelineState = cutlass::PipelineState<1>;
+  using PipelineStorage = LoadPipeline::SharedStorage;
+  using StorePipeline = cutlass::PipelineTmaStore<1>;
+  static constexpr bool RequiresTransactionBytes = false;
+
+  struct TensorStorage {
+    alignas(1024) char patches[kWarps][kRing][kPatchBytes];
+  };
+
+  struct Params {
+    CUtensorMap d_map;
+    View d, c;
+    float alpha, beta;
+    int m, n;
+    bool d_by_tma, c_aligned, c_prefetched;
+  };
+  using Arguments = Params;
+
+  static cudaError_t make_params(const Launch& launch, Params& params) {
+    const auto& [d, c, alpha, beta] = launch.out;
+    const int vector = kVectorBytes / size_of(d.dtype);
+    params.d = d;
+    params.c = c;
+    params.alpha = alpha;
+    params.beta = beta;
+    params.m = launch.m;
+    params.n = launch.n;
+    // Whole vectors only, as CUTLASS too asks of a TMA store.
+    params.d_by_tma = rows_aligned(d, vector) && launch.n % vector == 0;
+    params.c_aligned = c.data && c.dtype == d.dtype && rows_aligned(c, vector);
+    params.c_prefetched = c.data && c.col_stride == 1 && c.row_stride != 0;
+    if (!params.d_by_tma) return cudaSuccess;
+    return encode_tensor_map(params.d_map, d, launch.batch * launch.slices, launch.m, launch.n,
+                             kPatchRows);
+  }
+
+  __device__ Epilogue(const Params& params, TensorStorage&) : params_(params) {}
+
+  __device__ static void prefetch_tma_descriptors(const Params& params) {
+    if (params.d_by_tma) cute::prefetch_tma_descriptor(&params.d_map);
+  }
+
+  template <class TileShape>
+  __host__ __device__ static constexpr int get_load_pipe_increment(TileShape) {
+    return 1;
+  }
+
+  template <class TileShape>
+  __host__ __device__ static constexpr int get_store_pipe_increment(TileShape) {
+    return 1;
+  }
+
+  __device__ bool is_producer_load_needed() const { return params_.c_prefetched; }
+
+  // Runs on a producer warp: brings a tile of c into L2 while its product is computed.
+  template <class ProblemShape, class TileShape, class Coord, class TiledMma>
+  __device__ LoadPipelineState load(LoadPipeline pipeline, LoadPipelineState state, ProblemShape,
+                                    TileShape, Coord tile, TiledMma, int lane, TensorStorage&,
+                                    int = -1) {
+    pipeline.producer_acquire(state);
+    const int size = size_of(params_.c.dtype);
+    const int row = cute::get<0>(tile) * kTileM, col = cute::get<1>(tile) * kTileN;
+    const int rows = min(kTileM, params_.m - row), bytes = min(kTileN, params_.n - col) * size;
+#pragma unroll 1
+    for (int r = lane; r < rows; r += 32) {
+      const char* start = static_cast<const char*>(params_.c.data) +
+                          offset_of(params_.c, cute::get<3>(tile), row + r, col) * size;
+#pragma unroll 1
+      for (int byte = 0; byte < bytes; byte += 128) {
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(start + byte));
+      }
+    }
+    pipeline.producer_commit(state);
+    ++state;
+    return state;
+  }
+
+  __device__ void load_tail(LoadPipeline, LoadPipelineState) {}
+
+  template <class ProblemShape, class TileShape, class Coord, class Accumulators, class TiledMma,
+            class StoreState>
+  __device__ __forceinline__ auto store(LoadPipeline pipeline, LoadPipelineState state,
+                                        StorePipeline, StoreState store_state, ProblemShape,
+                                        TileShape, Coord tile, const Accumulators& sums, TiledMma,
+                                        int thread, TensorStorage& storage, int = -1) {
+    if (params_.c_prefetched) {
+      pipeline.consumer_wait(state);
+      pipeline.consumer_release(state);
+    }
+    if (holds_wide<T>(params_.d)) {
+      store_tile<float>(tile, sums, thread, storage);
+    } else {
+      store_tile<T>(tile, sums, thread, storage);
+    }
+    ++state;
+    return cute::make_tuple(state, store_state);
+  }
+
+  // The other warp group of a ping-pong kernel uses the same ring next.
+  template <class StoreState>
+  __device__ auto store_tail(LoadPipeline, LoadPipelineState state, StorePipeline,
+                             StoreState store_state) {
+    cute::tma_store_wait<0>();
+    return cute::make_tuple(state, store_state);
+  }
+
+ private:
+  static constexpr int kStripRows = kWarps * kPatchRows;
+
+  template <class Out, class Coord, class Accumulators>
+  __device__ __forceinline__ void store_tile(Coord tile, const Accumulators& sums, int thread,
+                                             TensorStorage& storage) const {
+    constexpr int kCols = Patch<Out>::kCols;
+    constexpr int kAcross = ceil_div(kTileN, kCols), kPatches = kTileM / kStripRows * kAcross;
+    const int warp = __shfl_sync(~0u, thread / 32, 0);
+    const auto patch_at = [&](uint32_t index) {
+      const int left = index % kAcross * kCols;
+      const int row =
+          cute::get<0>(tile) * kTileM + index / kAcross * kStripRows + warp * kPatchRows;
+      const int col = cute::get<1>(tile) * kTileN + left;
+      return Patch<Out>{storage.patches[warp][index % kRing],
+                        cute::get<3>(tile),
+                        row,
+                        col,
+                        min(int{kPatchRows}, params_.m - row),
+                        min(min(kCols, kTileN - left), params_.n - col),
+                        thread % 32};
+    };
+
+    const bool has_c = params_.c.data;
+    cute::tma_store_wait<0>();
+    __syncwarp();
+    // Rolled, so that the address arithmetic is compiled once. Negative turns only fetch c.
+#pragma unroll 1
+    for (int index = has_c ? 1 - kRing : 0; index < kPatches; ++index) {
+      if (index >= 0) {
+        const auto patch = patch_at(index);
+        if (has_c) {
+          asm volatile("cp.async.wait_group %0;" ::"n"(kRing - 2) : "memory");
+          __syncwarp();
+        }
+        if (!patch.empty()) {
+          stage<0, kPatches, kAcross>(index, patch, sums, has_c);
+          send(patch);
+        }
+        cute::tma_store_arrive();
+        has_c ? cute::tma_store_wait<1>() : cute::tma_store_wait<kRing - 1>();
+        __syncwarp();
+      }
+      if (has_c) {
+        if (index + kRing - 1 < kPatches) fetch_c(patch_at(index + kRing - 1));
+        asm volatile("cp.async.commit_group;" ::: "memory");
+      }
+    }
+  }
+
+  // Registers take only constant indices, so `index` is found by bisection.
+  template <int kFirst, int kEnd, int kAcross, class Out, class Accumulators>
+  __device__ __forceinline__ void stage(int index, const Patch<Out>& patch,
+                                        const Accumulators& sums, bool has_c) const {
+    if constexpr (kEnd - kFirst > 1) {
+      constexpr int kMiddle = (kFirst + kEnd) / 2;
+      index < kMiddle ? stage<kFirst, kMiddle, kAcross>(index, patch, sums, has_c)
+                      : stage<kMiddle, kEnd, kAcross>(index, patch, sums, has_c);
+    } else {
+      constexpr int kLeft = kFirst % kAcross * Patch<Out>::kCols;
+      constexpr int kGroups = std::min(Patch<Out>::kCols + 0, kTileN - kLeft) / 16;
+      const float* first = sums.data() + (kFirst / kAcross * kTileN + kLeft) / 2;
+#pragma unroll
+      for (int group = 0; group < kGroups; ++group) {
+        typename Patch<Out>::Sums values;
+#pragma unroll
+        for (int i = 0; i < 8; ++i) values.values[i] = params_.alpha * first[group * 8 + i];
+        if (has_c) {
+          const auto c = patch.read_group(group);
+#pragma unroll
+          for (int i = 0; i < 8; ++i) values.values[i] += params_.beta * c.values[i];
+        }
+        patch.write_group(group, values);
+      }
+    }
+  }
+
+  template <class Out>
+  __device__ __forceinline__ void fetch_c(const Patch<Out>& patch) const {
+    if (patch.empty()) return;
+    if (params_.c_aligned) {
+      patch.fetch_async(params_.c);
+    } else if (sizeof(Out) > sizeof(T) && holds_wide<T>(params_.c)) {
+      patch.template fetch_elements<Out>(params_.c);
+    } else {
+      patch.template fetch_elements<T>(params_.c);
+    }
+  }
+
+  template <class Out>
+  __device__ __forceinline__ void send(const Patch<Out>& patch) const {
+    // TMA writes the whole width of a patch, which must not reach into the next tile.
+    const bool fills_box = kTileN % Patch<Out>::kCols == 0 || patch.cols == Patch<Out>::kCols ||
+                           patch.col + patch.cols == params_.n;
+    if (params_.d_by_tma && fills_box) {
+      cute::tma_store_fence();
+      __syncwarp();
+      if (patch.lane == 0) {
+        cute::SM90_TMA_STORE_3D::copy(&params_.d_map, patch.staging, patch.col, patch.row,
+                                      patch.matrix);
+      }
+    } else {
+      __syncwarp();
+      patch.store_elements(params_.d);
+    }
+  }
+
+  const Params& params_;
+};
+
+}  // namespace cutlass_ops::sm90

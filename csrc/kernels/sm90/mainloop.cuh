@@ -1,0 +1,33 @@
+// Adds parallel split-K to a CUTLASS TMA mainloop, for the ping-pong kernel too.
+#pragma once
+
+#include "cute/tensor.hpp"
+
+namespace cutlass_ops::sm90 {
+
+// The kernel sees a batch of matrices one slice deep; the tensor maps describe the real operands.
+// TMA fills what the last slice reads past K with zeros.
+template <class Mainloop>
+struct SlicedMainloop : Mainloop {
+  struct Params : Mainloop::Params {
+    uint32_t slices;
+    int tiles_per_slice;
+  };
+
+  template <class Inputs, class Coord, class KTileIterator>
+  __device__ __forceinline__ void load(const Params& params,
+                                       typename Mainloop::MainloopPipeline pipeline,
+                                       typename Mainloop::PipelineState state, const Inputs& inputs,
+                                       const Coord& coord, KTileIterator k_tile, int k_tile_count,
+                                       int lane, uint32_t rank_in_cluster,
+                                       typename Mainloop::TensorStorage& storage) {
+    const uint32_t sliced = cute::get<3>(coord);
+    const int matrix = sliced / params.slices;
+    const int first = (sliced - matrix * params.slices) * params.tiles_per_slice + *k_tile;
+    Mainloop::load(params, pipeline, state, inputs, cute::replace<3>(coord, matrix),
+                   cute::counting_iterator<int>(first), k_tile_count, lane, rank_in_cluster,
+                   storage);
+  }
+};
+
+}  // namespace cutlass_ops::sm90

@@ -1,0 +1,134 @@
+// A patch is 16 rows of 128 bytes of the result: what one warp stages in shared memory at a time.
+#pragma once
+
+#include "cute/arch/copy_sm75.hpp"
+#include "cute/arch/copy_sm90.hpp"
+#include "kernels/output.cuh"
+
+namespace cutlass_ops::sm90 {
+
+constexpr int kPatchRows = 16;
+constexpr int kPatchRowBytes = 128;
+constexpr int kPatchBytes = kPatchRows * kPatchRowBytes;
+
+template <class Out>
+struct Patch {
+  static constexpr int kCols = kPatchRowBytes / sizeof(Out);
+  static constexpr int kVector = kVectorBytes / sizeof(Out);
+  using Sums = Vector<float, 8>;
+
+  char* staging;
+  int matrix, row, col;
+  int rows, cols;  // how many are inside both the tile and the result
+  int lane;
+
+  __device__ bool empty() const { return rows <= 0 || cols <= 0; }
+
+  // TMA's 128-byte swizzle, which also keeps stmatrix free of bank conflicts.
+  __device__ Out* at(int r, int c) const {
+    return reinterpret_cast<Out*>(staging + r * kPatchRowBytes +
+                                  ((c * int(sizeof(Out))) ^ (r % 8 * kVectorBytes)));
+  }
+
+  // Starts copying from a view of Out whose rows are aligned.
+  __device__ void fetch_async(const View& view) const {
+    const int r = lane / 8, c = lane % 8 * kVector;
+    const int bytes = min(cols - c, kVector) * int(sizeof(Out));
+    const Out* source = address_of<Out>(view, matrix, row + r, col + c);
+#pragma unroll
+    for (int i = 0; i < kPatchRows; i += 4, source += 4 * view.row_stride) {
+      if (r + i < rows && bytes > 0) {
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(
+                         cute::cast_smem_ptr_to_uint(at(r + i, c))),
+                     "l"(source), "r"(bytes)
+                     : "memory");
+      }
+    }
+  }
+
+  template <class In>
+  __device__ void fetch_elements(const View& view) const {
+    copy_elements<In>(
+        view, [](Out*, In* global) { return __ldcg(global); },
+        [](Out* staged, In*, In value) { *staged = Out(value); });
+  }
+
+  __device__ void store_elements(const View& view) const {
+    copy_elements<Out>(
+        view, [](Out* staged, Out*) { return *staged; },
+        [](Out*, Out* global, Out value) { *global = value; });
+  }
+
+  // A group is 16 columns, of which each lane has eight values in wgmma's accumulator layout.
+  __device__ Sums read_group(int group) const {
+    Vector<Out, 8> values;
+    if constexpr (sizeof(Out) == 2) {
+      auto* words = reinterpret_cast<uint32_t*>(&values);
+      cute::SM75_U32x4_LDSM_N::copy(matrix_row(group), words[0], words[1], words[2], words[3]);
+    } else {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) reinterpret_cast<float2*>(&values)[i] = pair(group, i);
+    }
+    return convert<float>(values);
+  }
+
+  __device__ void write_group(int group, const Sums& sums) const {
+    const auto* pairs = reinterpret_cast<const float2*>(&sums);
+    if constexpr (sizeof(Out) == 2) {
+      cute::SM90_U32x4_STSM_N::copy(pack(pairs[0]), pack(pairs[1]), pack(pairs[2]), pack(pairs[3]),
+                                    matrix_row(group));
+    } else {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) pair(group, i) = pairs[i];
+    }
+  }
+
+ private:
+  __device__ cute::uint128_t& matrix_row(int group) const {
+    return *reinterpret_cast<cute::uint128_t*>(at(lane % 16, group * 16 + lane / 16 * 8));
+  }
+
+  __device__ float2& pair(int group, int i) const {
+    return *reinterpret_cast<float2*>(
+        at(lane / 4 + i % 2 * 8, group * 16 + i / 2 * 8 + lane % 4 * 2));
+  }
+
+  __device__ static uint32_t pack(float2 values) {
+    if constexpr (std::is_same_v<Out, f16>) {
+      const __half2 packed = __float22half2_rn(values);
+      return reinterpret_cast<const uint32_t&>(packed);
+    } else {
+      const __nv_bfloat162 packed = __float22bfloat162_rn(values);
+      return reinterpret_cast<const uint32_t&>(packed);
+    }
+  }
+
+  // Neighbouring lanes follow the view's contiguous direction. Reads go in fours to share their
+  // latency; more would spill, since the accumulators leave few registers.
+  template <class Global, class Read, class Write>
+  __device__ void copy_elements(const View& view, Read read, Write write) const {
+    const bool down = view.row_stride == 1 && view.col_stride != 1;
+    const int step_r = down ? 0 : 1, step_c = down ? 2 : 0;
+    const int64_t step = down ? 2 * view.col_stride : view.row_stride;
+#pragma unroll 1
+    for (int left = 0; left < cols; left += 32) {
+      int r = down ? lane % 16 : 0, c = left + (down ? lane / 16 : lane);
+      int count = r >= rows || c >= cols ? 0 : down ? min(16, (cols - c + 1) / 2) : rows;
+      Global* global = address_of<Global>(view, matrix, row + r, col + c);
+#pragma unroll 1
+      for (; count > 0; count -= 4, r += 4 * step_r, c += 4 * step_c, global += 4 * step) {
+        Global values[4];
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          if (i < count) values[i] = read(at(r + i * step_r, c + i * step_c), global + i * step);
+        }
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          if (i < count) write(at(r + i * step_r, c + i * step_c), global + i * step, values[i]);
+        }
+      }
+    }
+  }
+};
+
+}  // namespace cutlass_ops::sm90

@@ -1,0 +1,87 @@
+// A persistent tile scheduler for CUTLASS's warp-specialized kernels that follows a TileOrder.
+#pragma once
+
+#include "cutlass/gemm/kernel/tile_scheduler.hpp"
+#include "kernels/tile_order.cuh"
+
+namespace cutlass_ops::sm90 {
+
+// The order counts clusters of tiles. The grid is (clusters * kClusterM, kClusterN).
+template <int kClusterM, int kClusterN>
+class BandScheduler {
+  using Stock = cutlass::gemm::kernel::detail::PersistentTileSchedulerSm90;
+
+ public:
+  using WorkTileInfo = Stock::WorkTileInfo;
+  using Pipeline = Stock::Pipeline;
+  using ThrottlePipeline = Stock::ThrottlePipeline;
+  using SharedStorage = Stock::SharedStorage;
+  using CLCResponse = Stock::CLCResponse;
+  using Arguments = TileOrder;
+  using Params = TileOrder;
+  static constexpr bool IsDynamicPersistent = false;
+
+  __device__ explicit BandScheduler(const TileOrder& order)
+      : order_(order), index_(blockIdx.x / kClusterM) {}
+
+  __device__ static uint32_t clusters() { return gridDim.x / kClusterM; }
+
+  __device__ static WorkTileInfo work_at(const TileOrder& order, uint32_t index) {
+    if (index >= order.count()) return WorkTileInfo::invalid_work_tile();
+    const TileIndex tile = order[index];
+    return {int(tile.m * kClusterM + blockIdx.x % kClusterM), int(tile.n * kClusterN + blockIdx.y),
+            tile.matrix, true};
+  }
+
+  __device__ WorkTileInfo get_current_work() const { return work_at(order_, index_); }
+
+  template <class ClusterShape>
+  __device__ WorkTileInfo initial_work_tile_info(ClusterShape) const {
+    return get_current_work();
+  }
+
+  __device__ void advance_to_next_work(uint32_t steps = 1) { index_ += steps * clusters(); }
+
+  template <class... Unused>
+  __device__ auto fetch_next_work(const WorkTileInfo&, Unused&...) {
+    advance_to_next_work();
+    return cute::make_tuple(get_current_work(), true);
+  }
+
+  __device__ bool is_last_tile(const WorkTileInfo&, uint32_t steps = 1) const {
+    return index_ + steps * clusters() >= order_.count();
+  }
+
+  // The rest tells the cooperative kernel that each piece of work is a whole tile.
+  template <class ProblemShape, class TileShape>
+  __device__ static int get_work_k_tile_count(const WorkTileInfo&, ProblemShape shape,
+                                              TileShape tile) {
+    return cute::ceil_div(cute::get<2>(shape), cute::get<2>(tile));
+  }
+  __device__ static int get_work_k_tile_start(const WorkTileInfo&) { return 0; }
+  __device__ static bool valid_warpgroup_in_work_tile(const WorkTileInfo&) { return true; }
+  __device__ static bool compute_epilogue(const WorkTileInfo&, const Params&) { return true; }
+  __device__ static bool requires_separate_reduction(const Params&) { return false; }
+  template <class Accumulators>
+  __device__ static void fixup(const Params&, const WorkTileInfo&, Accumulators&, int, int) {}
+
+ private:
+  const TileOrder& order_;
+  uint32_t index_;
+};
+
+// Names one of our schedulers where GemmUniversal expects a tag.
+template <class Scheduler>
+struct SchedulerTag {};
+
+}  // namespace cutlass_ops::sm90
+
+namespace cutlass::gemm::kernel::detail {
+
+template <class Ours, class Arch, class TileShape, class ClusterShape, uint32_t kStages>
+struct TileSchedulerSelector<cutlass_ops::sm90::SchedulerTag<Ours>, Arch, TileShape, ClusterShape,
+                             kStages> {
+  using Scheduler = Ours;
+};
+
+}  // namespace cutlass::gemm::kernel::detail

@@ -1,0 +1,1 @@
+"""The list of kernels and the generator of their instantiations. Standard library only."""

@@ -1,0 +1,123 @@
+"""Writes the C++ that follows from the menu: instantiations, the table and the launcher list."""
+
+from collections.abc import Iterable, Sequence
+
+from .row import V2, WGMMA, Row
+
+_NOTICE = "// Generated from csrc/menu/rows.py.\n"
+_LAYOUTS = {"r": "Layout::row", "c": "Layout::col", "": "Layout::any"}
+
+
+def batches(rows: Iterable[Row]) -> dict[str, list[Row]]:
+    """Groups rows into named files. Those of a file share their compiler flags."""
+    groups: dict[str, list[Row]] = {}
+    for row in rows:
+        per_dtype = f"_{row.dtype}" if row.family is WGMMA else ""
+        groups.setdefault(f"{row.family.namespace}_sm{row.arch}{per_dtype}", []).append(row)
+    files = {}
+    for name, group in groups.items():
+        size = group[0].family.rows_per_file
+        for start in range(0, len(group), size):
+            files[f"{name}_{start // size}"] = group[start : start + size]
+    return files
+
+
+def instantiations(rows: Sequence[Row]) -> str:
+    """The source of one file of kernels."""
+    body = "".join(
+        f"struct {row.name} {{\n{_traits(row)}}};\n"
+        f"cudaError_t launch_{row.name}(const Launch& launch) {{\n"
+        f"  return {row.family.namespace}::launch<{row.name}>(launch);\n}}\n"
+        for row in rows
+    )
+    return _source(rows[0].family.header, body)
+
+
+def table(
+    rows: Sequence[Row],
+    built: Sequence[Row],
+    retired: Sequence[str],
+    binary_archs: Sequence[int],
+    ptx_archs: Sequence[int],
+) -> str:
+    """The definition of compiled_menu(), which needs no CUDA."""
+    entries = "".join(f"    {_entry(row, row in built)},\n" for row in rows)
+    names = _braces(f'"{name}"' for name in retired)
+    return _source(
+        "core/kernel.h",
+        "const Menu& compiled_menu() {\n"
+        f"  static const Menu menu{{{{\n{entries}  }}, {names}, "
+        f"{_braces(binary_archs)}, {_braces(ptx_archs)}}};\n  return menu;\n}}\n",
+    )
+
+
+def launchers(rows: Sequence[Row], built: Sequence[Row]) -> str:
+    """The definition of launcher_at(), in the order of the table."""
+    declarations = "".join(f"cudaError_t launch_{row.name}(const Launch&);\n" for row in built)
+    pointers = _braces(f"launch_{row.name}" if row in built else "nullptr" for row in rows)
+    return _source(
+        "kernels/launch.h",
+        f"{declarations}Launcher launcher_at(int index) {{\n"
+        f"  static constexpr Launcher kLaunchers[] = {pointers};\n"
+        "  return kLaunchers[index];\n}\n",
+    )
+
+
+def _traits(row: Row) -> str:
+    types = {"Element": row.dtype}
+    values: dict[str, object] = {
+        "LayoutA": _LAYOUTS[row.layouts[:1]],
+        "LayoutB": _LAYOUTS[row.layouts[1:]],
+        "Alignment": row.alignment,
+        "Stages": row.stages,
+        "SharedBytes": row.shared_bytes,
+        "BlocksPerSm": row.blocks_per_sm,
+        **_axes("Tile", row.tile),
+    }
+    if row.family is WGMMA:
+        values |= _axes("Cluster", row.cluster)
+        values |= {"Pingpong": str(row.kind == "pingpong").lower(), "Ring": row.ring}
+    if row.family is V2:
+        values |= _axes("Warp", row.warp or row.tile) | _axes("Instruction", row.instruction)
+        fast = "FastF32" if row.math == "tf32x3" else ""
+        types["Operator"] = f"cutlass::arch::OpMultiplyAdd{fast}"
+        types["Arch"] = f"cutlass::arch::Sm{row.arch}"
+    return "".join(
+        [f"  using {name} = {value};\n" for name, value in types.items()]
+        + [f"  static constexpr auto k{name} = {value};\n" for name, value in values.items()]
+    )
+
+
+def _entry(row: Row, built: bool) -> str:
+    precision = row.math if row.math != row.dtype else "ieee"
+    return _braces(
+        [
+            f'"{row.name}"',
+            row.arch,
+            f"Kind::{row.kind}",
+            f"DType::{row.dtype}",
+            f"Precision::{precision}",
+            _LAYOUTS[row.layouts[:1]],
+            _LAYOUTS[row.layouts[1:]],
+            _braces(row.tile),
+            *row.cluster,
+            row.alignment,
+            row.stages,
+            row.shared_bytes,
+            row.blocks_per_sm,
+            row.efficiency,
+            str(built).lower(),
+        ]
+    )
+
+
+def _axes(prefix: str, shape: Sequence[int]) -> dict[str, object]:
+    return {prefix + axis: extent for axis, extent in zip("MNK", shape, strict=False)}
+
+
+def _braces(items: Iterable[object]) -> str:
+    return "{" + ", ".join(map(str, items)) + "}"
+
+
+def _source(header: str, body: str) -> str:
+    return f'{_NOTICE}#include "{header}"\n\nnamespace cutlass_ops {{\n{body}}}\n'

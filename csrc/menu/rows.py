@@ -1,0 +1,62 @@
+"""The menu: every kernel that the library can hold."""
+
+from typing import Any
+
+from .row import Row, Shape
+
+HALVES = "f16 bf16"
+ALL = "rc rr cr cc"
+# Swapping a and b turns cc into rr, so rows whose speed matters less go without it.
+MOST = "rc rr cr"
+
+
+def _rows(arch: int, maths: str, kind: str, layouts: str, tile: Shape, **more: Any) -> list[Row]:
+    return [
+        Row(arch, math, kind, layout, tile, **more)
+        for math in maths.split()
+        for layout in layouts.split()
+    ]
+
+
+# fmt: off
+MENU: tuple[Row, ...] = (
+    # Hopper. Ping-pong hides a tile's epilogue behind the next tile's main loop.
+    *_rows(90, HALVES, "pingpong", ALL, (128, 192, 64), cluster=(2, 1)),
+    *_rows(90, HALVES, "pingpong", ALL, (128, 128, 64), cluster=(2, 1)),
+    *_rows(90, HALVES, "cooperative", ALL, (128, 256, 64), cluster=(2, 1)),
+    *_rows(90, HALVES, "cooperative", ALL, (128, 128, 64)),
+    *_rows(90, HALVES, "pingpong", ALL, (64, 128, 64)),
+    *_rows(90, HALVES, "pingpong", ALL, (64, 64, 64)),
+    *_rows(90, HALVES, "pingpong", ALL, (64, 32, 128)),
+    *_rows(90, HALVES, "pingpong", ALL, (64, 16, 128)),
+    # TF32 wgmma reads only K-major operands from shared memory; cc passes a through registers.
+    *_rows(90, "tf32", "pingpong", "rc", (128, 192, 32), cluster=(2, 1)),
+    *_rows(90, "tf32", "pingpong", "rc cc", (128, 128, 32), cluster=(2, 1)),
+    *_rows(90, "tf32", "cooperative", "rc cc", (128, 256, 32), cluster=(2, 1)),
+    *_rows(90, "tf32", "pingpong", "cc", (64, 256, 32), cluster=(2, 1)),
+    *_rows(90, "tf32", "pingpong", "rc cc", (64, 64, 32)),
+    *_rows(90, "f64", "mma", ALL, (128, 128, 16), warp=(32, 64, 16), depth=3, efficiency=0.85),
+    *_rows(90, "f64", "mma", ALL, (128, 64, 16), warp=(64, 32, 16), depth=3, blocks_per_sm=2, efficiency=0.85),
+    *_rows(90, "f64", "mma", ALL, (64, 64, 16), warp=(32, 32, 16), depth=4, blocks_per_sm=3, efficiency=0.8),
+
+    # Ampere and every later GPU, within the 99 KB of shared memory of sm86 and sm89.
+    *_rows(80, HALVES, "mma", MOST, (128, 128, 32), warp=(64, 64, 32), depth=4, blocks_per_sm=2, efficiency=0.9),
+    *_rows(80, HALVES, "mma", MOST, (64, 64, 64), warp=(32, 32, 64), depth=4, blocks_per_sm=3, efficiency=0.55),
+    *_rows(80, "tf32", "mma", MOST, (128, 128, 16), warp=(64, 64, 16), depth=4, blocks_per_sm=2, efficiency=0.8),
+    *_rows(80, "tf32x3", "mma", MOST, (128, 64, 16), warp=(64, 32, 16), depth=4, blocks_per_sm=2, efficiency=0.7),
+    *_rows(80, "tf32x3", "mma", MOST, (128, 128, 32), warp=(64, 32, 32), depth=3, efficiency=0.7),
+    *_rows(80, "f64", "mma", MOST, (64, 64, 16), warp=(32, 32, 16), depth=4, blocks_per_sm=3, efficiency=0.9),
+    *_rows(80, "f32", "simt", ALL, (256, 128, 8), warp=(64, 64, 8), depth=4, efficiency=0.75),
+    *_rows(80, "f32", "simt", ALL, (128, 128, 8), warp=(32, 64, 8), depth=4, blocks_per_sm=2, efficiency=0.7),
+    *_rows(80, "f32", "simt", ALL, (128, 64, 8), warp=(64, 32, 8), depth=5, blocks_per_sm=3, efficiency=0.65),
+
+    *_rows(75, "f16", "mma", MOST, (128, 128, 32), warp=(64, 64, 32), blocks_per_sm=2, efficiency=0.8),
+    *_rows(70, "f16", "mma", MOST, (128, 128, 32), warp=(64, 64, 32), blocks_per_sm=2, efficiency=0.8),
+    *_rows(70, "f32", "simt", ALL, (128, 128, 8), warp=(32, 64, 8), blocks_per_sm=2, efficiency=0.65),
+    *_rows(70, "f64", "simt3x", ALL, (64, 64, 8), blocks_per_sm=2, efficiency=0.6),
+    *(Row(70, math, "direct") for math in ("f16", "bf16", "f32", "f64")),
+)
+# fmt: on
+
+RETIRED: tuple[str, ...] = ()
+"""Names that have left the menu. Forcing one runs the automatic choice, with one warning."""
