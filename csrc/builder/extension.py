@@ -48,7 +48,7 @@ class Build(cpp_extension.BuildExtension):
         self._toolkit_version: str | None = None
         table = _generated("table.cpp", generate.table(MENU, [], RETIRED, [], []))
         built: Extension = cpp_extension.CppExtension(
-            _NAME, [*extension().sources, table], **_host_options()
+            _NAME, [*extension().sources, *_glob("binding/no_cuda/*.cpp"), table], **_host_options()
         )
         return built
 
@@ -75,7 +75,6 @@ class Build(cpp_extension.BuildExtension):
             _NAME,
             sources,
             extra_objects=[*map(str, objects), str(cuda.runtime)],
-            define_macros=[("CUTLASS_OPS_CUDA", "1")],
             **_host_options(),
         )
         built.libraries.remove("cudart")

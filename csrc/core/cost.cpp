@@ -75,4 +75,22 @@ double estimate_microseconds(const Plan& plan, const Problem& problem, const Dev
   return time;
 }
 
+double floor_microseconds(const Problem& problem, const Device& device) {
+  const auto bytes = [&](const Matrix& matrix, double rows, double cols) {
+    return (matrix.batch_stride ? problem.batch : 1) * (matrix.row_stride ? rows : 1) *
+           (matrix.col_stride ? cols : 1) * size_of(matrix.dtype);
+  };
+  const double m = problem.m, n = problem.n, k = problem.k;
+  const double moved = bytes(problem.a, m, k) + bytes(problem.b, k, n) + bytes(problem.d, m, n) +
+                       (problem.has_c ? bytes(problem.c, m, n) : 0);
+  double rate = device.f16_mma_rate;
+  if (problem.dtype() == DType::f64) rate = std::max(device.f64_rate, device.f64_mma_rate);
+  if (problem.dtype() == DType::f32) {
+    const bool tensor = problem.precision != Precision::ieee && device.arch >= 80;
+    rate = tensor ? rate / (problem.precision == Precision::tf32 ? 2 : 6) : device.f32_rate;
+  }
+  return std::max(moved / device.dram_bytes_per_us,
+                  problem.batch * m * n * k / (rate * device.sm_count * device.cycles_per_us));
+}
+
 }  // namespace cutlass_ops

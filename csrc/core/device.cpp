@@ -5,7 +5,8 @@ namespace {
 
 constexpr int kKB = 1 << 10, kMB = 1 << 20;
 
-// The H100's memory rate is measured; the others are about nine tenths of the datasheet's.
+// The H100's memory rate is measured; the others are about nine tenths of the datasheet's. Its
+// tensor rate is scaled to the lower clock at which the datasheet quotes it.
 // clang-format off
 constexpr Device kTypical[] = {
     {70,  80,  96 * kKB,  6 * kMB,   1530, 0.82e6, 64,  32, 512,  0},    // V100
@@ -13,7 +14,7 @@ constexpr Device kTypical[] = {
     {80,  108, 163 * kKB, 40 * kMB,  1410, 1.8e6,  64,  32, 1024, 64},   // A100
     {86,  82,  99 * kKB,  6 * kMB,   1695, 0.84e6, 128, 2,  256,  0},    // RTX 3090
     {89,  128, 99 * kKB,  72 * kMB,  2520, 0.92e6, 128, 2,  256,  0},    // RTX 4090
-    {90,  132, 227 * kKB, 50 * kMB,  1980, 3.04e6, 128, 64, 2048, 128},  // H100 SXM
+    {90,  132, 227 * kKB, 50 * kMB,  1980, 3.04e6, 128, 64, 1893, 128},  // H100 SXM
     {100, 148, 227 * kKB, 126 * kMB, 1965, 7.0e6,  128, 64, 1024, 64},   // B200, by mma.sync
     {120, 170, 99 * kKB,  96 * kMB,  2410, 1.6e6,  128, 2,  256,  0},    // RTX 5090
 };
@@ -26,6 +27,12 @@ std::optional<Device> typical_device(int arch) {
     if (device.arch == arch) return device;
   }
   return std::nullopt;
+}
+
+std::vector<int> typical_archs() {
+  std::vector<int> archs;
+  for (const Device& device : kTypical) archs.push_back(device.arch);
+  return archs;
 }
 
 Device real_device(int arch, int sm_count, int shared_bytes, int64_t l2_bytes) {

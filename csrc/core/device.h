@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <vector>
 
 namespace cutlass_ops {
 
@@ -19,6 +20,8 @@ struct Device {
 
 // The best known card of an architecture: V100, T4, A100, RTX 3090, RTX 4090, H100 and so on.
 std::optional<Device> typical_device(int arch);
+
+std::vector<int> typical_archs();
 
 // A real card, with the rates of the nearest typical one.
 Device real_device(int arch, int sm_count, int shared_bytes, int64_t l2_bytes);

@@ -98,6 +98,11 @@ const char* name_of(DType dtype) {
   return kNames[int(dtype)];
 }
 
+const char* name_of(Layout layout) {
+  constexpr const char* kNames[] = {"row", "col", "any"};
+  return kNames[int(layout)];
+}
+
 const char* name_of(Precision precision) {
   constexpr const char* kNames[] = {"ieee", "tf32", "tf32x3"};
   return kNames[int(precision)];

@@ -52,6 +52,7 @@ Problem swapped(const Problem& problem);
 Matrix transposed(Matrix matrix);
 
 const char* name_of(DType dtype);
+const char* name_of(Layout layout);
 const char* name_of(Precision precision);
 
 }  // namespace cutlass_ops

@@ -1,0 +1,201 @@
+#include "binding/arguments.h"
+
+#include <ATen/Context.h>
+
+#include <mutex>
+#include <set>
+
+#include "core/overlap.h"
+
+namespace cutlass_ops {
+namespace {
+
+std::optional<DType> dtype_of(ScalarType type) {
+  switch (type) {
+    case at::kHalf:
+      return DType::f16;
+    case at::kBFloat16:
+      return DType::bf16;
+    case at::kFloat:
+      return DType::f32;
+    case at::kDouble:
+      return DType::f64;
+    default:
+      return std::nullopt;
+  }
+}
+
+std::string spell(ScalarType type) {
+  return "torch." + std::string(c10::getDtypeNames(type).first);
+}
+
+Precision precision_named(std::string_view name) {
+  for (const Precision precision : {Precision::ieee, Precision::tf32, Precision::tf32x3}) {
+    if (name == name_of(precision)) return precision;
+  }
+  TORCH_CHECK(false, "gemm: precision must be 'ieee', 'tf32' or 'tf32x3', not '", name, "'");
+}
+
+void check_tensor(const char* name, const Tensor& tensor, const Tensor& a) {
+  TORCH_CHECK(tensor.layout() == at::kStrided && !tensor.is_nested(), "gemm: ", name,
+              " must be a dense tensor, not ", tensor.is_nested() ? "nested " : "", tensor.layout());
+  TORCH_CHECK(dtype_of(tensor.scalar_type()), "gemm: ", name,
+              " must be float16, bfloat16, float32 or float64, not ", spell(tensor.scalar_type()));
+  TORCH_CHECK(tensor.device() == a.device(), "gemm: a is on ", a.device(), " but ", name, " is on ",
+              tensor.device());
+}
+
+void check_types(const Arguments& arguments) {
+  const Tensor &a = arguments.a, &b = arguments.b;
+  check_tensor("a", a, a);
+  check_tensor("b", b, a);
+  const ScalarType input = a.scalar_type(), output = arguments.result_dtype();
+  TORCH_CHECK(b.scalar_type() == input, "gemm: a is ", spell(input), " but b is ",
+              spell(b.scalar_type()));
+  TORCH_CHECK(output == input || (output == at::kFloat && a.element_size() == 2),
+              "gemm: the result of ", spell(input), " inputs cannot be ", spell(output),
+              "; only 16-bit inputs can have another dtype, torch.float32");
+  if (arguments.has_c()) {
+    check_tensor("c", *arguments.c, a);
+    const ScalarType added = arguments.c->scalar_type();
+    TORCH_CHECK(added == input || added == output, "gemm: c is ", spell(added), " but a and b are ",
+                spell(input), " and the result is ", spell(output));
+  }
+}
+
+void check_options(const Arguments& arguments) {
+  TORCH_CHECK(!arguments.alpha.isComplex() && !arguments.beta.isComplex(),
+              "gemm: alpha and beta must be real, not complex");
+  TORCH_CHECK(arguments.split_k.value_or(1) >= 1, "gemm: split_k must be 1 or more, not ",
+              *arguments.split_k);
+  if (arguments.precision) {
+    precision_named(*arguments.precision);
+    TORCH_CHECK(arguments.a.scalar_type() == at::kFloat,
+                "gemm: precision applies to torch.float32 inputs, not ",
+                spell(arguments.a.scalar_type()));
+  }
+}
+
+bool is_one(const c10::SymInt& size) { return TORCH_GUARD_OR_FALSE(size.sym_eq(1)); }
+
+bool must_equal(const c10::SymInt& left, const c10::SymInt& right) {
+  return left.sym_eq(right).expect_true(__FILE__, __LINE__);
+}
+
+bool expands_to(c10::SymIntArrayRef sizes, c10::SymIntArrayRef shape) {
+  return sizes.size() <= shape.size() &&
+         std::equal(sizes.rbegin(), sizes.rend(), shape.rbegin(),
+                    [](const auto& own, const auto& to) { return is_one(own) || must_equal(own, to); });
+}
+
+Strided strided(const Tensor& tensor) {
+  const uintptr_t address = tensor.is_meta() ? tensor.storage_offset() * tensor.element_size()
+                                             : reinterpret_cast<uintptr_t>(tensor.const_data_ptr());
+  return {tensor.sizes().data(), tensor.strides().data(), int(tensor.dim()), address,
+          *dtype_of(tensor.scalar_type())};
+}
+
+bool is_same_view(const Tensor& first, const Tensor& second) {
+  if (first.const_data_ptr() != second.const_data_ptr() || first.dtype() != second.dtype() ||
+      first.numel() != second.numel()) {
+    return false;
+  }
+  for (int64_t dim = -first.dim(); dim < 0; ++dim) {
+    if (first.size(dim) > 1 && first.stride(dim) != second.stride(dim)) return false;
+  }
+  return true;
+}
+
+// torch's setting is read on each call, since it may change between any two.
+Precision precision_of(const Arguments& arguments, const Request& request) {
+  if (arguments.precision) return precision_named(*arguments.precision);
+  if (arguments.a.scalar_type() != at::kFloat) return Precision::ieee;
+  if (request.kernel) return request.kernel->precision;
+  const auto setting =
+      at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL);
+  return setting == at::Float32Precision::TF32 ? Precision::tf32 : Precision::ieee;
+}
+
+void warn_once_of_retired(std::string_view name) {
+  static std::mutex mutex;
+  static std::set<std::string> warned;
+  const std::lock_guard lock(mutex);
+  if (warned.emplace(name).second) {
+    TORCH_WARN("gemm: kernel ", name, " has left the menu, so the choice is automatic");
+  }
+}
+
+}  // namespace
+
+c10::SymDimVector result_shape(const Arguments& arguments) {
+  check_types(arguments);
+  check_options(arguments);
+  const auto a = arguments.a.sym_sizes(), b = arguments.b.sym_sizes();
+  TORCH_CHECK(a.size() >= 2 && b.size() >= 2,
+              "gemm: a and b need at least 2 dimensions, but their shapes are ", a, " and ", b);
+  TORCH_CHECK(must_equal(a.back(), b.end()[-2]), "gemm: shapes ", a, " and ", b,
+              " cannot be multiplied: K is ", a.back(), " in a and ", b.end()[-2], " in b");
+
+  c10::SymDimVector shape(std::max(a.size(), b.size()), 1);
+  std::copy_backward(a.begin(), a.end(), shape.end());
+  shape.back() = b.back();
+  for (int64_t from_end = 3; from_end <= int64_t(b.size()); ++from_end) {
+    c10::SymInt& size = shape.end()[-from_end];
+    const c10::SymInt& other = b.end()[-from_end];
+    if (is_one(size)) size = other;
+    TORCH_CHECK(is_one(other) || must_equal(size, other), "gemm: the batch dimensions of shapes ",
+                a, " and ", b, " do not broadcast");
+  }
+  TORCH_CHECK(!arguments.has_c() || expands_to(arguments.c->sym_sizes(), shape), "gemm: c of shape ",
+              arguments.c->sym_sizes(), " does not broadcast to the result's shape ",
+              c10::SymIntArrayRef(shape));
+  for (const c10::SymInt* extent : {&a.end()[-2], &a.back(), &b.back()}) {
+    TORCH_CHECK(extent->maybe_as_int().value_or(0) <= kMaxExtent, "gemm: M, N and K may be at most ",
+                kMaxExtent, " (int32), but the shapes are ", a, " and ", b);
+  }
+  return shape;
+}
+
+void check_out(const Arguments& arguments, const Tensor& out) {
+  const c10::SymDimVector shape = result_shape(arguments);
+  check_tensor("out", out, arguments.a);
+  TORCH_CHECK(out.scalar_type() == arguments.result_dtype(), "gemm: out is ",
+              spell(out.scalar_type()), " but out_dtype is ", spell(arguments.result_dtype()));
+  const auto sizes = out.sym_sizes();
+  TORCH_CHECK(std::equal(sizes.begin(), sizes.end(), shape.begin(), shape.end(), must_equal),
+              "gemm: out has shape ", sizes, " but the result has shape ",
+              c10::SymIntArrayRef(shape));
+}
+
+void check_no_overlap(const Arguments& arguments, const Tensor& out) {
+  const Strided written = strided(out);
+  TORCH_CHECK(!may_overlap_itself(written), "gemm: elements of out overlap each other: its shape is ",
+              out.sizes(), " and its strides are ", out.strides());
+  TORCH_CHECK(!may_overlap(written, strided(arguments.a)), "gemm: out overlaps a");
+  TORCH_CHECK(!may_overlap(written, strided(arguments.b)), "gemm: out overlaps b");
+  TORCH_CHECK(!arguments.reads_c() || is_same_view(*arguments.c, out) ||
+                  !may_overlap(written, strided(*arguments.c)),
+              "gemm: out overlaps c without being c");
+}
+
+Problem problem_of(const Arguments& arguments, const Request& request, const Tensor& result) {
+  const auto c = arguments.reads_c() ? std::optional(strided(*arguments.c)) : std::nullopt;
+  Problem problem = describe(strided(arguments.a), strided(arguments.b), c, strided(result),
+                             precision_of(arguments, request));
+  if (arguments.alpha.toDouble() == 0) problem.k = 0;
+  return problem;
+}
+
+Request request_of(const Arguments& arguments, const Menu& menu) {
+  Request request{nullptr, arguments.split_k.value_or(0)};
+  if (!arguments.kernel) return request;
+  request.kernel = menu.find(*arguments.kernel);
+  if (!request.kernel) {
+    TORCH_CHECK(menu.is_retired(*arguments.kernel), "gemm: no kernel is named '", *arguments.kernel,
+                "'; cutlass_ops.kernels() lists the names");
+    warn_once_of_retired(*arguments.kernel);
+  }
+  return request;
+}
+
+}  // namespace cutlass_ops

@@ -1,0 +1,46 @@
+// The arguments of gemm, and the checks that every device and the fake kernel share.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <optional>
+#include <string_view>
+
+#include "core/select.h"
+
+namespace cutlass_ops {
+
+using at::Scalar;
+using at::ScalarType;
+using at::Tensor;
+using OptionalTensor = std::optional<Tensor>;
+using OptionalName = std::optional<std::string_view>;
+
+// Borrowed from the caller, for the length of one call.
+struct Arguments {
+  const Tensor &a, &b;
+  const OptionalTensor& c;
+  const Scalar &alpha, &beta;
+  std::optional<ScalarType> out_dtype;
+  OptionalName precision, kernel;
+  std::optional<int64_t> split_k;
+
+  bool has_c() const { return c && c->defined(); }
+  bool reads_c() const { return has_c() && beta.toDouble() != 0; }
+  ScalarType result_dtype() const { return out_dtype.value_or(a.scalar_type()); }
+};
+
+// Checks the arguments. Sizes may be symbolic.
+c10::SymDimVector result_shape(const Arguments& arguments);
+
+// Checks all about `out` that needs no addresses.
+void check_out(const Arguments& arguments, const Tensor& out);
+
+void check_no_overlap(const Arguments& arguments, const Tensor& out);
+
+// The problem of checked arguments. With alpha = 0 it has no K, and with beta = 0 no c.
+Problem problem_of(const Arguments& arguments, const Request& request, const Tensor& result);
+
+Request request_of(const Arguments& arguments, const Menu& menu);
+
+}  // namespace cutlass_ops

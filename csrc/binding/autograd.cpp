@@ -1,0 +1,145 @@
+// Derivatives, as a node like torch's own: autograd::Function would cost more on each call, and
+// has neither forward mode nor torch.func.
+#include <torch/csrc/autograd/functions/utils.h>
+#include <torch/csrc/autograd/saved_variable.h>
+#include <torch/library.h>
+
+#include "binding/ops.h"
+
+namespace cutlass_ops {
+namespace {
+
+namespace autograd = torch::autograd;
+
+// torch holds nodes by shared_ptr in some supported versions, and by intrusive_ptr in others.
+template <class Node, class Pointer = decltype(autograd::Edge::function)>
+auto make_node() {
+  if constexpr (std::is_same_v<Pointer, std::shared_ptr<autograd::Node>>) {
+    return std::shared_ptr<Node>(new Node, [](auto* node) { deleteNode(node); });
+  } else {
+    return c10::make_intrusive<Node>();
+  }
+}
+
+bool is_column_major(const Tensor& tensor) {
+  return TORCH_GUARD_OR_FALSE(tensor.sym_stride(-2).sym_eq(1)) &&
+         TORCH_GUARD_OR_FALSE(tensor.sym_stride(-1).sym_eq(tensor.sym_size(-2)));
+}
+
+Tensor scaled(const Tensor& tensor, const Scalar& factor) {
+  return !factor.isSymbolic() && factor.toDouble() == 1 ? tensor : tensor.mul(factor);
+}
+
+struct GemmBackward final : autograd::Node {
+  // What a gradient must know of its operand, which itself may not be saved.
+  struct Form {
+    bool batched, column_major;
+  };
+
+  autograd::SavedVariable a, b;
+  Form form_a, form_b;
+  Scalar alpha, beta;
+  ScalarType dtype;
+  std::optional<std::string> precision;
+
+  std::string name() const override { return "GemmBackward"; }
+
+  void release_variables() override {
+    const std::lock_guard lock(mutex_);
+    a.reset_data();
+    b.reset_data();
+  }
+
+  // The engine sums each gradient over broadcast dimensions and casts it to its input's dtype.
+  autograd::variable_list apply(autograd::variable_list&& grads) override {
+    const std::lock_guard lock(mutex_);
+    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+    autograd::variable_list inputs(3);
+    if (!grads[0].defined()) return inputs;
+    const bool wants_a = task_should_compute_output(0), wants_b = task_should_compute_output(1);
+    const Tensor grad = wants_a || wants_b ? grads[0].to(dtype) : Tensor();
+    if (wants_a) inputs[0] = gradient(form_a, grad, b.unpack().mT());
+    if (wants_b) inputs[1] = gradient(form_b, a.unpack().mT(), grad);
+    if (task_should_compute_output(2)) inputs[2] = scaled(grads[0], beta);
+    return inputs;
+  }
+
+  Tensor gradient(Form form, Tensor left, Tensor right) const {
+    // A matrix that the whole batch shares gets one product, with the batch folded into K.
+    if (!form.batched && left.dim() > 2) {
+      left = left.mT().flatten(0, -2).mT();
+      right = right.flatten(0, -2);
+    }
+    const auto product = [&](const Tensor& x, const Tensor& y) {
+      return gemm_op().call(x, y, {}, alpha, 0, {}, precision, {}, {}, {});
+    };
+    // In its operand's layout, a gradient is kept without a copy.
+    return form.column_major ? product(right.mT(), left.mT()).mT() : product(left, right);
+  }
+};
+
+Tensor tangent_of(const Arguments& arguments, const Tensor& result) {
+  const auto& [a, b, c, alpha, beta, out_dtype, precision, kernel, split_k] = arguments;
+  Tensor tangent;
+  if (autograd::isFwGradDefined(c)) {
+    tangent = c->_fw_grad(0).to(result.scalar_type()).mul(beta).expand_as(result);
+  }
+  const auto add_product = [&](const Tensor& x, const Tensor& y) {
+    const OptionalTensor sum = tangent.defined() ? OptionalTensor(tangent) : std::nullopt;
+    tangent = gemm_op().call(x, y, sum, arguments.alpha, 1, arguments.out_dtype,
+                             arguments.precision, {}, {}, {});
+  };
+  if (autograd::isFwGradDefined(a)) add_product(a._fw_grad(0), b._fw_primal(0));
+  if (autograd::isFwGradDefined(b)) add_product(a._fw_primal(0), b._fw_grad(0));
+  return tangent;
+}
+
+Tensor gemm(c10::DispatchKeySet keys, const Tensor& a, const Tensor& b, const OptionalTensor& c,
+            const Scalar& alpha, const Scalar& beta, std::optional<ScalarType> out_dtype,
+            OptionalName precision, OptionalName kernel, std::optional<int64_t> split_k,
+            OptionalStream stream) {
+  const StreamScope scope(stream, a);
+  const Tensor result = [&] {
+    const at::AutoDispatchBelowADInplaceOrView below;
+    return gemm_op().redispatch(keys & c10::after_autograd_keyset, a, b, c, alpha, beta, out_dtype,
+                                precision, kernel, split_k, std::nullopt);
+  }();
+
+  if (autograd::compute_requires_grad(a, b, c)) {
+    const auto node = make_node<GemmBackward>();
+    node->set_next_edges(autograd::collect_next_edges(a, b, c));
+    if (b.requires_grad()) node->a = autograd::SavedVariable(a, false);
+    if (a.requires_grad()) node->b = autograd::SavedVariable(b, false);
+    node->form_a = {a.dim() > 2, is_column_major(a)};
+    node->form_b = {b.dim() > 2, is_column_major(b)};
+    node->alpha = alpha;
+    node->beta = beta;
+    node->dtype = a.scalar_type();
+    node->precision = precision;
+    autograd::set_history(result, node);
+  }
+  const Tensor tangent = tangent_of({a, b, c, alpha, beta, out_dtype, precision, {}, {}}, result);
+  if (tangent.defined()) result._set_fw_grad(tangent, 0, /*is_inplace_op=*/false);
+  return result;
+}
+
+void refuse_gradients(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                      torch::jit::Stack* stack) {
+  for (const c10::IValue& value : torch::jit::last(*stack, op.schema().arguments().size())) {
+    TORCH_CHECK(!value.isTensor() || !(autograd::compute_requires_grad(value.toTensor()) ||
+                                       autograd::isFwGradDefined(value.toTensor())),
+                "gemm: out= does not support autograd, but an argument requires grad. Call it "
+                "without out=, or under torch.no_grad()");
+  }
+  const at::AutoDispatchBelowAutograd below;
+  op.redispatchBoxed(keys & c10::after_autograd_keyset, stack);
+}
+
+}  // namespace
+
+TORCH_LIBRARY_IMPL(cutlass_ops, Autograd, library) {
+  library.impl("gemm", TORCH_FN(gemm));
+  library.impl("_gemm_out", torch::CppFunction::makeFromBoxedFunction<refuse_gradients>());
+}
+
+}  // namespace cutlass_ops

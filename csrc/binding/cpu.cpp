@@ -1,0 +1,24 @@
+// CPU tensors go through ATen, so that a model runs anywhere.
+#include <ATen/OpMathType.h>
+#include <ATen/ops/matmul.h>
+
+#include "binding/backends.h"
+
+namespace cutlass_ops::cpu {
+
+Tensor gemm(const Arguments& arguments) {
+  const Kernel* forced = request_of(arguments, compiled_menu()).kernel;
+  TORCH_CHECK(!forced, "gemm: kernel ", forced->name, " needs CUDA tensors, but a is on ",
+              arguments.a.device());
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+
+  // As on the GPU, sums are wide and are rounded once, and a factor of 0 hides its operand's NaN.
+  const ScalarType wide = at::toOpMathType(arguments.a.scalar_type());
+  const int64_t k = arguments.alpha.toDouble() == 0 ? 0 : arguments.a.size(-1);
+  Tensor sums = at::matmul(arguments.a.narrow(-1, 0, k).to(wide), arguments.b.narrow(-2, 0, k).to(wide));
+  if (k > 0) sums.mul_(arguments.alpha.toDouble());
+  if (arguments.reads_c()) sums.add_(*arguments.c, arguments.beta.toDouble());
+  return sums.to(arguments.result_dtype()).contiguous();
+}
+
+}  // namespace cutlass_ops::cpu

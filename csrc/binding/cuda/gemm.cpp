@@ -1,0 +1,111 @@
+// A CUDA call: plan, allocate, launch.
+#include <ATen/cuda/EmptyTensor.h>
+#include <c10/cuda/CUDAGuard.h>
+
+#include <mutex>
+
+#include "binding/backends.h"
+#include "core/plan_cache.h"
+#include "kernels/execute.h"
+
+namespace cutlass_ops::cuda {
+namespace {
+
+Tensor empty(at::IntArrayRef shape, ScalarType dtype, at::Device device) {
+  return at::detail::empty_cuda(shape, dtype, device, std::nullopt);
+}
+
+// Copies an operand whose batch has no single stride to where `source` expects it.
+void gather(const Tensor& operand, const Source& source, const Tensor& workspace,
+            const Tensor& result) {
+  at::DimVector sizes(result.sizes()), strides(result.dim());
+  std::copy_n(operand.sizes().end() - 2, 2, sizes.end() - 2);
+  strides.end()[-2] = source.matrix.row_stride;
+  strides.back() = source.matrix.col_stride;
+  for (int64_t dim = result.dim() - 3, step = source.matrix.batch_stride; dim >= 0; --dim) {
+    strides[dim] = step;
+    step *= sizes[dim];
+  }
+  // Zeros first, for a kernel that reads K in whole vectors.
+  const Tensor bytes = workspace.narrow(0, source.workspace_offset, source.bytes).zero_();
+  bytes.view(operand.scalar_type()).as_strided(sizes, strides).copy_(operand);
+}
+
+void run(const Plan& plan, const Problem& problem, const Arguments& arguments, const Tensor& out) {
+  const at::Device device = out.device();
+  Tensor workspace;
+  if (plan.workspace_bytes > 0) {
+    workspace = empty({plan.workspace_bytes}, at::kByte, device);
+    const auto unswapped = [&](Source source) {
+      if (plan.swap) source.matrix = transposed(source.matrix);
+      return source;
+    };
+    if (problem.a.scattered) gather(arguments.a, unswapped(plan.swap ? plan.b : plan.a), workspace, out);
+    if (problem.b.scattered) gather(arguments.b, unswapped(plan.swap ? plan.a : plan.b), workspace, out);
+  }
+
+  const auto read = [](const Tensor& tensor) { return const_cast<void*>(tensor.const_data_ptr()); };
+  // First, since making `out` writable may move a c that shares its storage.
+  void* const written = out.mutable_data_ptr();
+  const cudaError_t status =
+      execute(plan, problem,
+              {read(arguments.a), read(arguments.b), problem.has_c ? read(*arguments.c) : nullptr,
+               written, arguments.alpha.toDouble(), problem.has_c ? arguments.beta.toDouble() : 0,
+               static_cast<char*>(workspace.defined() ? workspace.mutable_data_ptr() : nullptr),
+               device.index(), device_at(device.index()).sm_count,
+               c10::cuda::getCurrentCUDAStream(device.index())});
+  if (status != cudaSuccess) {
+    // Clears the error, which torch would otherwise report from its next launch.
+    cudaGetLastError();
+    TORCH_CHECK(false, "gemm: ", plan.kernel ? plan.kernel->name : "scaling c",
+                " did not launch: ", cudaGetErrorString(status));
+  }
+}
+
+}  // namespace
+
+Tensor gemm(const Arguments& arguments, at::IntArrayRef shape) {
+  Tensor result = empty(shape, arguments.result_dtype(), arguments.a.device());
+  gemm_into(arguments, result);
+  return result;
+}
+
+void gemm_into(const Arguments& arguments, const Tensor& out, const Plan* plan) {
+  const c10::cuda::CUDAGuard guard(out.device());
+  const Request request = request_of(arguments, compiled_menu());
+  const Problem problem = problem_of(arguments, request, out);
+  if (problem.d.scattered) {
+    out.copy_(gemm(arguments, out.sizes()));
+  } else if (problem.c.scattered) {
+    const OptionalTensor c = arguments.c->expand_as(out).contiguous();
+    gemm_into({arguments.a, arguments.b, c, arguments.alpha, arguments.beta, arguments.out_dtype,
+               arguments.precision, arguments.kernel, arguments.split_k},
+              out);
+  } else {
+    thread_local PlanCache cache(compiled_menu());
+    if (!plan) plan = &cache.select(problem, device_at(out.device().index()), request);
+    if (out.numel() > 0) run(*plan, problem, arguments, out);
+  }
+}
+
+const Device& device_at(int index) {
+  static struct {
+    std::once_flag known;
+    Device device;
+  } devices[C10_COMPILE_TIME_MAX_GPUS];
+  TORCH_CHECK(index >= 0 && index < C10_COMPILE_TIME_MAX_GPUS, "gemm: there is no GPU ", index);
+  std::call_once(devices[index].known, [index] {
+    const auto ask = [index](cudaDeviceAttr attribute) {
+      int value = 0;
+      C10_CUDA_CHECK(cudaDeviceGetAttribute(&value, attribute, index));
+      return value;
+    };
+    devices[index].device = real_device(
+        10 * ask(cudaDevAttrComputeCapabilityMajor) + ask(cudaDevAttrComputeCapabilityMinor),
+        ask(cudaDevAttrMultiProcessorCount), ask(cudaDevAttrMaxSharedMemoryPerBlockOptin),
+        ask(cudaDevAttrL2CacheSize));
+  });
+  return devices[index].device;
+}
+
+}  // namespace cutlass_ops::cuda

@@ -1,0 +1,141 @@
+// The private Python module. Importing it registers the ops.
+#include <ATen/ops/empty.h>
+#include <pybind11/stl.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include <map>
+
+#include "binding/backends.h"
+#include "core/cost.h"
+
+namespace cutlass_ops {
+namespace {
+
+namespace py = pybind11;
+
+// A call that owns its arguments.
+struct Call {
+  Tensor a, b;
+  OptionalTensor c;
+  Scalar alpha, beta;
+  std::optional<ScalarType> out_dtype;
+  std::optional<std::string> precision, kernel;
+  std::optional<int64_t> split_k;
+
+  Arguments arguments() const {
+    return {a, b, c, alpha, beta, out_dtype, precision, kernel, split_k};
+  }
+};
+
+struct Candidate {
+  Problem problem;
+  Plan plan;
+  double floor_microseconds;
+  bool runnable;  // planned for a real GPU, with the kernels of this build
+};
+
+const Menu& whole_menu_for(int arch) {
+  static std::map<int, Menu> menus;
+  return menus.try_emplace(arch, compiled_menu().built_for(arch)).first->second;
+}
+
+Problem problem_of_new_result(const Arguments& arguments, const Request& request) {
+  const Tensor result = at::empty_symint(
+      result_shape(arguments), at::device(at::kMeta).dtype(arguments.result_dtype()));
+  return problem_of(arguments, request, result);
+}
+
+std::vector<Candidate> candidates_on(const Call& call, const Menu& menu, const Device& device) {
+  const Request request = request_of(call.arguments(), menu);
+  const Problem problem = problem_of_new_result(call.arguments(), request);
+  std::vector<Candidate> found;
+  for (const Plan& plan : candidates(menu, problem, device, request)) {
+    found.push_back({problem, plan, floor_microseconds(problem, device), &menu == &compiled_menu()});
+  }
+  return found;
+}
+
+Device known_device(int arch) {
+  const auto device = typical_device(arch);
+  TORCH_CHECK_VALUE(device, "arch must be one of ", c10::ArrayRef(typical_archs()), ", not ", arch);
+  return *device;
+}
+
+void run_candidate(const Call& call, const Candidate& candidate, const Tensor& out) {
+  const Arguments arguments = call.arguments();
+  check_out(arguments, out);
+  check_no_overlap(arguments, out);
+  TORCH_CHECK(out.is_cuda() && candidate.runnable &&
+                  candidate.problem ==
+                      problem_of(arguments, request_of(arguments, compiled_menu()), out),
+              "the plan was made for another problem or device");
+  cuda::gemm_into(arguments, out, &candidate.plan);
+}
+
+py::dict fields_of(const Kernel& kernel) {
+  using namespace py::literals;
+  return py::dict("name"_a = kernel.name, "arch"_a = kernel.arch, "kind"_a = name_of(kernel.kind),
+                  "dtype"_a = name_of(kernel.dtype), "precision"_a = name_of(kernel.precision),
+                  "layouts"_a = py::make_tuple(name_of(kernel.layout_a), name_of(kernel.layout_b)),
+                  "tile"_a = py::make_tuple(kernel.tile.m, kernel.tile.n, kernel.tile.k),
+                  "cluster"_a = py::make_tuple(kernel.cluster_m, kernel.cluster_n),
+                  "stages"_a = kernel.stages, "alignment"_a = kernel.alignment,
+                  "shared_bytes"_a = kernel.shared_bytes, "built"_a = kernel.built);
+}
+
+py::dict fields_of(const Candidate& candidate) {
+  using namespace py::literals;
+  const Plan& plan = candidate.plan;
+  py::list repack;
+  if ((plan.swap ? plan.b : plan.a).repacked()) repack.append("a");
+  if ((plan.swap ? plan.a : plan.b).repacked()) repack.append("b");
+  return py::dict("kernel"_a = plan.kernel ? py::cast(plan.kernel->name) : py::none(),
+                  "swap"_a = plan.swap, "repack"_a = py::tuple(repack), "split_k"_a = plan.slices,
+                  "tile"_a = py::make_tuple(plan.tile.m, plan.tile.n, plan.tile.k),
+                  "raster"_a = plan.raster == Raster::along_m ? "m" : "n",
+                  "swizzle"_a = plan.swizzle, "workspace_bytes"_a = plan.workspace_bytes,
+                  "estimated_us"_a = plan.microseconds);
+}
+
+}  // namespace
+
+PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
+  module.def("kernels", [] {
+    py::list rows;
+    for (const Kernel& kernel : compiled_menu().kernels) rows.append(fields_of(kernel));
+    return rows;
+  });
+
+  py::class_<Candidate>(module, "Candidate", py::module_local())
+      .def("fields", py::overload_cast<const Candidate&>(fields_of))
+      .def_readonly("floor_us", &Candidate::floor_microseconds)
+      .def("reordered", [](Candidate other, bool along_m, int swizzle) {
+        TORCH_CHECK_VALUE(swizzle >= 1, "swizzle must be 1 or more");
+        other.plan.raster = along_m ? Raster::along_m : Raster::along_n;
+        other.plan.swizzle = swizzle;
+        return other;
+      });
+
+  py::class_<Call>(module, "Call", py::module_local())
+      .def(py::init<Tensor, Tensor, OptionalTensor, Scalar, Scalar, std::optional<ScalarType>,
+                    std::optional<std::string>, std::optional<std::string>,
+                    std::optional<int64_t>>())
+      .def("result_shape",
+           [](const Call& call) {
+             const c10::SymDimVector shape = result_shape(call.arguments());
+             return std::vector<c10::SymInt>(shape.begin(), shape.end());
+           })
+      .def("check_out", [](const Call& call, const Tensor& out) { check_out(call.arguments(), out); })
+      .def("candidates_on_gpu",
+           [](const Call& call, int index) {
+             return candidates_on(call, compiled_menu(), cuda::device_at(index));
+           })
+      .def("candidates_on_arch",
+           [](const Call& call, int arch) {
+             const Device device = known_device(arch);
+             return candidates_on(call, whole_menu_for(arch), device);
+           })
+      .def("run", run_candidate);
+}
+
+}  // namespace cutlass_ops

@@ -1,0 +1,21 @@
+// Stands in for binding/cuda in a build with no kernels.
+#include "binding/backends.h"
+
+namespace cutlass_ops::cuda {
+namespace {
+
+[[noreturn]] void refuse() {
+  TORCH_CHECK(false,
+              "gemm: cutlass_ops was built for the CPU only. Rebuild in the source folder, with "
+              "CUTLASS_OPS_KERNELS unset: pip install --force-reinstall --no-deps .");
+}
+
+}  // namespace
+
+Tensor gemm(const Arguments&, at::IntArrayRef) { refuse(); }
+
+void gemm_into(const Arguments&, const Tensor&, const Plan*) { refuse(); }
+
+const Device& device_at(int) { refuse(); }
+
+}  // namespace cutlass_ops::cuda

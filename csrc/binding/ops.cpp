@@ -1,0 +1,88 @@
+// The schemas, and the layer that checks a call and hands it to its device.
+#include "binding/ops.h"
+
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <torch/csrc/autograd/variable.h>
+#include <torch/library.h>
+
+#include "binding/backends.h"
+
+namespace cutlass_ops {
+namespace {
+
+bool on_gpu(const Tensor& a) {
+  TORCH_CHECK(a.is_cuda() || a.is_cpu(), "gemm: tensors must be on a CUDA device or the CPU, not ",
+              a.device());
+  return a.is_cuda();
+}
+
+Tensor gemm(const Tensor& a, const Tensor& b, const OptionalTensor& c, const Scalar& alpha,
+            const Scalar& beta, std::optional<ScalarType> out_dtype, OptionalName precision,
+            OptionalName kernel, std::optional<int64_t> split_k, OptionalStream stream) {
+  const StreamScope scope(stream, a);
+  const Arguments arguments{a, b, c, alpha, beta, out_dtype, precision, kernel, split_k};
+  const c10::SymDimVector shape = result_shape(arguments);
+  return on_gpu(a) ? cuda::gemm(arguments, C10_AS_INTARRAYREF_SLOW(shape)) : cpu::gemm(arguments);
+}
+
+void gemm_out(const Tensor& out, const Tensor& a, const Tensor& b, const OptionalTensor& c,
+              const Scalar& alpha, const Scalar& beta, std::optional<ScalarType> out_dtype,
+              OptionalName precision, OptionalName kernel, std::optional<int64_t> split_k,
+              OptionalStream stream) {
+  const StreamScope scope(stream, a);
+  const ScalarType dtype = out_dtype.value_or(out.scalar_type());
+  const Arguments arguments{a, b, c, alpha, beta, dtype, precision, kernel, split_k};
+  check_out(arguments, out);
+  const bool gpu = on_gpu(a);
+  check_no_overlap(arguments, out);
+  // torch's fallback for negative views cannot serve an op that returns nothing.
+  const bool negative = out.is_neg() || a.is_neg() || b.is_neg() || (c && c->is_neg());
+  if (gpu && !negative) return cuda::gemm_into(arguments, out);
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  out.copy_(gemm_op().call(a, b, c, alpha, beta, dtype, precision, kernel, split_k, std::nullopt));
+}
+
+void bump_version_of_out(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                         torch::jit::Stack* stack) {
+  const Tensor out = stack->end()[-int64_t(op.schema().arguments().size())].toTensor();
+  {
+    const at::AutoDispatchBelowADInplaceOrView below;
+    op.redispatchBoxed(keys & c10::after_ADInplaceOrView_keyset, stack);
+  }
+  torch::autograd::impl::bump_version(out);
+}
+
+}  // namespace
+
+const c10::TypedOperatorHandle<GemmOp>& gemm_op() {
+  static const auto op =
+      c10::Dispatcher::singleton().findSchemaOrThrow("cutlass_ops::gemm", "").typed<GemmOp>();
+  return op;
+}
+
+TORCH_LIBRARY(cutlass_ops, library) {
+  const std::string arguments =
+      "Tensor a, Tensor b, Tensor? c=None, Scalar alpha=1, Scalar beta=1, *, "
+      "ScalarType? out_dtype=None, str? precision=None, str? kernel=None, int? split_k=None, "
+      "Stream? stream=None";
+  library.set_python_module("cutlass_ops._fake");
+  library.def(("gemm(" + arguments + ") -> Tensor").c_str(), {at::Tag::pt2_compliant_tag});
+  library.def(("_gemm_out(Tensor(a!) out, " + arguments + ") -> ()").c_str(),
+              {at::Tag::pt2_compliant_tag});
+}
+
+// This key covers every backend, so that a sparse tensor meets our checks and their message.
+TORCH_LIBRARY_IMPL(cutlass_ops, CompositeExplicitAutograd, library) {
+  library.impl("gemm", TORCH_FN(gemm));
+  library.impl("_gemm_out", TORCH_FN(gemm_out));
+}
+
+TORCH_LIBRARY_IMPL(cutlass_ops, ADInplaceOrView, library) {
+  library.impl("_gemm_out", torch::CppFunction::makeFromBoxedFunction<bump_version_of_out>());
+}
+
+TORCH_LIBRARY_IMPL(cutlass_ops, Negative, library) {
+  library.impl("_gemm_out", torch::CppFunction::makeFallthrough());
+}
+
+}  // namespace cutlass_ops

@@ -1,0 +1,35 @@
+// The ops as the dispatcher sees them.
+#pragma once
+
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/core/StreamGuard.h>
+
+#include "binding/arguments.h"
+
+namespace cutlass_ops {
+
+using OptionalStream = std::optional<c10::Stream>;
+
+using GemmOp = Tensor(const Tensor& a, const Tensor& b, const OptionalTensor& c,
+                      const Scalar& alpha, const Scalar& beta, std::optional<ScalarType> out_dtype,
+                      OptionalName precision, OptionalName kernel, std::optional<int64_t> split_k,
+                      OptionalStream stream);
+
+const c10::TypedOperatorHandle<GemmOp>& gemm_op();
+
+// Makes `stream=` current. The first layer of a call does so and passes no stream on, which puts
+// casts, the result and the backward pass on that stream too.
+class StreamScope {
+ public:
+  StreamScope(const OptionalStream& stream, const Tensor& a) {
+    if (!stream || a.is_cpu() || a.is_meta()) return;
+    TORCH_CHECK(stream->device() == a.device(), "gemm: a is on ", a.device(),
+                " but the stream is on ", stream->device());
+    guard_.reset_stream(*stream);
+  }
+
+ private:
+  c10::OptionalStreamGuard guard_;
+};
+
+}  // namespace cutlass_ops

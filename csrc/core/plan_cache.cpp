@@ -1,0 +1,32 @@
+#include "core/plan_cache.h"
+
+namespace cutlass_ops {
+namespace {
+
+constexpr size_t kCapacity = 4096;
+
+}  // namespace
+
+const Plan& PlanCache::select(const Problem& problem, const Device& device,
+                              const Request& request) {
+  const Key key{problem, &device, request};
+  if (const auto known = plans_.find(key); known != plans_.end()) return known->second;
+  if (plans_.size() == kCapacity) plans_.clear();
+  return plans_.emplace(key, cutlass_ops::select(menu_, problem, device, request)).first->second;
+}
+
+bool PlanCache::Key::operator==(const Key& other) const {
+  return problem == other.problem && device == other.device &&
+         request.kernel == other.request.kernel && request.slices == other.request.slices;
+}
+
+size_t PlanCache::Hash::operator()(const Key& key) const {
+  const Problem& p = key.problem;
+  size_t hash = reinterpret_cast<size_t>(key.request.kernel);
+  for (const int64_t field : {p.batch, p.m, p.n, p.k, p.a.row_stride, p.b.row_stride}) {
+    hash = hash * 1000003 + field;
+  }
+  return hash;
+}
+
+}  // namespace cutlass_ops

@@ -1,0 +1,14 @@
+"""CUTLASS GEMM kernels as a PyTorch op. Importing this registers `torch.ops.cutlass_ops.gemm`."""
+
+import pkgutil
+
+# In a source folder this package hides the installed one, which holds the compiled module.
+__path__ = pkgutil.extend_path(__path__, __name__)
+
+from . import _fake  # noqa: F401
+from ._explain import Explanation, Plan, explain
+from ._gemm import gemm
+from ._menu import Kernel, kernels
+
+__version__ = "0.1.0"
+__all__ = ["Explanation", "Kernel", "Plan", "explain", "gemm", "kernels"]

@@ -1,0 +1,1 @@
+"""The benchmark behind `python -m cutlass_ops bench`."""

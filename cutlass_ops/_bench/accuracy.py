@@ -1,0 +1,29 @@
+"""Checks a result against float64, with torch's own error as the yardstick."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from .cases import ALPHA, BETA, Case, Operands
+
+
+class Yardstick:
+    """Allows twice torch's largest error, and one rounding."""
+
+    def __init__(self, case: Case, operands: Operands) -> None:
+        a, b, c = operands
+        self._exact = a.double() @ b.double()
+        if c is not None:
+            self._exact.mul_(ALPHA).add_(c, alpha=BETA)
+        theirs = case.with_torch(*operands)
+        rounding = torch.finfo(theirs.dtype).eps * float(self._exact.abs().max())
+        # In float64 the reference is torch's own result, and as inexact as any other order of sums.
+        error = rounding * math.sqrt(case.k) / 4 if case.out == "fp64" else self.error(theirs)
+        self.allowed = (4 if case.dtype == "tf32x3" else 2) * error + rounding
+
+    def error(self, result: Tensor) -> float:
+        return float((self._exact - result).abs_().max())
+
+    def accepts(self, result: Tensor) -> bool:
+        return result.shape == self._exact.shape and self.error(result) <= self.allowed

@@ -1,0 +1,116 @@
+"""The `bench` command."""
+
+import argparse
+import importlib.util
+import json
+import sys
+from collections.abc import Callable, Sequence
+from fnmatch import fnmatch
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from . import cases, host, report, selection, speed, timing
+from .cases import Case
+from .peers import PEERS
+
+_RATIOS = {
+    "suite": "torch's time over ours",
+    "random": "torch's time over ours",
+    "selection": "the chosen plan's time over the best plan's",
+    "host": "torch's host time over ours",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "--mode",
+        choices=list(_RATIOS),
+        default="suite",
+        help="suite: the shipped shapes against torch (the default); random: random shapes against "
+        "torch; selection: the chosen plan against every other, on random shapes; host: the "
+        "host's time for a call",
+    )
+    add("--only", nargs="+", metavar="PATTERN", help="groups or names, as in: large 'tiny/cube*'")
+    add("--peers", nargs="+", choices=list(PEERS), default=[], help="also race these")
+    add("--count", type=_positive, default=200, help="how many random shapes (default: 200)")
+    add("--seed", type=int, default=0, help="of the random shapes (default: 0)")
+    add("--quick", action="store_true", help="time for a fifth as long, with more noise")
+    add("--json", nargs="?", const="-", metavar="FILE", help="write JSON to FILE or standard output")
+    add("--chart", type=Path, metavar="FILE", help="draw a .png or .svg; needs matplotlib")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    chosen, measure = _work(arguments)
+    _check_outputs(arguments)
+    if not torch.cuda.is_available():
+        raise SystemExit("bench: there is no CUDA GPU to time")
+    say = partial(print, file=sys.stderr if arguments.json == "-" else sys.stdout, flush=True)
+    title = f"{torch.cuda.get_device_name()}, torch {torch.__version__}: {_RATIOS[arguments.mode]}"
+    say(title)
+
+    torch.manual_seed(arguments.seed)
+    records: list[report.Record] = []
+    for number, case in enumerate(chosen, 1):
+        with case.precision():
+            records.append(measure(case))
+        torch.cuda.empty_cache()
+        if number == 1:
+            say(f"{'':9}{report.heading(records[0])}")
+        say(f"{f'{number}/{len(chosen)}':9}{report.line(records[-1])}")
+    summary = report.summarize(records)
+    say(f"\n{report.summary_table(summary)}")
+
+    text = json.dumps({"title": title, "summary": summary, "records": records}, indent=1)
+    if arguments.json == "-":
+        print(text)
+    elif arguments.json:
+        Path(arguments.json).write_text(text)
+    if arguments.chart:
+        report.draw(records, title, arguments.chart)
+    return 0 if all(record["correct"] for record in records) else 1
+
+
+def _work(arguments: argparse.Namespace) -> tuple[list[Case], Callable[[Case], dict[str, Any]]]:
+    graph_us = timing.GRAPH_US / (5 if arguments.quick else 1)
+    against_torch = partial(speed.measure, peers=arguments.peers, graph_us=graph_us)
+    drawn = cases.random_cases(arguments.count, arguments.seed)
+    modes: dict[str, tuple[list[Case], Callable[[Case], dict[str, Any]]]] = {
+        "suite": (cases.suite(), against_torch),
+        "random": (drawn, against_torch),
+        "selection": (drawn, selection.measure),
+        "host": (host.CASES, host.measure),
+    }
+    available, measure = modes[arguments.mode]
+    return _matching(available, arguments.only or ["*"]), measure
+
+
+def _matching(available: Sequence[Case], patterns: Sequence[str]) -> list[Case]:
+    def matches(case: Case, pattern: str) -> bool:
+        return any(fnmatch(text, pattern) for text in (case.group, case.name, case.label))
+
+    for pattern in patterns:
+        if not any(matches(case, pattern) for case in available):
+            groups = ", ".join(dict.fromkeys(case.group for case in available))
+            raise SystemExit(f"bench: no shape matches {pattern!r}; the groups are {groups}")
+    return [case for case in available if any(matches(case, pattern) for pattern in patterns)]
+
+
+def _check_outputs(arguments: argparse.Namespace) -> None:
+    """Before the timing, so that no result is lost."""
+    for path in map(Path, filter(None, [arguments.json, arguments.chart])):
+        if path.is_dir() or not path.parent.is_dir():
+            raise SystemExit(f"bench: {path} is not a file in a folder that exists")
+    if arguments.chart and arguments.chart.suffix.lower() not in (".png", ".svg"):
+        raise SystemExit(f"bench: the chart must be a .png or .svg file, not {arguments.chart}")
+    if arguments.chart and not importlib.util.find_spec("matplotlib"):
+        raise SystemExit("bench: --chart needs matplotlib. Run `pip install matplotlib`.")
+
+
+def _positive(text: str) -> int:
+    if not text.isdigit() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive number")
+    return int(text)

@@ -1,0 +1,114 @@
+"""Says what `gemm` would do with a problem, and why."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._fake import call_of
+from ._gemm import Precision
+from ._native import BUILD
+
+_DEFAULT_ARCH = 90
+_RUNNERS_UP = 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """One way to run a problem."""
+
+    kernel: str | None
+    """None when no product runs on a GPU: for CPU tensors, an empty problem, or alpha = 0."""
+    swap: bool = False
+    """Whether the kernel computes the transposed product, b.T @ a.T."""
+    repack: tuple[str, ...] = ()
+    """Which of "a" and "b" are first copied into a form that the kernel reads."""
+    split_k: int = 1
+    tile: tuple[int, int, int] = (1, 1, 1)
+    raster: str = "n"
+    swizzle: int = 1
+    """Tiles run in bands along `raster` that are this many clusters wide."""
+    workspace_bytes: int = 0
+    estimated_us: float = 0.0
+    """From the cost model; not a measurement."""
+
+    def __str__(self) -> str:
+        words = [
+            self.kernel or "no kernel",
+            "a and b swapped" * self.swap,
+            f"{' and '.join(self.repack)} repacked" * bool(self.repack),
+            f"K in {self.split_k} slices" * (self.split_k > 1),
+        ]
+        return ", ".join(filter(None, words))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Explanation(Plan):
+    """The plan that `gemm` runs, and why."""
+
+    device: str
+    reason: str
+    floor_us: float = 0.0
+    """The fewest bytes at the memory's rate, or the math at its peak, whichever is longer."""
+    runners_up: tuple[Plan, ...] = ()
+
+    def __str__(self) -> str:
+        lines = [f"plan       {Plan.__str__(self)}", f"device     {self.device}"]
+        if self.kernel:
+            lines += [
+                f"tiles      {'x'.join(map(str, self.tile))}, "
+                f"in bands of {self.swizzle} along {self.raster.upper()}",
+                f"workspace  {self.workspace_bytes:,} bytes",
+                f"estimate   {self.estimated_us:.1f} us, against a floor of {self.floor_us:.1f} us",
+            ]
+        lines.append(f"why        {self.reason}")
+        lines += [f"runner-up  {plan.estimated_us:.1f} us: {plan}" for plan in self.runners_up]
+        return "\n".join(lines)
+
+
+def explain(
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None = None,
+    *,
+    arch: int | None = None,
+    alpha: float = 1,
+    beta: float = 1,
+    out_dtype: torch.dtype | None = None,
+    precision: Precision | None = None,
+    kernel: str | None = None,
+    split_k: int | None = None,
+) -> Explanation:
+    """The plan for `gemm` with these arguments, outside autocast. Runs nothing.
+
+    Args:
+        arch: Plans for the typical GPU of an architecture with all its kernels built, as in 80
+            for an A100. Without it, CUDA tensors get their own GPU, and meta tensors the current
+            GPU or, if there is none, an H100.
+    """
+    call = call_of(
+        a, b, c, alpha, beta,
+        out_dtype=out_dtype, precision=precision, kernel=kernel, split_k=split_k,
+    )  # fmt: skip
+    if arch is None and a.is_cpu:
+        call.result_shape()
+        return Explanation(kernel=None, device="CPU", reason="CPU tensors go through ATen")
+
+    device, candidates = _weigh(call, a, arch)
+    best, *others = (candidate.fields() for candidate in candidates[: 1 + _RUNNERS_UP])
+    if best["kernel"] is None:
+        reason = "there is no product to compute, so the result is beta * c"
+    else:
+        among = " with the forced kernel or split" if kernel or split_k else ""
+        reason = f"the lowest estimate of the {len(candidates)} plans that can run{among}"
+    runners_up = tuple(Plan(**fields) for fields in others)
+    return Explanation(**best, device=device, reason=reason, floor_us=candidates[0].floor_us, runners_up=runners_up)
+
+
+def _weigh(call: Any, a: Tensor, arch: int | None) -> tuple[str, list[Any]]:
+    if arch is None and (a.is_cuda or (BUILD["cuda"] and torch.cuda.is_available())):
+        index = a.device.index if a.is_cuda else torch.cuda.current_device()
+        return torch.cuda.get_device_name(index), call.candidates_on_gpu(index)
+    arch = _DEFAULT_ARCH if arch is None else arch
+    return f"a typical sm{arch}", call.candidates_on_arch(arch)

@@ -1,0 +1,52 @@
+"""The typed face of the op."""
+
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+Precision = Literal["ieee", "tf32", "tf32x3"]
+
+
+def gemm(
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None = None,
+    alpha: float = 1,
+    beta: float = 1,
+    *,
+    out_dtype: torch.dtype | None = None,
+    precision: Precision | None = None,
+    kernel: str | None = None,
+    split_k: int | None = None,
+    stream: torch.Stream | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Computes `alpha * a @ b + beta * c`, as a new contiguous tensor or into `out`.
+
+    Args:
+        a: Shape (..., M, K), with any strides; float16, bfloat16, float32 or float64.
+        b: Shape (..., K, N), of a's dtype. Batch dimensions broadcast as in `torch.matmul`.
+        c: Broadcasts to the result, and has a's dtype or the result's.
+        alpha: With 0, a and b are not read.
+        beta: With 0, c is not read.
+        out_dtype: `torch.float32` gives a float32 result from 16-bit inputs.
+        precision: For float32 inputs. None follows torch's TF32 setting.
+        kernel: A name from `kernels()`, in place of the automatic choice.
+        split_k: The number of K slices, lowered if K has fewer tiles than that.
+        stream: Runs as if under `with torch.cuda.stream(stream)`.
+        out: Receives the result, and may be `c`. It takes no part in autograd or autocast.
+    """
+    if stream is not None and not isinstance(stream, torch.Stream):
+        raise TypeError(f"gemm: stream must be a torch.cuda.Stream, not {type(stream).__name__}")
+    operands = (a, b, c, alpha, beta) if out is None else (out, a, b, c, alpha, beta)
+    ops = torch.ops.cutlass_ops
+    result: Tensor = (ops.gemm if out is None else ops._gemm_out).default(
+        *operands,
+        out_dtype=out_dtype,
+        precision=precision,
+        kernel=kernel,
+        split_k=split_k,
+        stream=stream,
+    )
+    return result if out is None else out

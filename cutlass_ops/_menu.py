@@ -1,0 +1,33 @@
+"""The menu of kernels, as records."""
+
+from dataclasses import dataclass
+
+import torch
+
+from ._native import native
+
+
+@dataclass(frozen=True, kw_only=True)
+class Kernel:
+    """One row of the menu."""
+
+    name: str
+    arch: int
+    """The oldest GPU that runs it, as in 80 for sm80. Rows for 90 run on Hopper alone."""
+    kind: str
+    dtype: torch.dtype
+    precision: str
+    layouts: tuple[str, str]
+    """The memory orders in which it reads a and b without a copy: "row", "col" or "any"."""
+    tile: tuple[int, int, int]
+    cluster: tuple[int, int]
+    stages: int
+    alignment: int
+    """In elements, of the pointers and strides that it reads without a copy."""
+    shared_bytes: int
+    built: bool
+
+
+def kernels() -> list[Kernel]:
+    """Every row of the menu, whether or not this build holds it."""
+    return [Kernel(**row | {"dtype": getattr(torch, row["dtype"])}) for row in native.kernels()]

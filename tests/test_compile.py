@@ -1,0 +1,58 @@
+"""torch.compile and the op's registration."""
+
+import pytest
+import torch
+from support import assert_exact, integers, reference
+
+from cutlass_ops import gemm
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("batch", [(), (2,)])
+def test_opcheck(device, batch, transposed):
+    a = torch.randn(*batch, 24, 16, device=device)
+    b = torch.randn(105, 16, device=device).T if transposed else torch.randn(16, 105, device=device)
+    inputs = [t.requires_grad_() for t in (a, b, torch.randn(105, device=device))]
+    torch.library.opcheck(torch.ops.cutlass_ops.gemm, (*inputs, 1.5, 0.5))
+
+
+def test_opcheck_with_options(device):
+    a, b = (torch.randn(s, device=device).bfloat16().requires_grad_() for s in [(24, 16), (16, 8)])
+    options = {"out_dtype": torch.float32, "split_k": 2}
+    torch.library.opcheck(torch.ops.cutlass_ops.gemm, (a, b), options)
+    out = torch.empty(24, 8, device=device)
+    torch.library.opcheck(torch.ops.cutlass_ops._gemm_out, (out, a.detach(), b.detach()))
+
+
+def test_one_graph_serves_every_size(device):
+    backend = "inductor" if device == "cuda" else "aot_eager"
+    layer = torch.compile(
+        lambda x, w, c: gemm(x, w.T, c, 2, 3).relu(), fullgraph=True, dynamic=True, backend=backend
+    )
+    for turn, (m, n, k) in enumerate([(24, 105, 16), (37, 64, 50)]):
+        inputs = [integers(*s, device=device).clone().requires_grad_() for s in [(m, k), (n, k), (n,)]]
+        x, w, c = inputs
+        with torch.compiler.set_stance("fail_on_recompile" if turn else "default"):
+            result = layer(*inputs)
+        expected = reference(x, w.T, c, 2, 3).relu()
+        assert_exact(result, expected)
+        assert_exact(*(torch.autograd.grad(y.sum(), inputs) for y in (result, expected)))
+
+
+def test_out_compiles(device):
+    a, b, c = (integers(*shape, device=device).clone() for shape in [(24, 16), (16, 8), (24, 8)])
+    expected = reference(a, b, c)
+    torch.compile(lambda: gemm(a, b, c, out=c), fullgraph=True, backend="aot_eager")()
+    assert_exact(c, expected)
+
+
+def test_meta_tensors_are_checked_and_shaped():
+    a, b = torch.empty(2, 1, 3, 4, device="meta"), torch.empty(5, 4, 6, device="meta")
+    assert gemm(a, b).shape == (2, 5, 3, 6)
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        gemm(a, a)

@@ -1,0 +1,103 @@
+"""Every built row of the menu, forced by name."""
+
+import functools
+
+import pytest
+import torch
+from support import (
+    SENTINEL,
+    assert_only_out_written,
+    check,
+    check_each_plan,
+    integers,
+    reference,
+    runs_here,
+    surrounded,
+)
+
+import cutlass_ops
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(params=cutlass_ops.kernels(), ids=lambda kernel: kernel.name)
+def kernel(request):
+    if not runs_here(request.param):
+        pytest.skip("not built for this GPU")
+    return request.param
+
+
+def operands(kernel, m, n, k, batch=(), **placement):
+    """In the kernel's own layouts, with aligned lines unless `placement` says otherwise."""
+
+    def operand(rows, cols, order):
+        aligned = {"pad": -(rows if order == "col" else cols) % 8}
+        return integers(*batch, rows, cols, dtype=kernel.dtype, order=order, **(placement or aligned))
+
+    return operand(m, k, kernel.layouts[0]), operand(k, n, kernel.layouts[1])
+
+
+def result_dtypes(kernel):
+    return [kernel.dtype, torch.float32] if kernel.dtype.itemsize == 2 else [kernel.dtype]
+
+
+def past_the_tile(kernel):
+    m, n, k = kernel.tile
+    return 2 * m + 24, 2 * n + 40, 7 * k + 56
+
+
+def test_below_at_and_past_its_tile(kernel):
+    m, n, k = kernel.tile
+    below = (max(m - 1, 1), max(n - 3, 2), max(k - 5, 3))
+    shapes = [(1, 1, 1), below, (m, n, k), (m + 1, n + 3, k + 5), past_the_tile(kernel)]
+    for shape in shapes:
+        a, b = operands(kernel, *shape)
+        assert cutlass_ops.explain(a, b, kernel=kernel.name).kernel == kernel.name
+        check_each_plan(a, b, kernel=kernel.name)
+
+
+def test_more_tiles_than_the_gpu_has_room_for(kernel):
+    a, b = operands(kernel, 3000, 3336, 136)
+    c = integers(3000, 3336, dtype=kernel.dtype)
+    check_each_plan(a, b, kernel=kernel.name)
+    check_each_plan(a, b, c, 2, -3, kernel=kernel.name)
+
+
+def test_each_kind_of_c(kernel):
+    m, n, k = past_the_tile(kernel)
+    a, b = operands(kernel, m, n, k)
+    for out_dtype in result_dtypes(kernel):
+        make = functools.partial(integers, dtype=out_dtype)
+        whole = [make(m, n), make(m, n, order="col"), make(m, n, offset=1, pad=3)]
+        for c in [*whole, make(n), make(m, 1), make(), integers(m, n, dtype=kernel.dtype)]:
+            check_each_plan(a, b, c, 2, -3, out_dtype=out_dtype, kernel=kernel.name, split_k=1)
+
+
+def test_each_kind_of_out(kernel):
+    m, n, k = past_the_tile(kernel)
+    placements = [{}, {"order": "col"}, {"offset": 1}, {"pad": 1}, {"pad": 3}, {"step": 2}]
+    for cols in (n, n - 3):
+        a, b = operands(kernel, m, cols, k)
+        for dtype in result_dtypes(kernel):
+            for placement in placements:
+                c = integers(m, cols, dtype=dtype)
+                out = surrounded((m, cols), dtype, "cuda", SENTINEL, **placement).copy_(c)
+                cutlass_ops.gemm(a, b, out, 2, -3, out=out, kernel=kernel.name, split_k=1)
+                assert_only_out_written(out, reference(a, b, c, 2, -3, dtype), placement)
+
+
+def test_operands_that_it_cannot_read_in_place(kernel):
+    for placement in ({"offset": 1}, {"pad": 1}, {"step": 2}):
+        a, b = operands(kernel, 75, 91, 133, **placement)
+        check_each_plan(a, b, kernel=kernel.name)
+        check_each_plan(b.T, a.T, kernel=kernel.name)
+
+
+def test_batches_and_slices(kernel):
+    m, n, k = past_the_tile(kernel)
+    a, b = operands(kernel, m, n, k, batch=(3,))
+    c = integers(3, m, n, dtype=kernel.dtype)
+    for split_k in (1, 2, 3, 1000):
+        check_each_plan(a, b, c, 2, -3, kernel=kernel.name, split_k=split_k)
+    check(a[0], b, kernel=kernel.name)
+    check(a, b[0], c[0], kernel=kernel.name)

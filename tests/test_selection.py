@@ -1,0 +1,119 @@
+"""Selection on simulated devices, which needs no GPU."""
+
+import functools
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from cutlass_ops import explain, kernels
+
+SHARED_KB = {70: 96, 75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
+BY_NAME = {kernel.name: kernel for kernel in kernels()}
+DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
+
+meta = functools.partial(torch.empty, device="meta", dtype=torch.bfloat16)
+extents = st.one_of(st.integers(1, 300), st.integers(1, 1024).map(lambda x: 64 * x), st.integers(1, 2**24))
+
+
+@st.composite
+def matrices(draw, batch, rows, cols, dtype):
+    step, pad, offset = (draw(st.sampled_from(values)) for values in [(1, 1, 1, 2, 0), (0, 0, 1, 8), (0, 0, 1, 4)])
+    by_column = draw(st.booleans())
+    lines, length = (cols, rows) if by_column else (rows, cols)
+    pitch = length * step + pad
+    buffer = meta(batch * lines * pitch + offset + 1, dtype=dtype)
+    stored = buffer.as_strided((batch, lines, length), (lines * pitch, pitch, step), offset)
+    return stored.mT if by_column else stored
+
+
+@pytest.mark.parametrize("arch", SHARED_KB)
+@settings(max_examples=300)
+@given(st.data(), st.sampled_from(DTYPES), st.sampled_from([1, 1, 3, 300]), extents, extents, extents)
+def test_every_problem_gets_a_kernel_that_fits(arch, data, dtype, batch, m, n, k):
+    a, b = data.draw(matrices(batch, m, k, dtype)), data.draw(matrices(batch, k, n, dtype))
+    precision = data.draw(st.sampled_from(["ieee", "tf32", "tf32x3"])) if dtype == torch.float32 else None
+    plan = explain(a, b, arch=arch, precision=precision)
+    kernel = BY_NAME[plan.kernel]
+
+    assert kernel.dtype == dtype
+    assert kernel.precision in ("ieee", precision)
+    assert arch == 90 if kernel.arch == 90 else arch >= kernel.arch
+    assert kernel.shared_bytes <= 1024 * SHARED_KB[arch]
+    assert 1 <= plan.split_k <= k
+    seen = {"b": b.mT, "a": a.mT} if plan.swap else {"a": a, "b": b}
+    for (name, operand), layout in zip(seen.items(), kernel.layouts, strict=True):
+        if name not in plan.repack and layout != "any":
+            lines = operand if layout == "row" else operand.mT
+            assert lines.size(2) == 1 or lines.stride(2) == 1
+            assert lines.size(1) == 1 or lines.stride(1) % kernel.alignment == 0
+            assert lines.storage_offset() % kernel.alignment == 0
+
+
+@pytest.mark.parametrize(
+    ("arch", "dtype", "family"),
+    [
+        (70, torch.float16, "sm70_f16_mma"),
+        (75, torch.float16, "sm75_f16_mma"),
+        (75, torch.float64, "sm70_f64_simt3x"),
+        (80, torch.bfloat16, "sm80_bf16_mma"),
+        (80, torch.float64, "sm80_f64_mma"),
+        (89, torch.float16, "sm80_f16_mma"),
+        (89, torch.float64, "sm70_f64_simt3x"),
+        (90, torch.bfloat16, "sm90_bf16"),
+        (90, torch.float64, "sm90_f64_mma"),
+        (120, torch.bfloat16, "sm80_bf16_mma"),
+    ],
+)
+def test_a_large_problem_gets_the_gpus_best_instructions(arch, dtype, family):
+    a = meta(4096, 4096, dtype=dtype)
+    assert explain(a, a.T, arch=arch).kernel.startswith(family)
+
+
+@pytest.mark.parametrize("arch", [80, 90])
+def test_views_that_a_kernel_can_read_are_not_copied(arch):
+    view = meta(5000, 5000)[8:4104, 16:4112]
+    for a in (view, view.T):
+        for b in (view, view.T):
+            assert explain(a, b, arch=arch).repack == ()
+
+
+def test_only_the_unaligned_operand_is_repacked_and_only_once():
+    a = meta(8192, 50257)
+    plan = explain(a, meta(50257, 768), arch=90, split_k=1)
+    assert plan.repack == ("a",)
+    assert a.nbytes <= plan.workspace_bytes <= 1.01 * a.nbytes
+
+
+def test_ten_times_the_rows_take_ten_times_the_memory():
+    small, large = (explain(meta(m, 4097), meta(4097, 4096), arch=90) for m in (8192, 81920))
+    assert large.workspace_bytes <= 10 * small.workspace_bytes
+
+
+def test_a_deep_k_is_split():
+    assert explain(meta(64, 2**20), meta(2**20, 64), arch=90).split_k > 32
+
+
+def test_no_product_needs_no_kernel():
+    assert explain(meta(4, 0), meta(0, 4), arch=90).kernel is None
+    assert explain(meta(4, 4), meta(4, 4), arch=90, alpha=0).kernel is None
+    assert "ATen" in str(explain(torch.ones(4, 4), torch.ones(4, 4)))
+
+
+def test_the_explanation_names_the_plan_and_its_runners_up():
+    plan = explain(meta(1001, 1005), meta(1005, 1003), arch=90, split_k=2)
+    for words in (plan.kernel, "a and b repacked", "K in 2 slices", "typical sm90", "runner-up"):
+        assert words in str(plan)
+    assert all(other.estimated_us >= plan.estimated_us for other in plan.runners_up)
+
+
+def test_a_kernel_for_another_gpu_says_so():
+    name = next(k.name for k in kernels() if k.arch == 90 and k.dtype == torch.bfloat16)
+    with pytest.raises(RuntimeError, match="it needs sm90, and the GPU is sm80"):
+        explain(meta(8, 8), meta(8, 8), arch=80, kernel=name)
+
+
+def test_an_unknown_arch_lists_the_known_ones():
+    with pytest.raises(ValueError, match=r"one of \[70, 75, .*not 61"):
+        explain(meta(8, 8), meta(8, 8), arch=61)
