@@ -4,8 +4,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import operator_schemas
 
 from ._native import native
+
+# torch.fx reads each schema through this table, which lacks torch's own Stream type.
+operator_schemas._type_eval_globals.setdefault("Stream", torch.Stream)
 
 
 def call_of(
@@ -25,11 +29,14 @@ def call_of(
 
 
 @torch.library.register_fake("cutlass_ops::gemm")
-def _gemm(a: Tensor, *rest: Any, **options: Any) -> Tensor:
-    shape = call_of(a, *rest, **options).result_shape()
+def _gemm(a: Tensor, b: Tensor, c: Tensor | None = None, *scalars: Any, **options: Any) -> Tensor:
+    shape = call_of(a, b, c, **options).result_shape()
     return a.new_empty(shape, dtype=options.get("out_dtype") or a.dtype)
 
 
 @torch.library.register_fake("cutlass_ops::_gemm_out")
-def _gemm_out(out: Tensor, *rest: Any, out_dtype: torch.dtype | None = None, **options: Any) -> None:
-    call_of(*rest, out_dtype=out_dtype or out.dtype, **options).check_out(out)
+def _gemm_out(
+    out: Tensor, a: Tensor, b: Tensor, c: Tensor | None = None, *scalars: Any, **options: Any
+) -> None:
+    options["out_dtype"] = options.get("out_dtype") or out.dtype
+    call_of(a, b, c, **options).check_out(out)

@@ -117,7 +117,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
       });
 
   py::class_<Call>(module, "Call", py::module_local())
-      .def(py::init<Tensor, Tensor, OptionalTensor, Scalar, Scalar, std::optional<ScalarType>,
+      .def(py::init<Tensor, Tensor, OptionalTensor, double, double, std::optional<ScalarType>,
                     std::optional<std::string>, std::optional<std::string>,
                     std::optional<int64_t>>())
       .def("result_shape",
