@@ -25,7 +25,11 @@ class Plan:
     repack: tuple[str, ...] = ()
     """Which of "a" and "b" are first copied into a form that the kernel reads."""
     split_k: int = 1
+    stream_k: int = 0
+    """How many blocks share the K steps of the last wave's tiles."""
     tile: tuple[int, int, int] = (1, 1, 1)
+    matrices: int = 1
+    """How many matrices of the batch one block takes."""
     raster: str = "n"
     swizzle: int = 1
     """Tiles run in bands along `raster` that are this many clusters wide."""
@@ -39,6 +43,7 @@ class Plan:
             "a and b swapped" * self.swap,
             f"{' and '.join(self.repack)} repacked" * bool(self.repack),
             f"K in {self.split_k} slices" * (self.split_k > 1),
+            f"last wave shared by {self.stream_k} blocks" * (self.stream_k > 0),
         ]
         return ", ".join(filter(None, words))
 

@@ -20,7 +20,12 @@ import cutlass_ops
 pytestmark = pytest.mark.gpu
 
 
-@pytest.fixture(params=cutlass_ops.kernels(), ids=lambda kernel: kernel.name)
+def for_rows(kind=None):
+    rows = [row for row in cutlass_ops.kernels() if kind in (None, row.kind)]
+    return pytest.mark.parametrize("kernel", rows, indirect=True, ids=lambda row: row.name)
+
+
+@pytest.fixture
 def kernel(request):
     if not runs_here(request.param):
         pytest.skip("not built for this GPU")
@@ -46,6 +51,7 @@ def past_the_tile(kernel):
     return 2 * m + 24, 2 * n + 40, 7 * k + 56
 
 
+@for_rows()
 def test_below_at_and_past_its_tile(kernel):
     m, n, k = kernel.tile
     below = (max(m - 1, 1), max(n - 3, 2), max(k - 5, 3))
@@ -56,6 +62,7 @@ def test_below_at_and_past_its_tile(kernel):
         check_each_plan(a, b, kernel=kernel.name)
 
 
+@for_rows()
 def test_more_tiles_than_the_gpu_has_room_for(kernel):
     a, b = operands(kernel, 3000, 3336, 136)
     c = integers(3000, 3336, dtype=kernel.dtype)
@@ -63,6 +70,16 @@ def test_more_tiles_than_the_gpu_has_room_for(kernel):
     check_each_plan(a, b, c, 2, -3, kernel=kernel.name)
 
 
+@pytest.mark.parametrize("shape", [(264, 520, 4104), (1288, 2056, 1000), (2568, 2568, 520)], ids=str)
+@for_rows("streamk")
+def test_a_partial_last_wave(kernel, shape):
+    a, b = operands(kernel, *shape)
+    assert cutlass_ops.explain(a, b, kernel=kernel.name).stream_k > 0
+    for split_k in (1, 2):
+        check_each_plan(a, b, integers(shape[1], dtype=kernel.dtype), kernel=kernel.name, split_k=split_k)
+
+
+@for_rows()
 def test_each_kind_of_c(kernel):
     m, n, k = past_the_tile(kernel)
     a, b = operands(kernel, m, n, k)
@@ -73,6 +90,7 @@ def test_each_kind_of_c(kernel):
             check_each_plan(a, b, c, 2, -3, out_dtype=out_dtype, kernel=kernel.name, split_k=1)
 
 
+@for_rows()
 def test_each_kind_of_out(kernel):
     m, n, k = past_the_tile(kernel)
     placements = [{}, {"order": "col"}, {"offset": 1}, {"pad": 1}, {"pad": 3}, {"step": 2}]
@@ -86,6 +104,7 @@ def test_each_kind_of_out(kernel):
                 assert_only_out_written(out, reference(a, b, c, 2, -3, dtype), placement)
 
 
+@for_rows()
 def test_operands_that_it_cannot_read_in_place(kernel):
     for placement in ({"offset": 1}, {"pad": 1}, {"step": 2}):
         a, b = operands(kernel, 75, 91, 133, **placement)
@@ -93,6 +112,7 @@ def test_operands_that_it_cannot_read_in_place(kernel):
         check_each_plan(b.T, a.T, kernel=kernel.name)
 
 
+@for_rows()
 def test_batches_and_slices(kernel):
     m, n, k = past_the_tile(kernel)
     a, b = operands(kernel, m, n, k, batch=(3,))

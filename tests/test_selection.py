@@ -44,7 +44,7 @@ def test_every_problem_gets_a_kernel_that_fits(arch, data, dtype, batch, m, n, k
     assert 1 <= plan.split_k <= k
     seen = {"b": b.mT, "a": a.mT} if plan.swap else {"a": a, "b": b}
     for (name, operand), layout in zip(seen.items(), kernel.layouts, strict=True):
-        if name not in plan.repack and layout != "any":
+        if name not in plan.repack and layout in ("row", "col"):
             lines = operand if layout == "row" else operand.mT
             assert lines.size(2) == 1 or lines.stride(2) == 1
             assert lines.size(1) == 1 or lines.stride(1) % kernel.alignment == 0

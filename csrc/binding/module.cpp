@@ -93,7 +93,7 @@ py::dict fields_of(const Candidate& candidate) {
                   "swap"_a = plan.swap, "repack"_a = py::tuple(repack), "split_k"_a = plan.slices,
                   "tile"_a = py::make_tuple(plan.tile.m, plan.tile.n, plan.tile.k),
                   "raster"_a = plan.raster == Raster::along_m ? "m" : "n",
-                  "swizzle"_a = plan.swizzle, "workspace_bytes"_a = plan.workspace_bytes,
+                  "matrices"_a = plan.tile.matrices, "stream_k"_a = plan.stream_k.clusters * (plan.kernel ? plan.kernel->cluster_size() : 0), "swizzle"_a = plan.swizzle, "workspace_bytes"_a = plan.workspace_bytes,
                   "estimated_us"_a = plan.microseconds);
 }
 

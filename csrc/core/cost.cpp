@@ -3,15 +3,20 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/cost_constants.h"
+
 namespace cutlass_ops {
 namespace {
 
-// Measured on an H100. Times are in microseconds.
-constexpr double kLaunch = 1.5;
-constexpr double kSustainedShare = 0.68;  // of the 16-bit tensor peak, under the power limit
-constexpr double kSmBytesPerCycle = 50;   // from L2 to one SM
-constexpr double kL2PerDram = 2.2;        // L2 bandwidth over DRAM's
+using namespace cost;
 
+// A maximum that is a little higher when limits are close, since they never overlap perfectly.
+template <class... Times>
+double slowest(Times... times) {
+  return std::sqrt(std::sqrt(((times * times * times * times) + ...)));
+}
+
+// Multiply-adds per SM and cycle.
 double peak_rate(const Kernel& kernel, const Device& device) {
   const bool tensor = kernel.uses_tma() || kernel.kind == Kind::mma;
   if (kernel.dtype == DType::f64) {
@@ -20,69 +25,201 @@ double peak_rate(const Kernel& kernel, const Device& device) {
     return kernel.arch < device.arch ? std::min(64.0, device.f64_mma_rate) : device.f64_mma_rate;
   }
   if (!tensor) return device.f32_rate;
-  const double older = kernel.arch >= device.arch              ? 1
-                       : kernel.arch == 70 && device.arch > 75 ? 0.02
-                       : kernel.arch < 80                      ? 0.3
-                       : device.arch == 90                     ? 0.5
-                                                               : 1;
-  const double passes = kernel.precision == Precision::tf32x3 ? 6
-                        : kernel.precision == Precision::tf32 ? 2
-                                                              : 1;
-  return device.f16_mma_rate * older / passes;
+  // Volta's instruction is emulated from Ampere on, and only wgmma reaches Hopper's peak.
+  double share = kernel.arch < 80 && device.arch > kernel.arch ? 0.6 : 1;
+  if (kernel.arch == 70 && device.arch >= 80) share = 0.03;
+  if (device.arch == 90 && !kernel.uses_tma()) share *= 0.6;
+  const int passes = kernel.precision == Precision::tf32x3 ? 6 : size_of(kernel.dtype) / 2;
+  return device.f16_mma_rate * share / passes;
 }
 
-double product(const Plan& plan, const Problem& problem, const Device& device) {
-  const Kernel& kernel = *plan.kernel;
-  const double size = size_of(problem.dtype());
-  const double tiles = double(tile_count(plan, problem)) * plan.slices;
-  const double depth = round_up(plan.slice_k, plan.tile.k);
-  if (kernel.kind == Kind::direct) {
-    return std::max(depth / plan.tile.k / 8 * 0.4,
-                    tiles * (depth + 8) / 8 / device.sm_count / device.cycles_per_us);
+double bytes_of(const Matrix& matrix, double batch, double rows, double cols) {
+  return (matrix.batch_stride ? batch : 1) * (matrix.row_stride ? rows : 1) *
+         (matrix.col_stride ? cols : 1) * size_of(matrix.dtype);
+}
+
+bool lines_aligned(const Matrix& matrix, int bytes) {
+  const int size = size_of(matrix.dtype);
+  return matrix.alignment == kVectorBytes && matrix.batch_stride * size % bytes == 0 &&
+         std::max(matrix.row_stride, matrix.col_stride) * size % bytes == 0;
+}
+
+// The time of one product kernel. Members named for bytes or cycles are per tile.
+class Product {
+ public:
+  Product(const Plan& plan, const Problem& problem, const Device& device)
+      : plan(plan), problem(problem), device(device) {}
+
+  double microseconds() const {
+    switch (kernel.kind) {
+      case Kind::direct:
+        return direct();
+      case Kind::packed:
+      case Kind::streaming:
+        return staged();
+      default:
+        return kernel.uses_tma() ? wgmma() : tiled();
+    }
   }
-  const double out =
-      plan.slices > 1 ? std::max(4.0, size) : size_of(problem.d.dtype) * (1 + problem.has_c);
-  const double math =
-      plan.tile.m * plan.tile.n * depth / (peak_rate(kernel, device) * kernel.efficiency);
-  const double loaded = (double(std::min<int64_t>(plan.tile.m, problem.m)) / kernel.cluster_n +
-                         double(std::min<int64_t>(plan.tile.n, problem.n)) / kernel.cluster_m) *
-                        depth * size;
-  const double store =
-      plan.tile.m * plan.tile.n * out / 24 * (plan.swap && plan.slices == 1 ? 3 : 1);
-  const double loop = std::max(math, loaded / kSmBytesPerCycle);
-  const double waves = std::ceil(tiles / device.sm_count);
-  double cycles = kernel.kind == Kind::pingpong ? waves * std::max(loop, store) + store
-                                                : waves * (loop + store);
-  if (kernel.kind == Kind::simt3x && plan.slices > 1) cycles *= plan.slices;
-  const double dram = (double(problem.batch) * ((problem.m + problem.n) * problem.k * size +
-                                                out * problem.m * problem.n * plan.slices)) /
-                      device.dram_bytes_per_us;
-  return 1 +
-         std::max({cycles / device.cycles_per_us, dram,
-                   tiles * loaded / (device.dram_bytes_per_us * kL2PerDram),
-                   tiles * math / device.sm_count / device.cycles_per_us /
-                       (kernel.uses_tma() ? kSustainedShare : 1)}) +
-         0.1 * cycles / device.cycles_per_us;
+
+ private:
+  const Plan& plan;
+  const Problem& problem;
+  const Device& device;
+  const Kernel& kernel = *plan.kernel;
+  const Tile& tile = plan.tile;
+  const Matrix& out = plan.slices > 1 ? plan.partials.matrix : problem.d;
+  const bool has_c = problem.has_c && plan.slices == 1;
+  const double size = size_of(problem.dtype()), cycle = 1 / device.cycles_per_us;
+  const double tiles = double(tile_count(plan, problem)) * plan.slices;
+  const double turns = std::ceil(tiles / resident_clusters(device.sm_count, kernel.cluster_size()) /
+                                 kernel.cluster_size());  // of the busiest SM
+  const double rows = std::min<double>(tile.m, problem.m), cols = std::min<double>(tile.n, problem.n);
+  const double steps = ceil_div(plan.slice_k, tile.k), depth = std::min<double>(tile.k, problem.k);
+  const double step_math = double(tile.m) * tile.n * tile.k / peak_rate(kernel, device) / kernel.efficiency;
+
+  // What each wave reads comes from DRAM again, unless L2 can keep it.
+  double dram() const {
+    const double batch = problem.batch, m = problem.m, n = problem.n, k = problem.k;
+    const double a = bytes_of(plan.a.matrix, batch, m, k), b = bytes_of(plan.b.matrix, batch, k, n);
+    const double side = std::sqrt(device.sm_count * rows * cols);
+    const double kept = std::min(1.0, kL2Share * device.l2_bytes * batch * plan.slices / std::min(a, b));
+    const double again = (1 - kept) * std::max(a, b) * std::max(0.0, std::min(m, n) / side - 1);
+    const double written = batch * plan.slices * m * n * size_of(out.dtype);
+    const double c = has_c ? bytes_of(problem.c, batch, m, n) : 0;
+    return (a + b + c + kRereadCost * again + kWriteCost * written) / device.dram_bytes_per_us;
+  }
+
+  double l2(double bytes_per_tile) const {
+    return tiles * bytes_per_tile / (kL2BytesPerCycle * device.sm_count) * cycle;
+  }
+
+  // Lines that straddle cache lines, or are very short, take more requests.
+  double load_bytes(const Source& source, Layout layout, double rows, double cols) const {
+    const double length = (layout == Layout::row ? cols : rows) * size;
+    const double straddle = lines_aligned(source.matrix, 128) ? 1 : lines_aligned(source.matrix, 32) ? kOffLineCost : kOffSectorCost;
+    return (layout == Layout::row ? rows : cols) * std::max(length * straddle, kShortLineBytes);
+  }
+
+  // A warp stages patches of 16 rows of 128 bytes, and each way in or out has its price.
+  double wgmma_store() const {
+    const bool aligned = lines_aligned(out, kVectorBytes);
+    const bool whole_vectors = problem.n * size_of(out.dtype) % kVectorBytes == 0;
+    double patch = kPatchElements;
+    if (out.col_stride == 1) patch = aligned && whole_vectors ? kPatchTma : kPatchRows;
+    if (out.row_stride == 1 && aligned) patch = kPatchColumns;
+    if (has_c) {
+      const bool by_rows = problem.c.col_stride == 1 && problem.c.dtype == out.dtype;
+      patch += !by_rows ? kFetchElements : lines_aligned(problem.c, kVectorBytes) ? kFetchAsync : kFetchRows;
+    }
+    const bool pingpong = kernel.kind == Kind::pingpong;
+    const double across = std::max(kNarrowPatch, cols * size_of(out.dtype) / 128);
+    return kWgmmaTile + std::ceil(rows / (pingpong ? 64 : 128)) * across * patch * (pingpong ? 1 : kCooperativePatch);
+  }
+
+  double wgmma() const {
+    const double a = load_bytes(plan.a, kernel.layout_a, rows, depth);
+    const double b = load_bytes(plan.b, kernel.layout_b, depth, cols);
+    const double fetched = a / kernel.cluster_n + b / kernel.cluster_m;
+    const double filled = (tile.m + tile.n) * tile.k * size;
+    const double loop = steps * slowest(step_math, fetched / kSmBytesPerCycle, filled / kFillBytesPerCycle, kStepLatency / kernel.stages);
+    const double store = wgmma_store();
+    double cycles = turns * (loop + store);
+    if (kernel.kind == Kind::pingpong) cycles = loop + store + (turns - 1) * slowest(loop, store * kHiddenStore);
+    double memory = dram();
+    if (const auto& [shared, sharers] = plan.stream_k; shared > 0) {
+      const double sums = tile.m * tile.n * sizeof(float);
+      cycles += kStreamKStart - loop * (1 - double(shared) / sharers) + kStreamKByte * sums * ceil_div(sharers, shared);
+      // Sharers that are not in step cannot share what they read.
+      if (sharers % shared != 0) memory += kOutOfStep * shared * kernel.cluster_size() * steps * fetched / device.dram_bytes_per_us;
+    }
+    // The card throttles on power, which the math and the traffic of all SMs set.
+    const double throttled = kThrottle * tiles * steps * (step_math + fetched * kThrottleByte) / device.sm_count;
+    return kWgmmaStart + (kernel.cluster_size() > 1 ? kClusterStart : 0) +
+           slowest(kWgmmaScale * cycles * cycle, memory, l2(steps * fetched), throttled * cycle);
+  }
+
+  // Blocks that share an SM share its math, and hide each other's latency.
+  double tiled() const {
+    const TiledCosts& costs = kernel.kind == Kind::mma ? kMma : kernel.kind == Kind::sliced ? kSliced : kSimt;
+    const double fetched = steps * (rows + cols) * depth * size;
+    const double store = (rows * cols * (out.col_stride == 1 ? 1 : costs.scatter) + costs.idle_share * tile.m * tile.n) *
+                         (has_c ? costs.with_c : 1) * costs.store;
+    const double busy = turns * (steps * step_math + store);
+    const double waiting = std::ceil(turns / kernel.blocks_per_sm) *
+                           (costs.block + steps * (costs.step + costs.alone * step_math) + costs.store_alone * store);
+    const double launches = kernel.kind == Kind::simt3x ? plan.slices : 1;
+    return launches * (costs.start + slowest(busy * cycle, waiting * cycle, costs.dram * dram() / launches, l2(fetched)));
+  }
+
+  // Counts the instructions of a block: copies, the steps of each unit, and its sums.
+  double staged() const {
+    const Tile& unit = kernel.tile;
+    const bool packed = kernel.kind == Kind::packed, tensor = unit.k > 1;
+    const StagedCosts& costs = packed ? (tensor ? kPackedMma : kPackedSimt) : (tensor ? kStreamingMma : kStreamingSimt);
+    const double lanes = lanes_per_unit(unit), threads = packed ? kPackedThreads : kStreamingThreads;
+    const double units = tile.matrices * std::ceil(rows / unit.m) * std::ceil(cols / unit.n);
+    const double groups = packed ? 1 : std::floor(threads / lanes / units);
+    const double warps = std::ceil(units * groups * lanes / 32), passes = std::ceil(units * lanes / threads);
+    const double unit_steps = std::ceil(depth / unit.k / groups);
+    const double reads = tensor ? (unit.m + unit.n) / 4.0 : 8 + costs.by_size * (size - 4) * (size - 4) / (size > 4 ? 4 : 1);
+    const double math = tensor ? 0 : 16 * 32 / peak_rate(kernel, device);
+    const double sums = unit.m * unit.n / lanes * (has_c ? costs.with_c : 1);
+    const auto vectors = [](const Image& image) { return double(image.runs) * image.vectors_per_run; };
+    const double copies = vectors(plan.staging.a) + vectors(plan.staging.b) + costs.store_copy * vectors(plan.staging.d);
+
+    const double work = steps * unit_steps * std::max(reads * costs.read, math) + sums * costs.sum;
+    const double busy = turns * (steps * (costs.step + copies * costs.copy) + warps * work);
+    const int resident = packed ? std::clamp(device.shared_bytes / (plan.staging.bytes() + 1024), 1, kernel.blocks_per_sm) : std::min(kernel.blocks_per_sm, device.shared_bytes / kStagedBytes);
+    const double waiting = std::max(1.0, turns / resident) * (costs.block + steps * (costs.step_latency + copies * costs.copy_alone) + passes * work * costs.alone);
+    const auto gapped = [&](const Image& image) { return image.bytes * (1 + costs.run_gap / image.vectors_per_run * !image.lines_join); };
+    const double spread = (gapped(plan.staging.a) + gapped(plan.staging.b)) / (plan.staging.a.bytes + plan.staging.b.bytes);
+    return costs.start + slowest(busy * cycle, waiting * cycle, costs.dram * dram() * spread,
+                                 l2(steps * copies * kVectorBytes));
+  }
+
+  // A warp's load takes a cycle for each cache line that it touches.
+  double direct() const {
+    const double lanes = tile.k, across = std::min<double>(32 / lanes, problem.n), down = 32 / lanes / across;
+    const auto lines = [&](double count, int64_t stride) { return 1 + (count - 1) * std::min(1.0, stride * size / 128); };
+    const Matrix &a = plan.a.matrix, &b = plan.b.matrix;
+    const double touched = lines(down, a.row_stride) * lines(lanes, a.col_stride) + lines(across, b.col_stride) * lines(lanes, b.row_stride);
+    const double loads = std::ceil(plan.slice_k / lanes), rounds = std::ceil(loads / 8);
+    const double warps = tiles * lanes / 32 / device.sm_count;
+    const double scatter = kDirectLine * lines(across, out.col_stride);
+    const double busy = warps * (kDirectWarp + scatter + rounds * kDirectRound + loads * std::max(touched * kDirectLine, 32 / peak_rate(kernel, device)));
+    const double waiting = std::max(1.0, warps / 48) * (kDirectLatency + rounds * kDirectRoundLatency);
+    return kDirectStart + slowest(busy * cycle, waiting * cycle, kDirectDram * dram());
+  }
+};
+
+double repack_microseconds(const Source& source, const Matrix& original, const Device& device) {
+  const bool transposes = (original.col_stride == 1) != (source.matrix.col_stride == 1);
+  const double cached = std::min<double>(source.bytes, kL2Share * device.l2_bytes);
+  return ((transposes ? kTransposePasses : kRepackPasses) * source.bytes - kCachedPasses * cached) / device.dram_bytes_per_us;
 }
 
 }  // namespace
 
 double estimate_microseconds(const Plan& plan, const Problem& problem, const Device& device) {
-  double time = kLaunch + product(plan, problem, device);
-  if (const double bytes = plan.a.bytes + plan.b.bytes)
-    time += kLaunch + 2.4 * bytes / device.dram_bytes_per_us;
-  if (plan.slices > 1) time += kLaunch + plan.partials.bytes / device.dram_bytes_per_us;
+  double time = Product(plan, problem, device).microseconds();
+  if (plan.a.repacked() || plan.b.repacked()) {
+    time += kRepackStart + repack_microseconds(plan.a, problem.a, device) +
+            repack_microseconds(plan.b, problem.b, device);
+  }
+  if (plan.slices > 1) {
+    const double sums = plan.partials.bytes / plan.slices;
+    const double result = sums * (problem.d.col_stride == 1 ? kReduceWrite : kReduceScatter) * (1 + problem.has_c);
+    time += kReduceStart + (kReduceRead * plan.partials.bytes + result) / device.dram_bytes_per_us;
+  }
   return time;
 }
 
 double floor_microseconds(const Problem& problem, const Device& device) {
-  const auto bytes = [&](const Matrix& matrix, double rows, double cols) {
-    return (matrix.batch_stride ? problem.batch : 1) * (matrix.row_stride ? rows : 1) *
-           (matrix.col_stride ? cols : 1) * size_of(matrix.dtype);
-  };
-  const double m = problem.m, n = problem.n, k = problem.k;
-  const double moved = bytes(problem.a, m, k) + bytes(problem.b, k, n) + bytes(problem.d, m, n) +
-                       (problem.has_c ? bytes(problem.c, m, n) : 0);
+  const double batch = problem.batch, m = problem.m, n = problem.n, k = problem.k;
+  const double moved = bytes_of(problem.a, batch, m, k) + bytes_of(problem.b, batch, k, n) +
+                       bytes_of(problem.d, batch, m, n) +
+                       (problem.has_c ? bytes_of(problem.c, batch, m, n) : 0);
   double rate = device.f16_mma_rate;
   if (problem.dtype() == DType::f64) rate = std::max(device.f64_rate, device.f64_mma_rate);
   if (problem.dtype() == DType::f32) {
@@ -90,7 +227,7 @@ double floor_microseconds(const Problem& problem, const Device& device) {
     rate = tensor ? rate / (problem.precision == Precision::tf32 ? 2 : 6) : device.f32_rate;
   }
   return std::max(moved / device.dram_bytes_per_us,
-                  problem.batch * m * n * k / (rate * device.sm_count * device.cycles_per_us));
+                  batch * m * n * k / (rate * device.sm_count * device.cycles_per_us));
 }
 
 }  // namespace cutlass_ops

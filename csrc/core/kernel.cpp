@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "core/staging.h"
+
 namespace cutlass_ops {
 namespace {
 
@@ -54,6 +56,7 @@ Obstacle obstacle(const Menu& menu, const Kernel& kernel, const Problem& problem
       std::max({problem.m, problem.n, problem.k}) > kMaxTiledExtent) {
     return Obstacle::too_large;
   }
+  if (kernel.kind == Kind::packed && problem.k > kPackedMaxK) return Obstacle::too_deep;
   return Obstacle::none;
 }
 
@@ -77,6 +80,8 @@ std::string explain(Obstacle obstacle, const Kernel& kernel, const Problem& prob
       return "it was not built for " + gpu + ". " + rebuild_command(device.arch);
     case Obstacle::too_large:
       return "it takes extents and tile counts up to " + to_string(kMaxTiledExtent);
+    case Obstacle::too_deep:
+      return "it takes K up to " + to_string(kPackedMaxK) + ", not " + to_string(problem.k);
     default:
       return "it can run";
   }
@@ -89,7 +94,7 @@ std::string rebuild_command(int arch) {
 }
 
 const char* name_of(Kind kind) {
-  constexpr const char* kNames[] = {"pingpong", "cooperative", "mma", "simt", "simt3x", "direct"};
+  constexpr const char* kNames[] = {"pingpong", "cooperative", "streamk", "mma", "simt", "simt3x", "sliced", "streaming", "packed", "direct"};
   return kNames[int(kind)];
 }
 

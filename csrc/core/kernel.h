@@ -10,7 +10,7 @@
 
 namespace cutlass_ops {
 
-enum class Kind { pingpong, cooperative, mma, simt, simt3x, direct };
+enum class Kind { pingpong, cooperative, streamk, mma, simt, simt3x, sliced, streaming, packed, direct };
 
 // See csrc/menu/row.py for what the fields mean.
 struct Kernel {
@@ -29,7 +29,10 @@ struct Kernel {
   double efficiency;
   bool built;
 
-  bool uses_tma() const { return kind == Kind::pingpong || kind == Kind::cooperative; }
+  bool uses_tma() const { return kind == Kind::pingpong || kind == Kind::cooperative || kind == Kind::streamk; }
+  // Whether it loads only whole vectors, and so needs lines that are a whole number of them.
+  bool needs_whole_vectors() const { return kind == Kind::mma; }
+  int cluster_size() const { return cluster_m * cluster_n; }
 };
 
 struct Menu {
@@ -45,7 +48,7 @@ struct Menu {
 
 const Menu& compiled_menu();
 
-enum class Obstacle { none, dtype, precision, arch, shared_memory, not_built, too_large };
+enum class Obstacle { none, dtype, precision, arch, shared_memory, not_built, too_large, too_deep };
 
 // Layout and alignment are never obstacles, since an operand can be repacked.
 Obstacle obstacle(const Menu& menu, const Kernel& kernel, const Problem& problem,

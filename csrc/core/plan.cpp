@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/image.h"
 #include "core/tiling.h"
 
 namespace cutlass_ops {
@@ -27,10 +28,8 @@ bool readable_in_place(const Kernel& kernel, const Lines& lines) {
          (lines.count == 1 || matrix.row_stride >= lines.length) &&
          matrix.alignment >= kernel.alignment * size && matrix.row_stride % kernel.alignment == 0 &&
          matrix.batch_stride % kernel.alignment == 0 &&
-         // TMA clips a line at any element; the other kernels load whole vectors.
-         (kernel.uses_tma()
-              ? std::max(matrix.row_stride, matrix.batch_stride) < kMaxTmaStrideBytes / size
-              : lines.length % kernel.alignment == 0);
+         (!kernel.needs_whole_vectors() || lines.length % kernel.alignment == 0) &&
+         (!kernel.uses_tma() || std::max(matrix.row_stride, matrix.batch_stride) < kMaxTmaStrideBytes / size);
 }
 
 // Long lines start on cache lines, which costs them at most a sixteenth more memory.
@@ -49,10 +48,11 @@ Source source_of(const Kernel& kernel, Layout layout, const Matrix& matrix, int6
                  int64_t rows, int64_t cols, bool must_repack) {
   const Lines lines = lines_of(matrix, rows, cols, layout);
   Source source{lines.matrix};
-  if (must_repack || matrix.scattered ||
-      (layout != Layout::any && !readable_in_place(kernel, lines))) {
+  const bool fixed_order = layout == Layout::row || layout == Layout::col;
+  if (must_repack || matrix.scattered || (fixed_order && !readable_in_place(kernel, lines)) ||
+      (layout == Layout::either && !line_layout(matrix, rows, cols))) {
     source = packed(matrix.dtype, matrix.batch_stride ? batch : 1, lines.count, lines.length);
-  } else if (layout != Layout::any && lines.count == 1) {
+  } else if (fixed_order && lines.count == 1) {
     source.matrix.row_stride = round_up(lines.length, kernel.alignment);
   }
   if (layout == Layout::col) source.matrix = transposed(source.matrix);
@@ -67,13 +67,13 @@ void append_to_workspace(Plan& plan, Source& source) {
 
 }  // namespace
 
-Plan whole_plan(const Kernel& kernel, const Problem& problem, const Device& device, bool swap) {
+std::vector<Plan> whole_plans(const Kernel& kernel, const Problem& problem, const Device& device, bool swap) {
   Plan plan;
   plan.kernel = &kernel;
   plan.swap = swap;
   // Vector loads along K need whole vectors, so both operands gain zeros.
   const bool vectors_along_k =
-      !kernel.uses_tma() && (kernel.layout_a == Layout::row || kernel.layout_b == Layout::col);
+      kernel.needs_whole_vectors() && (kernel.layout_a == Layout::row || kernel.layout_b == Layout::col);
   plan.padded_k = round_up(problem.k, vectors_along_k ? kernel.alignment : 1);
   plan.slice_k = plan.padded_k;
   const bool pads = plan.padded_k != problem.k;
@@ -83,9 +83,15 @@ Plan whole_plan(const Kernel& kernel, const Problem& problem, const Device& devi
       source_of(kernel, kernel.layout_b, problem.b, problem.batch, plan.padded_k, problem.n, pads);
   append_to_workspace(plan, plan.a);
   append_to_workspace(plan, plan.b);
-  plan.tile = choose_tile(kernel, problem, device);
-  choose_tile_order(plan, problem, device);
-  return plan;
+
+  std::vector<Plan> plans;
+  for (const Tile& tile : tile_choices(plan, problem, device)) {
+    plan.tile = tile;
+    if (kernel.layout_a == Layout::either) plan.staging = staging_of(plan, problem, tile);
+    choose_tile_order(plan, problem, device);
+    plans.push_back(plan);
+  }
+  return plans;
 }
 
 Plan split_plan(const Plan& whole, const Problem& problem, int64_t slices) {
@@ -98,6 +104,21 @@ Plan split_plan(const Plan& whole, const Problem& problem, int64_t slices) {
       packed(accumulator_of(problem.dtype()), problem.batch * plan.slices, problem.m, problem.n);
   append_to_workspace(plan, plan.partials);
   return plan;
+}
+
+Plan stream_k_plan(const Plan& plan, const Problem& problem, const Device& device, int ways) {
+  const int size = plan.kernel->cluster_size();
+  const int clusters = std::max(1, resident_clusters(device.sm_count, size));
+  const int tiles = tile_count(plan, problem) / size * plan.slices % clusters;
+  const int64_t steps = tiles * ceil_div(plan.slice_k, plan.tile.k);
+  const int sharers = std::min<int64_t>({clusters, tiles * ways, steps / 2});
+  if (sharers <= tiles || steps > kMaxExtent) return plan;
+  Plan shared = plan;
+  shared.stream_k = {tiles, sharers};
+  shared.scratch.bytes = shared.stream_k.flag_bytes(size) +
+                         int64_t(sharers) * size * plan.tile.m * plan.tile.n * sizeof(float);
+  append_to_workspace(shared, shared.scratch);
+  return shared;
 }
 
 int64_t tile_count(const Plan& plan, const Problem& problem) {

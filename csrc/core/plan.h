@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/kernel.h"
+#include "core/staging.h"
 
 namespace cutlass_ops {
 
@@ -23,17 +24,24 @@ struct Plan {
   int slices = 1;
   int64_t slice_k = 0;
   Source partials;
+  StreamK stream_k;
+  Source scratch;
+  Staging staging;
   Raster raster = Raster::along_n;
   int swizzle = 1;
   int64_t workspace_bytes = 0;
   double microseconds = 0;  // the cost model's estimate
 };
 
-// The plan of `kernel` for a problem that is already swapped, if it is to be, with K in one slice.
-Plan whole_plan(const Kernel& kernel, const Problem& problem, const Device& device, bool swap);
+// The plans of `kernel`, one for each choice of tile, with K in one slice. The problem is already
+// swapped, if it is to be.
+std::vector<Plan> whole_plans(const Kernel& kernel, const Problem& problem, const Device& device, bool swap);
 
 // `whole` with K in at most `slices` slices, each a whole number of tiles and none empty.
 Plan split_plan(const Plan& whole, const Problem& problem, int64_t slices);
+
+// `plan` with the tiles of its last, partial wave shared among up to `ways` clusters each.
+Plan stream_k_plan(const Plan& plan, const Problem& problem, const Device& device, int ways);
 
 // Output tiles of one K slice, counting those that only fill up a cluster.
 int64_t tile_count(const Plan& plan, const Problem& problem);

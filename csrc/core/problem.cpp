@@ -99,7 +99,7 @@ const char* name_of(DType dtype) {
 }
 
 const char* name_of(Layout layout) {
-  constexpr const char* kNames[] = {"row", "col", "any"};
+  constexpr const char* kNames[] = {"row", "col", "either", "any"};
   return kNames[int(layout)];
 }
 

@@ -21,9 +21,19 @@ bool fits_grid(const Plan& plan, const Problem& problem) {
 
 // Splitting K pays only by filling the GPU, so the counts worth a look are those that fill waves.
 template <class Visit>
-void for_each_split(const Plan& whole, const Problem& problem, const Device& device, Visit visit) {
-  visit(whole);
+void for_each_split(const Plan& whole, const Problem& problem, const Device& device, int64_t forced, Visit visit) {
   const Kernel& kernel = *whole.kernel;
+  const Plan asked = split_plan(whole, problem, std::max<int64_t>(forced, 1));
+  if (kernel.kind == Kind::streamk && fits_grid(asked, problem)) {
+    const Plan few = stream_k_plan(asked, problem, device, 2);
+    const Plan many = stream_k_plan(asked, problem, device, 4);
+    visit(few);
+    if (many.stream_k.clusters > few.stream_k.clusters) visit(many);
+    return;
+  }
+  visit(asked);
+  if (forced > 0) return;
+
   const int64_t per_sm = kernel.kind == Kind::direct ? 1024 / whole.tile.k : kernel.blocks_per_sm;
   const int64_t slots = device.sm_count * per_sm, tiles = tile_count(whole, problem);
   const int64_t most = whole.padded_k / (2 * whole.tile.k);
@@ -70,11 +80,8 @@ void for_each_plan(const Menu& menu, const Problem& problem, const Device& devic
         found = true;
         visit(plan);
       };
-      const Plan whole = whole_plan(kernel, seen, device, swap);
-      if (request.slices > 0) {
-        weigh(split_plan(whole, seen, request.slices));
-      } else {
-        for_each_split(whole, seen, device, weigh);
+      for (const Plan& whole : whole_plans(kernel, seen, device, swap)) {
+        for_each_split(whole, seen, device, request.slices, weigh);
       }
     }
   }

@@ -2,9 +2,15 @@
 
 #include <algorithm>
 #include <cmath>
+#include <tuple>
+
+#include "core/image.h"
 
 namespace cutlass_ops {
 namespace {
+
+// A step that keeps tiles of every dtype on 16-byte boundaries.
+constexpr int kTileStep = 8;
 
 // Lanes share an element until each has one round of loads left, or the GPU is full.
 Tile direct_tile(const Problem& problem, const Device& device) {
@@ -16,10 +22,104 @@ Tile direct_tile(const Problem& problem, const Device& device) {
   return {1, 1, lanes};
 }
 
+// The size of equal parts of `extent`, none larger than `most`, which is a multiple of `step`.
+int even_part(int64_t extent, int64_t most, int step) {
+  return std::min(extent, round_up(ceil_div(extent, ceil_div(extent, most)), step));
+}
+
+int half_of(int extent, int step) {
+  return extent > step ? round_up(ceil_div(extent, 2), step) : ceil_div(extent, 2);
+}
+
+// Whole matrices while they fit in `room` bytes, or else a part of one.
+Tile packed_tile(const Plan& plan, const Problem& problem, const Device& device, int room) {
+  const int step = std::max(plan.kernel->tile.m, kTileStep);
+  const auto bytes = [&](const Tile& tile) { return staging_of(plan, problem, tile).bytes(); };
+  const auto blocks = [&](const Tile& tile) {
+    return double(problem.batch) * ceil_div(problem.m, tile.m) * ceil_div(problem.n, tile.n);
+  };
+  const auto is_one_pass = [&](const Tile& tile) {
+    const Tile& unit = plan.kernel->tile;
+    return ceil_div(tile.m, unit.m) * ceil_div(tile.n, unit.n) * lanes_per_unit(unit) <= kPackedThreads;
+  };
+
+  Tile tile{even_part(problem.m, 4096, step), even_part(problem.n, 4096, step), int(problem.k)};
+  while (bytes(tile) > room || (blocks(tile) < device.sm_count && !is_one_pass(tile))) {
+    if (tile.m == 1 && tile.n == 1) break;
+    int& longer = tile.m >= tile.n ? tile.m : tile.n;
+    longer = half_of(longer, step);
+  }
+  if (tile.m < problem.m || tile.n < problem.n) return tile;
+
+  const int64_t most = std::min<int64_t>(ceil_div(problem.batch, 2 * device.sm_count), 1024);
+  for (int more = 1024; more > 0; more /= 2) {
+    Tile larger = tile;
+    larger.matrices = tile.matrices == 1 ? std::max(more, 2) : tile.matrices + more;
+    // Past the first, only steps that keep the count round, so that each pass has every lane busy.
+    if (tile.matrices > 1 && 2 * more < tile.matrices) break;
+    if (larger.matrices <= most && bytes(larger) <= room) tile = larger;
+  }
+  return tile;
+}
+
+// As deep as a stage has room for, or nothing if not even one step of K fits.
+std::optional<Tile> streaming_tile(const Plan& plan, const Problem& problem, int width) {
+  const Tile& unit = plan.kernel->tile;
+  const int workers = kStreamingThreads / lanes_per_unit(unit);
+  const int step = std::max(unit.k, kTileStep);
+  Tile tile{even_part(problem.m, std::min(64, unit.m * (unit.k > 1 ? 2 : 16)), step)};
+  const int units_m = ceil_div(tile.m, unit.m);
+  const int widest = workers / units_m * unit.n / step * step;
+  tile.n = even_part(problem.n, std::clamp(width, unit.n, widest), step);
+
+  const int room = kStagedBytes / kStreamingStages;
+  const int round = round_up(workers / (units_m * ceil_div(tile.n, unit.n)) * unit.k, step);
+  const int most = room / ((tile.m + tile.n) * size_of(problem.dtype()));
+  tile.k = std::min<int64_t>(most / step * step, round_up(problem.k, step));
+  while (tile.k > 0) {
+    if (tile.k > round && tile.k < problem.k) tile.k -= tile.k % round;
+    if (staging_of(plan, problem, tile).bytes() <= room) return tile;
+    tile.k -= step;
+  }
+  return std::nullopt;
+}
+
+void add_if_new(std::vector<Tile>& tiles, const Tile& tile) {
+  const auto fields = [](const Tile& t) { return std::tie(t.m, t.n, t.k, t.matrices); };
+  if (tiles.empty() || fields(tiles.back()) != fields(tile)) tiles.push_back(tile);
+}
+
 }  // namespace
 
-Tile choose_tile(const Kernel& kernel, const Problem& problem, const Device& device) {
-  return kernel.kind == Kind::direct ? direct_tile(problem, device) : kernel.tile;
+std::vector<Tile> tile_choices(const Plan& plan, const Problem& problem, const Device& device) {
+  std::vector<Tile> tiles;
+  switch (plan.kernel->kind) {
+    case Kind::direct:
+      return {direct_tile(problem, device)};
+    case Kind::packed:
+      for (const int room : {kStagedBytes, kStagedBytes / 2}) {
+        add_if_new(tiles, packed_tile(plan, problem, device, room));
+      }
+      return tiles;
+    case Kind::streaming:
+      for (const int width : {16, 64, 128}) {
+        if (const auto tile = streaming_tile(plan, problem, width)) add_if_new(tiles, *tile);
+      }
+      return tiles;
+    default:
+      return {plan.kernel->tile};
+  }
+}
+
+Staging staging_of(const Plan& plan, const Problem& problem, const Tile& tile) {
+  const auto& [m, n, k] = std::tie(problem.m, problem.n, problem.k);
+  const int depth = std::min<int64_t>(tile.k, k);
+  Staging staging{image_of(plan.a.matrix, m, k, tile.matrices, tile.m, depth),
+                  image_of(plan.b.matrix, k, n, tile.matrices, depth, tile.n)};
+  if (plan.kernel->kind == Kind::packed && line_layout(problem.d, m, n)) {
+    staging.d = image_of(problem.d, m, n, tile.matrices, tile.m, tile.n);
+  }
+  return staging;
 }
 
 // The tiles that run together read least when they form a square. Bands run along the longer side,

@@ -7,7 +7,8 @@ namespace cutlass_ops {
 
 enum class DType { f16, bf16, f32, f64 };
 
-enum class Layout { row, col, any };
+// `either` needs contiguous rows or contiguous columns; `any` takes any strides.
+enum class Layout { row, col, either, any };
 
 // Tiles are visited in bands that are `swizzle` tiles wide; this is the direction of a band.
 enum class Raster { along_m, along_n };
@@ -28,5 +29,20 @@ constexpr DType accumulator_of(DType dtype) { return dtype == DType::f64 ? dtype
 constexpr int64_t ceil_div(int64_t value, int64_t step) { return (value + step - 1) / step; }
 
 constexpr int64_t round_up(int64_t value, int64_t step) { return ceil_div(value, step) * step; }
+
+// Clusters of four leave some SMs idle, since a cluster cannot span two groups of SMs.
+constexpr int resident_clusters(int sm_count, int cluster_size) {
+  return cluster_size > 2 ? sm_count / 16 * 16 / cluster_size : sm_count / cluster_size;
+}
+
+// The last `tiles` clusters of tiles, whose K steps `clusters` clusters of blocks share.
+struct StreamK {
+  static constexpr int kWarps = 8;  // that hold a block's sums, each with a flag
+  int tiles = 0, clusters = 0;
+
+  constexpr int flag_bytes(int cluster_size) const {
+    return round_up(clusters * cluster_size * kWarps * sizeof(uint32_t), 128);
+  }
+};
 
 }  // namespace cutlass_ops

@@ -22,12 +22,21 @@ RepackJob repack_job(const Source& source, Layout layout, const Matrix& original
   RepackJob job{view_of(original, data), view_of(source, data, call),
                 original.batch_stride ? batch : 1, rows, cols};
   if (layout == Layout::col) {
-    std::swap(job.source.row_stride, job.source.col_stride);
-    std::swap(job.target.row_stride, job.target.col_stride);
+    job.source = transposed(job.source);
+    job.target = transposed(job.target);
     std::swap(job.rows, job.cols);
   }
   job.padded_rows = source.bytes / (job.batch * job.target.row_stride * size_of(original.dtype));
   return job;
+}
+
+// A reduction of no slices writes zeros. Unlike a memset, it overlaps the launches around it.
+cudaError_t zero_flags(Launch launch, int cluster_size) {
+  launch.batch = launch.m = 1;
+  launch.n = launch.stream_k.flag_bytes(cluster_size) / sizeof(float);
+  launch.slices = 0;
+  launch.out = {{launch.scratch, 0, 1, 0, DType::f32}, {}};
+  return reduce(launch, {});
 }
 
 }  // namespace
@@ -48,8 +57,8 @@ cudaError_t execute(const Plan& plan, const Problem& problem, Call call) {
                 plan.tile,
                 plan.raster,
                 plan.swizzle,
-                nullptr,
-                call.device,
+                plan.staging, plan.stream_k, call.workspace + plan.scratch.workspace_offset,
+ call.device,
                 call.sm_count,
                 call.stream};
   if (!plan.kernel) {
@@ -64,6 +73,10 @@ cudaError_t execute(const Plan& plan, const Problem& problem, Call call) {
       repack_job(plan.a, kernel.layout_a, seen.a, call.a, seen.batch, seen.m, seen.k, call),
       repack_job(plan.b, kernel.layout_b, seen.b, call.b, seen.batch, seen.k, seen.n, call)};
   if (auto error = repack(jobs, call.device, call.stream)) return error;
+
+  if (plan.stream_k.tiles > 0) {
+    if (auto error = zero_flags(launch, kernel.cluster_size())) return error;
+  }
 
   const Launcher launcher = launcher_at(&kernel - compiled_menu().kernels.data());
   if (plan.slices == 1) return launcher(launch);

@@ -3,7 +3,7 @@
 
 #include <cuda_runtime_api.h>
 
-#include "core/types.h"
+#include "core/staging.h"
 
 namespace cutlass_ops {
 
@@ -30,12 +30,18 @@ struct Launch {
   Tile tile;
   Raster raster;
   int swizzle;
-  void* scratch;
+  Staging staging;
+  StreamK stream_k;
+  void* scratch;  // for stream-K: zeroed flags, then partial sums
   int device, sm_count;
   cudaStream_t stream;
 };
 
 using Launcher = cudaError_t (*)(const Launch&);
+
+inline View transposed(const View& view) {
+  return {view.data, view.col_stride, view.row_stride, view.batch_stride, view.dtype};
+}
 
 // Whether every row of `view` is contiguous and starts on a multiple of `elements`.
 inline bool rows_aligned(const View& view, int elements) {

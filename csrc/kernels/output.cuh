@@ -21,6 +21,11 @@ using Wide = std::conditional_t<std::is_same_v<T, double>, double, float>;
 template <class T, int N>
 struct alignas(sizeof(T) * N < kVectorBytes ? sizeof(T) * N : kVectorBytes) Vector {
   T values[N];
+
+  __device__ void operator+=(const Vector other) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) values[i] += other.values[i];
+  }
 };
 
 __host__ __device__ inline int64_t offset_of(const View& view, int64_t matrix, int64_t row,

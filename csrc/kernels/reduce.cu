@@ -25,10 +25,6 @@ __global__ void __launch_bounds__(kThreads) reduce_slices(const Params p) {
   constexpr int kRun = kVectorBytes / sizeof(Wide<T>);
   using Run = Vector<Wide<T>, kRun>;
   __shared__ Run shared[kThreads];
-  const auto add = [](Run& sum, const Run& term) {
-#pragma unroll
-    for (int i = 0; i < kRun; ++i) sum.values[i] += term.values[i];
-  };
 
   admit_next_kernel();
   for (int64_t first = int64_t(blockIdx.x) * blockDim.x; first < p.runs;
@@ -49,13 +45,13 @@ __global__ void __launch_bounds__(kThreads) reduce_slices(const Params p) {
           terms[i] = *reinterpret_cast<const Run*>(start + own * p.partials.batch_stride);
       }
 #pragma unroll
-      for (const Run& term : terms) add(sum, term);
+      for (const Run& term : terms) sum += term;
     }
     Run* mine = shared + threadIdx.y * blockDim.x + threadIdx.x;
     for (int half = blockDim.y / 2; half > 0; half /= 2) {
       if (threadIdx.y < 2 * half && threadIdx.y >= half) *mine = sum;
       __syncthreads();
-      if (threadIdx.y < half) add(sum, mine[half * blockDim.x]);
+      if (threadIdx.y < half) sum += mine[half * blockDim.x];
     }
     if (threadIdx.y == 0 && run < p.runs) {
       finish_run<T, kRun>(p.out, p.vectorized, matrix, row, col, p.n, sum);

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Sequence
 from .row import V2, WGMMA, Row
 
 _NOTICE = "// Generated from csrc/menu/rows.py.\n"
-_LAYOUTS = {"r": "Layout::row", "c": "Layout::col", "": "Layout::any"}
 
 
 def batches(rows: Iterable[Row]) -> dict[str, list[Row]]:
@@ -66,8 +65,8 @@ def launchers(rows: Sequence[Row], built: Sequence[Row]) -> str:
 def _traits(row: Row) -> str:
     types = {"Element": row.dtype}
     values: dict[str, object] = {
-        "LayoutA": _LAYOUTS[row.layouts[:1]],
-        "LayoutB": _LAYOUTS[row.layouts[1:]],
+        "LayoutA": _layout(row, 0),
+        "LayoutB": _layout(row, 1),
         "Alignment": row.alignment,
         "Stages": row.stages,
         "SharedBytes": row.shared_bytes,
@@ -77,6 +76,7 @@ def _traits(row: Row) -> str:
     if row.family is WGMMA:
         values |= _axes("Cluster", row.cluster)
         values |= {"Pingpong": str(row.kind == "pingpong").lower(), "Ring": row.ring}
+        values |= {"StreamK": str(row.kind == "streamk").lower()}
     if row.family is V2:
         values |= _axes("Warp", row.warp or row.tile) | _axes("Instruction", row.instruction)
         fast = "FastF32" if row.math == "tf32x3" else ""
@@ -97,8 +97,8 @@ def _entry(row: Row, built: bool) -> str:
             f"Kind::{row.kind}",
             f"DType::{row.dtype}",
             f"Precision::{precision}",
-            _LAYOUTS[row.layouts[:1]],
-            _LAYOUTS[row.layouts[1:]],
+            _layout(row, 0),
+            _layout(row, 1),
             _braces(row.tile),
             *row.cluster,
             row.alignment,
@@ -109,6 +109,12 @@ def _entry(row: Row, built: bool) -> str:
             str(built).lower(),
         ]
     )
+
+
+def _layout(row: Row, operand: int) -> str:
+    if not row.layouts:
+        return "Layout::any" if row.kind == "direct" else "Layout::either"
+    return "Layout::row" if row.layouts[operand] == "r" else "Layout::col"
 
 
 def _axes(prefix: str, shape: Sequence[int]) -> dict[str, object]:

@@ -8,6 +8,7 @@ ELEMENT_BYTES = {"f16": 2, "bf16": 2, "f32": 4, "f64": 8}
 HOPPER_SHARED_BYTES = 227 * 1024
 _BARRIER_BYTES = 1024
 _PATCH_BYTES = 2048
+_STAGED_BYTES = 48 * 1024
 
 
 @dataclass(frozen=True)
@@ -25,9 +26,13 @@ V2 = Family("kernels/v2/gemm.cuh", "v2", 8)
 FAMILIES = {
     "pingpong": WGMMA,
     "cooperative": WGMMA,
+    "streamk": WGMMA,
     "mma": V2,
     "simt": V2,
     "simt3x": Family("kernels/simt3x.cuh", "simt3x", 4),
+    "sliced": Family("kernels/small/sliced.cuh", "sliced", 8),
+    "streaming": Family("kernels/small/streaming.cuh", "streaming", 8),
+    "packed": Family("kernels/small/packed.cuh", "packed", 8),
     "direct": Family("kernels/small/direct.cuh", "direct", 4),
 }
 
@@ -43,8 +48,9 @@ class Row:
     kind: str
     """A key of FAMILIES."""
     layouts: str = ""
-    """The memory orders of a and b, as in "rc" for row and column. Empty reads any strides."""
+    """The memory orders of a and b, as in "rc" for row and column. Empty takes every order."""
     tile: Shape = (1, 1, 1)
+    """Streaming and packed rows choose their tile at run time; this is a thread's or warp's part."""
     warp: Shape | None = None
     cluster: tuple[int, int] = (1, 1)
     depth: int = 2
@@ -64,7 +70,7 @@ class Row:
     @property
     def name(self) -> str:
         parts = [f"sm{self.arch}", self.math, self.kind]
-        if self.layouts:
+        if self.kind != "direct":
             parts.append(_spell(self.tile))
         if self.warp:
             parts.append("w" + _spell(self.warp))
@@ -75,7 +81,8 @@ class Row:
     @property
     def alignment(self) -> int:
         """In elements, of the pointers and strides of a and b."""
-        vectorized = self.family is WGMMA or (self.kind == "mma" and self.dtype != "f64")
+        mma = self.kind == "mma" and self.dtype != "f64"
+        vectorized = self.family is WGMMA or mma or self.kind == "sliced"
         return 16 // ELEMENT_BYTES[self.dtype] if vectorized else 1
 
     @property
@@ -107,7 +114,11 @@ class Row:
         if self.family is WGMMA:
             return _BARRIER_BYTES + self.stages * self._stage_bytes + self.ring * self._ring_step
         if not self.layouts:
-            return 0
+            return 0 if self.kind == "direct" else _STAGED_BYTES
+        if self.kind == "sliced":
+            m, n, k = self.tile
+            stage = sum(max(side * (k + 4), k * (side + 4)) for side in (m, n))
+            return 4 * max(self.stages * stage, 256 * 64 // n * (n + 4))
         padding = 0 if self.kind == "mma" else 2 * 8 * self.tile[2] * ELEMENT_BYTES[self.dtype]
         return self.stages * (self._stage_bytes + padding)
 

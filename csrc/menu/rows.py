@@ -14,7 +14,7 @@ def _rows(arch: int, maths: str, kind: str, layouts: str, tile: Shape, **more: A
     return [
         Row(arch, math, kind, layout, tile, **more)
         for math in maths.split()
-        for layout in layouts.split()
+        for layout in layouts.split() or [""]
     ]
 
 
@@ -25,6 +25,17 @@ MENU: tuple[Row, ...] = (
     *_rows(90, HALVES, "pingpong", ALL, (128, 128, 64), cluster=(2, 1)),
     *_rows(90, HALVES, "cooperative", ALL, (128, 256, 64), cluster=(2, 1)),
     *_rows(90, HALVES, "cooperative", ALL, (128, 128, 64)),
+    *_rows(90, "bf16", "streamk", ALL, (128, 256, 64), cluster=(2, 1)),
+    *_rows(90, "bf16", "streamk", "rc cr", (128, 128, 64), cluster=(2, 1)),
+    *_rows(90, "bf16", "cooperative", "rc cr", (128, 128, 64), cluster=(2, 1)),
+    *_rows(90, "bf16", "cooperative", "rc cr", (256, 192, 64), cluster=(1, 2)),
+    *_rows(90, "bf16", "cooperative", "rc cr", (128, 256, 64), cluster=(2, 2)),
+    *_rows(90, "bf16", "pingpong", "rc cr", (128, 192, 64), cluster=(2, 2)),
+    *_rows(90, "bf16", "pingpong", "rc cr", (64, 256, 64), cluster=(2, 1)),
+    *_rows(90, "bf16", "pingpong", "rc cr", (192, 96, 64), cluster=(1, 2)),
+    *_rows(90, "bf16", "pingpong", "rc cr", (64, 128, 64), cluster=(2, 1)),
+    *_rows(90, "bf16", "pingpong", "rc cr", (64, 128, 64), cluster=(2, 2)),
+    *_rows(90, "bf16", "pingpong", "rc cr", (64, 128, 128), cluster=(2, 1)),
     *_rows(90, HALVES, "pingpong", ALL, (64, 128, 64)),
     *_rows(90, HALVES, "pingpong", ALL, (64, 64, 64)),
     *_rows(90, HALVES, "pingpong", ALL, (64, 32, 128)),
@@ -36,25 +47,45 @@ MENU: tuple[Row, ...] = (
     *_rows(90, "tf32", "pingpong", "cc", (64, 256, 32), cluster=(2, 1)),
     *_rows(90, "tf32", "pingpong", "rc cc", (64, 64, 32)),
     *_rows(90, "f64", "mma", ALL, (128, 128, 16), warp=(32, 64, 16), depth=3, efficiency=0.85),
+    *_rows(90, "f64", "mma", "rr cr", (128, 128, 16), warp=(64, 32, 16), depth=5, efficiency=0.85),
+    *_rows(90, "f64", "mma", "rr cr", (64, 128, 16), warp=(32, 64, 16), depth=4, blocks_per_sm=2, efficiency=0.85),
+    *_rows(90, "f64", "mma", MOST, (32, 32, 16), warp=(16, 16, 16), depth=4, blocks_per_sm=5, efficiency=0.5),
     *_rows(90, "f64", "mma", ALL, (128, 64, 16), warp=(64, 32, 16), depth=3, blocks_per_sm=2, efficiency=0.85),
     *_rows(90, "f64", "mma", ALL, (64, 64, 16), warp=(32, 32, 16), depth=4, blocks_per_sm=3, efficiency=0.8),
 
     # Ampere and every later GPU, within the 99 KB of shared memory of sm86 and sm89.
     *_rows(80, HALVES, "mma", MOST, (128, 128, 32), warp=(64, 64, 32), depth=4, blocks_per_sm=2, efficiency=0.9),
     *_rows(80, HALVES, "mma", MOST, (64, 64, 64), warp=(32, 32, 64), depth=4, blocks_per_sm=3, efficiency=0.55),
+    *_rows(80, HALVES, "mma", MOST, (128, 64, 64), warp=(64, 64, 32), depth=3, blocks_per_sm=2, efficiency=0.6),
+    *_rows(80, "tf32x3", "mma", "rc", (128, 64, 32), warp=(64, 32, 32), depth=3, blocks_per_sm=2, efficiency=0.7),
+    *_rows(80, "tf32x3", "mma", "rc", (128, 128, 32), warp=(32, 64, 32), depth=3, efficiency=0.7),
+    *_rows(80, "tf32x3", "mma", "rc", (128, 128, 16), warp=(64, 32, 16), depth=5, efficiency=0.7),
     *_rows(80, "tf32", "mma", MOST, (128, 128, 16), warp=(64, 64, 16), depth=4, blocks_per_sm=2, efficiency=0.8),
     *_rows(80, "tf32x3", "mma", MOST, (128, 64, 16), warp=(64, 32, 16), depth=4, blocks_per_sm=2, efficiency=0.7),
     *_rows(80, "tf32x3", "mma", MOST, (128, 128, 32), warp=(64, 32, 32), depth=3, efficiency=0.7),
     *_rows(80, "f64", "mma", MOST, (64, 64, 16), warp=(32, 32, 16), depth=4, blocks_per_sm=3, efficiency=0.9),
     *_rows(80, "f32", "simt", ALL, (256, 128, 8), warp=(64, 64, 8), depth=4, efficiency=0.75),
-    *_rows(80, "f32", "simt", ALL, (128, 128, 8), warp=(32, 64, 8), depth=4, blocks_per_sm=2, efficiency=0.7),
-    *_rows(80, "f32", "simt", ALL, (128, 64, 8), warp=(64, 32, 8), depth=5, blocks_per_sm=3, efficiency=0.65),
 
     *_rows(75, "f16", "mma", MOST, (128, 128, 32), warp=(64, 64, 32), blocks_per_sm=2, efficiency=0.8),
     *_rows(70, "f16", "mma", MOST, (128, 128, 32), warp=(64, 64, 32), blocks_per_sm=2, efficiency=0.8),
     *_rows(70, "f32", "simt", ALL, (128, 128, 8), warp=(32, 64, 8), blocks_per_sm=2, efficiency=0.65),
     *_rows(70, "f64", "simt3x", ALL, (64, 64, 8), blocks_per_sm=2, efficiency=0.6),
-    *(Row(70, math, "direct") for math in ("f16", "bf16", "f32", "f64")),
+
+    # Shapes that no GemmUniversal tile fits.
+    *_rows(70, "f32", "sliced", MOST, (128, 128, 16), depth=3, blocks_per_sm=2, efficiency=0.7),
+    *_rows(70, "f32", "sliced", MOST, (128, 64, 16), depth=4, blocks_per_sm=2, efficiency=0.7),
+    *_rows(70, "f32", "sliced", MOST, (64, 64, 32), depth=4, blocks_per_sm=2, efficiency=0.7),
+    *_rows(70, "f32", "sliced", MOST, (32, 64, 32), depth=4, blocks_per_sm=2, efficiency=0.65),
+    *_rows(70, "f32", "sliced", MOST, (32, 32, 64), depth=4, blocks_per_sm=2, efficiency=0.65),
+    *_rows(80, HALVES, "streaming", "", (16, 16, 16), blocks_per_sm=4),
+    *_rows(80, HALVES, "streaming", "", (32, 32, 16), blocks_per_sm=2),
+    *_rows(70, "f16 bf16 f32", "streaming", "", (4, 4, 1), blocks_per_sm=4),
+    *_rows(70, "f64", "streaming", "", (4, 4, 1), blocks_per_sm=3),
+    *_rows(80, HALVES, "packed", "", (16, 16, 16), blocks_per_sm=8),
+    *_rows(80, HALVES, "packed", "", (32, 32, 16), blocks_per_sm=5),
+    *_rows(70, "f16 bf16 f32", "packed", "", (4, 4, 1), blocks_per_sm=8),
+    *_rows(70, "f64", "packed", "", (4, 4, 1), blocks_per_sm=5),
+    *_rows(70, "f16 bf16 f32 f64", "direct", "", (1, 1, 1)),
 )
 # fmt: on
 

@@ -32,7 +32,7 @@ class Epilogue {
     View d, c;
     float alpha, beta;
     int m, n;
-    bool d_by_tma, c_aligned, c_prefetched;
+    bool d_by_tma, d_by_columns, c_aligned, c_prefetched;
   };
   using Arguments = Params;
 
@@ -47,6 +47,7 @@ class Epilogue {
     params.n = launch.n;
     // Whole vectors only, as CUTLASS too asks of a TMA store.
     params.d_by_tma = rows_aligned(d, vector) && launch.n % vector == 0;
+    params.d_by_columns = rows_aligned(transposed(d), vector);
     params.c_aligned = c.data && c.dtype == d.dtype && rows_aligned(c, vector);
     params.c_prefetched = c.data && c.col_stride == 1 && c.row_stride != 0;
     if (!params.d_by_tma) return cudaSuccess;
@@ -126,6 +127,15 @@ class Epilogue {
 
  private:
   static constexpr int kStripRows = kWarps * kPatchRows;
+  // The largest tiles leave no registers for unrolling, or for addresses hoisted out of loops.
+  static constexpr bool kTight = kTileM * kTileN / (32 * kWarps) > 128;
+  static constexpr int kUnroll = kTight ? 1 : 4;
+
+  __device__ static int fresh_lane() {
+    int lane;
+    asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+    return lane;
+  }
 
   template <class Out, class Coord, class Accumulators>
   __device__ __forceinline__ void store_tile(Coord tile, const Accumulators& sums, int thread,
@@ -144,7 +154,7 @@ class Epilogue {
                         col,
                         min(int{kPatchRows}, params_.m - row),
                         min(min(kCols, kTileN - left), params_.n - col),
-                        thread % 32};
+                        kTight ? fresh_lane() : thread % 32};
     };
 
     const bool has_c = params_.c.data;
@@ -156,7 +166,7 @@ class Epilogue {
       if (index >= 0) {
         const auto patch = patch_at(index);
         if (has_c) {
-          asm volatile("cp.async.wait_group %0;" ::"n"(kRing - 2) : "memory");
+          wait_for_copies<kRing - 2>();
           __syncwarp();
         }
         if (!patch.empty()) {
@@ -169,7 +179,7 @@ class Epilogue {
       }
       if (has_c) {
         if (index + kRing - 1 < kPatches) fetch_c(patch_at(index + kRing - 1));
-        asm volatile("cp.async.commit_group;" ::: "memory");
+        close_copy_group();
       }
     }
   }
@@ -206,6 +216,8 @@ class Epilogue {
     if (patch.empty()) return;
     if (params_.c_aligned) {
       patch.fetch_async(params_.c);
+    } else if (params_.c.col_stride == 1 && params_.c.dtype == params_.d.dtype) {
+      patch.template fetch_rows<kUnroll>(params_.c, params_.n - patch.col);
     } else if (sizeof(Out) > sizeof(T) && holds_wide<T>(params_.c)) {
       patch.template fetch_elements<Out>(params_.c);
     } else {
@@ -225,8 +237,14 @@ class Epilogue {
         cute::SM90_TMA_STORE_3D::copy(&params_.d_map, patch.staging, patch.col, patch.row,
                                       patch.matrix);
       }
+      return;
+    }
+    __syncwarp();
+    if (params_.d.col_stride == 1) {
+      patch.template store_rows<kUnroll>(params_.d);
+    } else if (params_.d_by_columns && patch.rows == kPatchRows) {
+      patch.store_columns(params_.d);
     } else {
-      __syncwarp();
       patch.store_elements(params_.d);
     }
   }

@@ -16,7 +16,7 @@
 #include "kernels/cutlass_types.cuh"
 #include "kernels/sm90/epilogue.cuh"
 #include "kernels/sm90/mainloop.cuh"
-#include "kernels/sm90/scheduler.cuh"
+#include "kernels/sm90/stream_k.cuh"
 
 #if defined(__CUDA_ARCH__) && !defined(CUTLASS_GDC_ENABLED)
 #error "wgmma kernels need sm_90a and -DCUTLASS_ENABLE_GDC_FOR_SM90"
@@ -42,7 +42,7 @@ struct Gemm {
       cute::Shape<cute::Int<Row::kClusterM>, cute::Int<Row::kClusterN>, cute::_1>,
       cutlass::gemm::collective::StageCountAutoCarveout<kCarveout>, Schedule>::CollectiveOp;
   using Mainloop = SlicedMainloop<Collective>;
-  using Scheduler = BandScheduler<Row::kClusterM, Row::kClusterN>;
+  using Scheduler = std::conditional_t<Row::kStreamK, StreamKScheduler<Row::kClusterM, Row::kClusterN>, BandScheduler<Row::kClusterM, Row::kClusterN>>;
   using Kernel = cutlass::gemm::kernel::GemmUniversal<
       cute::Shape<int, int, int, int>, Mainloop,
       Epilogue<T, Row::kTileM, Row::kTileN, Row::kPingpong ? 4 : 8, Row::kRing>,
@@ -86,10 +86,10 @@ cudaError_t launch(const Launch& launch) {
       {m, n, int(launch.slice_k), int(launch.batch * launch.slices)},
       {operands, uint32_t(launch.slices), int(ceil_div(launch.slice_k, Row::kTileK))}};
   if (auto error = Kernel::CollectiveEpilogue::make_params(launch, params.epilogue)) return error;
-  params.scheduler = TileOrder(launch, Row::kTileM * Row::kClusterM, Row::kTileN * Row::kClusterN);
+  params.scheduler = {launch, Row::kTileM * Row::kClusterM, Row::kTileN * Row::kClusterN};
 
   const uint32_t clusters = std::clamp<uint32_t>(
-      launch.sm_count / (Row::kClusterM * Row::kClusterN), 1, params.scheduler.count());
+      resident_clusters(launch.sm_count, Row::kClusterM * Row::kClusterN), 1, params.scheduler.clusters_wanted());
   const Grid grid{dim3(clusters * Row::kClusterM, Row::kClusterN), Kernel::get_block_shape(),
                   Kernel::SharedStorageSize, dim3(Row::kClusterM, Row::kClusterN)};
   static DeviceFunction function(cutlass::device_kernel<Kernel>, Kernel::SharedStorageSize);

@@ -3,6 +3,7 @@
 
 #include "cute/arch/copy_sm75.hpp"
 #include "cute/arch/copy_sm90.hpp"
+#include "kernels/async_copy.cuh"
 #include "kernels/output.cuh"
 
 namespace cutlass_ops::sm90 {
@@ -37,12 +38,65 @@ struct Patch {
     const Out* source = address_of<Out>(view, matrix, row + r, col + c);
 #pragma unroll
     for (int i = 0; i < kPatchRows; i += 4, source += 4 * view.row_stride) {
-      if (r + i < rows && bytes > 0) {
-        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(
-                         cute::cast_smem_ptr_to_uint(at(r + i, c))),
-                     "l"(source), "r"(bytes)
-                     : "memory");
+      if (r + i < rows && bytes > 0) copy_vector(at(r + i, c), source, bytes);
+    }
+  }
+
+  // From a view of Out with contiguous rows, at any alignment. `room` columns exist from `col` on.
+  template <int kUnroll>
+  __device__ void fetch_rows(const View& view, int room) const {
+    const int c = lane % 8 * kVector;
+    const Out* source = address_of<Out>(view, matrix, row + lane / 8, col + c);
+    if (c >= cols) return;
+    // The two aligned vectors that hold a lane's elements may reach past the end of a row.
+    if (c + 2 * kVector > room) {
+#pragma unroll 1
+      for (int r = lane / 8; r < rows; r += 4, source += 4 * view.row_stride) {
+#pragma unroll
+        for (int e = 0; e < kVector; ++e) at(r, c)[e] = source[min(e, cols - c - 1)];
       }
+      return;
+    }
+#pragma unroll kUnroll
+    for (int i = 0; i < kPatchRows; i += 4) {
+      const int r = min(lane / 8 + i, rows - 1);
+      const auto address = reinterpret_cast<uintptr_t>(source + (r - lane / 8) * view.row_stride);
+      const auto* aligned = reinterpret_cast<const uint4*>(address - address % kVectorBytes);
+      vector_at(lane / 8 + i, c) = shifted(__ldcg(aligned), __ldcg(aligned + 1), address % kVectorBytes);
+    }
+  }
+
+  // To a view with contiguous rows, at any alignment: aligned vectors, and elements at both ends.
+  template <int kUnroll>
+  __device__ void store_rows(const View& view) const {
+    const int slot = lane % 8;
+    Out* line = address_of<Out>(view, matrix, row + lane / 8, col);
+#pragma unroll kUnroll
+    for (int i = 0; i < kPatchRows; i += 4, line += 4 * view.row_stride) {
+      const int r = lane / 8 + i, width = r < rows ? cols : 0;
+      const int head_bytes = -uint32_t(reinterpret_cast<uintptr_t>(line)) % kVectorBytes;
+      const int head = min(head_bytes / int(sizeof(Out)), width), c = head + slot * kVector;
+      const uint4 vector = shifted(vector_at(r, slot * kVector),
+                                   vector_at(r, (slot + 1) % 8 * kVector), head_bytes);
+      const int tail = width - (width - head) % kVector + slot;
+      const Out first = *at(r, slot), last = *at(r, tail % kCols);
+      if (c + kVector <= width) *reinterpret_cast<uint4*>(line + c) = vector;
+      if (slot < head) line[slot] = first;
+      if (tail < width) line[tail] = last;
+    }
+  }
+
+  // To a view with aligned columns, from a patch that has all its rows.
+  __device__ void store_columns(const View& view) const {
+    constexpr int kDown = kPatchRows / kVector;
+    const int r = lane % kDown * kVector;
+    Out* target = address_of<Out>(view, matrix, row + r, col + lane / kDown);
+#pragma unroll 2
+    for (int c = lane / kDown; c < cols; c += 32 / kDown, target += 32 / kDown * view.col_stride) {
+      Vector<Out, kVector> column;
+#pragma unroll
+      for (int e = 0; e < kVector; ++e) column.values[e] = *at(r + e, c);
+      *reinterpret_cast<uint4*>(target) = reinterpret_cast<uint4&>(column);
     }
   }
 
@@ -84,6 +138,22 @@ struct Patch {
   }
 
  private:
+  __device__ uint4& vector_at(int r, int c) const { return *reinterpret_cast<uint4*>(at(r, c)); }
+
+  // The 16 bytes that start `bytes` into `low` and run on into `high`.
+  __device__ static uint4 shifted(uint4 low, uint4 high, int bytes) {
+    uint32_t words[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+#pragma unroll
+    for (int i = 0; i < 6; ++i) words[i] = bytes & 8 ? words[i + 2] : words[i];
+#pragma unroll
+    for (int i = 0; i < 5; ++i) words[i] = bytes & 4 ? words[i + 1] : words[i];
+    if constexpr (sizeof(Out) == 2) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) words[i] = __funnelshift_r(words[i], words[i + 1], bytes * 8);
+    }
+    return {words[0], words[1], words[2], words[3]};
+  }
+
   __device__ cute::uint128_t& matrix_row(int group) const {
     return *reinterpret_cast<cute::uint128_t*>(at(lane % 16, group * 16 + lane / 16 * 8));
   }

@@ -6,34 +6,42 @@
 
 namespace cutlass_ops::sm90 {
 
-// The order counts clusters of tiles. The grid is (clusters * kClusterM, kClusterN).
-template <int kClusterM, int kClusterN>
-class BandScheduler {
+// What GemmUniversal asks of any scheduler that needs no communication between blocks.
+struct SchedulerTypes {
   using Stock = cutlass::gemm::kernel::detail::PersistentTileSchedulerSm90;
-
- public:
   using WorkTileInfo = Stock::WorkTileInfo;
   using Pipeline = Stock::Pipeline;
   using ThrottlePipeline = Stock::ThrottlePipeline;
   using SharedStorage = Stock::SharedStorage;
   using CLCResponse = Stock::CLCResponse;
-  using Arguments = TileOrder;
-  using Params = TileOrder;
   static constexpr bool IsDynamicPersistent = false;
+};
 
-  __device__ explicit BandScheduler(const TileOrder& order)
+// An order counts clusters of tiles. The grid is (clusters * kClusterM, kClusterN).
+template <int kClusterM, int kClusterN>
+__device__ SchedulerTypes::WorkTileInfo work_in_cluster(const TileIndex& tile) {
+  return {int(tile.m * kClusterM + blockIdx.x % kClusterM), int(tile.n * kClusterN + blockIdx.y),
+          tile.matrix, true};
+}
+
+template <int kClusterM, int kClusterN>
+class BandScheduler : public SchedulerTypes {
+ public:
+  struct Params : TileOrder {
+    using TileOrder::TileOrder;
+    uint32_t clusters_wanted() const { return count(); }
+  };
+  using Arguments = Params;
+
+  __device__ explicit BandScheduler(const Params& order)
       : order_(order), index_(blockIdx.x / kClusterM) {}
 
   __device__ static uint32_t clusters() { return gridDim.x / kClusterM; }
 
-  __device__ static WorkTileInfo work_at(const TileOrder& order, uint32_t index) {
-    if (index >= order.count()) return WorkTileInfo::invalid_work_tile();
-    const TileIndex tile = order[index];
-    return {int(tile.m * kClusterM + blockIdx.x % kClusterM), int(tile.n * kClusterN + blockIdx.y),
-            tile.matrix, true};
+  __device__ WorkTileInfo get_current_work() const {
+    if (index_ >= order_.count()) return WorkTileInfo::invalid_work_tile();
+    return work_in_cluster<kClusterM, kClusterN>(order_[index_]);
   }
-
-  __device__ WorkTileInfo get_current_work() const { return work_at(order_, index_); }
 
   template <class ClusterShape>
   __device__ WorkTileInfo initial_work_tile_info(ClusterShape) const {

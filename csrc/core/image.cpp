@@ -1,0 +1,62 @@
+#include "core/image.h"
+
+namespace cutlass_ops {
+namespace {
+
+// Steps of such a size would send the lanes of a warp to few banks.
+bool crowds_banks(int64_t bytes) { return bytes % (2 * kVectorBytes) == 0; }
+
+// The distance in bytes between pieces of `length` bytes that lie `stride` bytes apart. Copies move
+// whole vectors, so unaligned pieces need room on both sides.
+int pitch_apart(int length, int64_t stride, bool aligned) {
+  const int room = aligned ? length : length + 2 * (kVectorBytes - 1);
+  const int pitch = room + (stride % kVectorBytes - room % kVectorBytes + kVectorBytes) % kVectorBytes;
+  return crowds_banks(pitch) ? pitch + kVectorBytes : pitch;
+}
+
+}  // namespace
+
+std::optional<Layout> line_layout(const Matrix& matrix, int64_t rows, int64_t cols) {
+  if (matrix.col_stride == 1) return Layout::row;
+  if (matrix.row_stride == 1) return Layout::col;
+  if (cols == 1) return Layout::row;
+  if (rows == 1) return Layout::col;
+  return std::nullopt;
+}
+
+Image image_of(const Matrix& matrix, int64_t all_rows, int64_t all_cols, int matrices, int rows,
+               int cols) {
+  Image image;
+  image.by_column = line_layout(matrix, all_rows, all_cols) == Layout::col;
+  const int size = size_of(matrix.dtype);
+  const int lines = image.by_column ? cols : rows;
+  const int length = (image.by_column ? rows : cols) * size;
+  const bool whole_lines = image.by_column ? rows == all_rows : cols == all_cols;
+  const bool all_lines = image.by_column ? cols == all_cols : rows == all_rows;
+  const int64_t line_stride = (image.by_column ? matrix.col_stride : matrix.row_stride) * size;
+  const int64_t batch_stride = matrix.batch_stride * size;
+  if (batch_stride == 0) matrices = 1;
+
+  const auto fits = [](int64_t bytes) { return bytes % kVectorBytes == 0; };
+  const bool tiles_aligned = matrix.alignment == kVectorBytes && fits(batch_stride) &&
+                             (whole_lines || fits(length)) &&
+                             (all_lines || fits(lines * line_stride));
+  const bool lines_join = lines == 1 || (whole_lines && line_stride == length && !crowds_banks(length));
+  const bool aligned = tiles_aligned && (lines_join || fits(line_stride));
+  image.line_pitch = lines_join ? length : pitch_apart(length, line_stride, aligned);
+  const int span = (lines - 1) * image.line_pitch + length;
+  const bool matrices_join = lines_join && whole_lines && all_lines && batch_stride == span && !crowds_banks(span);
+  image.matrix_pitch = matrices == 1 ? 0 : matrices_join ? span : pitch_apart(span, batch_stride, aligned);
+
+  image.runs_per_matrix = lines_join ? 1 : lines;
+  image.runs = matrices_join ? 1 : matrices * image.runs_per_matrix;
+  image.lines_join = lines_join;
+  image.matrices_join = matrices_join;
+  const int extent = (matrices - 1) * image.matrix_pitch + span;
+  const int slack = aligned ? 0 : kVectorBytes - size;
+  image.vectors_per_run = ceil_div((matrices_join ? extent : lines_join ? span : length) + slack, kVectorBytes);
+  image.bytes = round_up(extent + slack, kVectorBytes);
+  return image;
+}
+
+}  // namespace cutlass_ops

@@ -1,0 +1,114 @@
+// A small tile of the result over a long K, in any layout and alignment. K streams through shared
+// memory and is sliced among the block's threads or warps, whose sums meet in a fixed order.
+#pragma once
+
+#include "kernels/pdl.cuh"
+#include "kernels/runtime.h"
+#include "kernels/small/unit.cuh"
+#include "kernels/tile_order.cuh"
+
+namespace cutlass_ops::streaming {
+
+struct Params {
+  PanelLayout a, b;
+  Output out;
+  TileOrder order;
+  int m, n, k, slices, slice_k;
+  Tile tile;
+};
+
+// Adds up `groups` tiles of sums. Spare lanes share an element.
+template <class T>
+__device__ void finish_tile(const Output& out, const Wide<T>* sums, int groups, int matrix, int top,
+                            int left, int rows, int cols) {
+  const int elements = rows * cols;
+  int lanes = 1;
+  while (lanes < 32 && lanes < groups && 2 * lanes * elements <= kStreamingThreads) lanes *= 2;
+  const int lane = threadIdx.x % lanes;
+  for (int first = 0; first < elements; first += kStreamingThreads / lanes) {
+    const int element = first + threadIdx.x / lanes;
+    Wide<T> sum = 0;
+    if (element < elements) {
+      for (int group = lane; group < groups; group += lanes) sum += sums[group * elements + element];
+    }
+    for (int gap = lanes / 2; gap > 0; gap /= 2) sum += __shfl_xor_sync(~0u, sum, gap);
+    if (element < elements && lane == 0) {
+      finish<T>(out, matrix, top + element / cols, left + element % cols, sum);
+    }
+  }
+}
+
+template <class Row>
+__global__ void __launch_bounds__(kStreamingThreads, Row::kBlocksPerSm)
+    gemm(const __grid_constant__ Params p) {
+  using T = typename Row::Element;
+  constexpr int kWorkers = kStreamingThreads / kLanesOf<Row>;
+  static_assert(kWorkers * Row::kTileM * Row::kTileN * sizeof(Wide<T>) <= kStagedBytes);
+  extern __shared__ __align__(16) char shared[];
+  admit_next_kernel();
+
+  const TileIndex tile = p.order[blockIdx.x];
+  const int matrix = tile.matrix / p.slices, start = (tile.matrix - matrix * p.slices) * p.slice_k;
+  const int top = tile.m * p.tile.m, left = tile.n * p.tile.n;
+  const int rows = min(p.tile.m, p.m - top), cols = min(p.tile.n, p.n - left);
+  const int depth = min(p.slice_k, p.k - start);
+  const int units_m = (rows - 1) / Row::kTileM + 1, units_n = (cols - 1) / Row::kTileN + 1;
+  const int worker = threadIdx.x / kLanesOf<Row>, units = units_m * units_n;
+  const int group = worker / units, groups = kWorkers / units;
+  UnitOf<Row> unit{{worker % units / units_n, units_m, rows}, {worker % units_n, units_n, cols}};
+
+  const auto image = [&](int stage) { return shared + stage * (kStagedBytes / kStreamingStages); };
+  const auto panel_a = [&](int stage, int k) {
+    return Panel(p.a, image(stage), matrix, top, start + k);
+  };
+  const auto panel_b = [&](int stage, int k) {
+    return Panel(p.b, image(stage) + p.a.image.bytes, matrix, start + k, left);
+  };
+
+  wait_for_earlier_kernels();
+  // Negative turns only fill the pipeline.
+  for (int k = (1 - kStreamingStages) * p.tile.k, filled = 0; k < depth; k += p.tile.k) {
+    if (k >= 0) {
+      wait_for_copies<kStreamingStages - 2>();
+      __syncthreads();
+    }
+    if (const int ahead = k + (kStreamingStages - 1) * p.tile.k; ahead < depth) {
+      const int count = min(p.tile.k, depth - ahead);
+      panel_a(filled, ahead).template load_async<kStreamingThreads>(1, rows, count);
+      panel_b(filled, ahead).template load_async<kStreamingThreads>(1, count, cols);
+    }
+    close_copy_group();
+    filled = filled + 1 == kStreamingStages ? 0 : filled + 1;
+    if (k >= 0 && group < groups) {
+      unit.accumulate(panel_a(filled, k)[0], panel_b(filled, k)[0], min(p.tile.k, depth - k), group,
+                      groups);
+    }
+  }
+
+  auto* const sums = reinterpret_cast<Wide<T>*>(shared);
+  __syncthreads();
+  if (group < groups) {
+    for_each_sum(unit, [&](int row, int col, auto sum) { sums[(group * rows + row) * cols + col] = sum; });
+  }
+  __syncthreads();
+  finish_tile<T>(p.out, sums, groups, tile.matrix, top, left, rows, cols);
+}
+
+template <class Row>
+cudaError_t launch(const Launch& launch) {
+  const Params params{{launch.a, launch.staging.a},
+                      {launch.b, launch.staging.b},
+                      launch.out,
+                      TileOrder(launch, launch.tile.m, launch.tile.n),
+                      int(launch.m),
+                      int(launch.n),
+                      int(launch.k),
+                      launch.slices,
+                      int(launch.slice_k),
+                      launch.tile};
+  static DeviceFunction function(gemm<Row>, kStagedBytes);
+  return function.launch({params.order.count(), kStreamingThreads, kStagedBytes}, &params,
+                         launch.device, launch.stream);
+}
+
+}  // namespace cutlass_ops::streaming

@@ -1,0 +1,145 @@
+// The sums of one unit of a tile, from operands in shared memory with any strides. Operands are read
+// an element at a time, which keeps up with global memory for small matrices.
+#pragma once
+
+#include "cutlass/arch/mma.h"
+#include "kernels/cutlass_types.cuh"
+#include "kernels/small/panel.cuh"
+
+namespace cutlass_ops {
+
+// Along M or N: which unit this is, of how many, and how much of the tile is inside the matrix.
+struct UnitPlace {
+  int index, count, extent;
+};
+
+// The rows of a, or columns of b, that a thread reads. Those outside repeat the last one inside.
+template <class T, int kCount>
+class UnitLines {
+ public:
+  __device__ UnitLines(const SharedMatrix& matrix, int first, int step, int extent)
+      : k_pitch_(matrix.col_pitch) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      starts_[i] = matrix.data + min(first + i * step, extent - 1) * matrix.row_pitch;
+    }
+  }
+
+  __device__ T operator()(int line, int k) const {
+    return *reinterpret_cast<const T*>(starts_[line] + k * k_pitch_);
+  }
+
+ private:
+  const char* starts_[kCount];
+  int k_pitch_;
+};
+
+// One thread on CUDA cores. Units interleave, so that neighbouring lanes read neighbouring lines.
+template <class T, int kM, int kN>
+struct SimtUnit {
+  static constexpr int kRows = kM, kCols = kN;
+
+  UnitPlace m, n;
+  Wide<T> sums[kRows][kCols] = {};
+
+  __device__ int row(int r) const { return m.index + r * m.count; }
+  __device__ int col(int c) const { return n.index + c * n.count; }
+
+  // Takes every `groups`th step of K, from step `group` on.
+  __device__ __forceinline__ void accumulate(const SharedMatrix& a, const SharedMatrix& b,
+                                             int depth, int group, int groups) {
+    const UnitLines<T, kRows> rows(a, m.index, m.count, m.extent);
+    const UnitLines<T, kCols> cols(b.transposed(), n.index, n.count, n.extent);
+#pragma unroll 2
+    for (int k = group; k < depth; k += groups) {
+      Wide<T> from_b[kCols];
+#pragma unroll
+      for (int c = 0; c < kCols; ++c) from_b[c] = Wide<T>(cols(c, k));
+#pragma unroll
+      for (int r = 0; r < kRows; ++r) {
+        const Wide<T> from_a(rows(r, k));
+#pragma unroll
+        for (int c = 0; c < kCols; ++c) sums[r][c] += from_a * from_b[c];
+      }
+    }
+  }
+};
+
+// One warp on tensor cores, in steps of 16 x 8 x 16.
+template <class T, int kM, int kN>
+struct MmaUnit {
+  static constexpr int kRows = kM / 8, kCols = kN / 4;
+
+  UnitPlace m, n;
+  float sums[kRows][kCols] = {};
+
+  __device__ int row(int r) const { return m.index * kM + r * 8 + threadIdx.x % 32 / 4; }
+  __device__ int col(int c) const { return n.index * kN + c / 2 * 8 + threadIdx.x % 4 * 2 + c % 2; }
+
+  __device__ __forceinline__ void accumulate(const SharedMatrix& a, const SharedMatrix& b,
+                                             int depth, int group, int groups) {
+    const Rows rows(a, row(0), 8, m.extent);
+    const Cols cols(b.transposed(), n.index * kN + threadIdx.x % 32 / 4, 8, n.extent);
+    int k = group * 16;
+    for (; k + 16 <= depth; k += groups * 16) step<false>(rows, cols, k, depth);
+    if (k < depth) step<true>(rows, cols, k, depth);
+  }
+
+ private:
+  using Rows = UnitLines<uint16_t, kM / 8>;
+  using Cols = UnitLines<uint16_t, kN / 8>;
+  using Mma = cutlass::arch::Mma<cutlass::gemm::GemmShape<16, 8, 16>, 32, CutlassElement<T>,
+                                 cutlass::layout::RowMajor, CutlassElement<T>,
+                                 cutlass::layout::ColumnMajor, float, cutlass::layout::RowMajor,
+                                 cutlass::arch::OpMultiplyAdd>;
+
+  template <bool kLast>
+  __device__ __forceinline__ void step(const Rows& rows, const Cols& cols, int first, int depth) {
+    const auto pair = [&](const auto& lines, int line, int half) {
+      const int k = first + half * 8 + threadIdx.x % 4 * 2;
+      const uint32_t low = !kLast || k < depth ? lines(line, k) : 0;
+      const uint32_t high = !kLast || k + 1 < depth ? lines(line, k + 1) : 0;
+      return __byte_perm(low, high, 0x5410);
+    };
+    uint2 from_b[kN / 8];
+#pragma unroll
+    for (int j = 0; j < kN / 8; ++j) from_b[j] = {pair(cols, j, 0), pair(cols, j, 1)};
+#pragma unroll
+    for (int r = 0; r < kRows; r += 2) {
+      const uint4 from_a{pair(rows, r, 0), pair(rows, r + 1, 0), pair(rows, r, 1), pair(rows, r + 1, 1)};
+#pragma unroll
+      for (int j = 0; j < kN / 8; ++j) {
+        typename Mma::FragmentC own;
+#pragma unroll
+        for (int i = 0; i < 4; ++i) own[i] = sums[r + i / 2][2 * j + i % 2];
+        Mma()(own, reinterpret_cast<const typename Mma::FragmentA&>(from_a),
+              reinterpret_cast<const typename Mma::FragmentB&>(from_b[j]), own);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) sums[r + i / 2][2 * j + i % 2] = own[i];
+      }
+    }
+  }
+};
+
+template <class Row>
+using UnitOf = std::conditional_t<(Row::kTileK > 1),
+                                  MmaUnit<typename Row::Element, Row::kTileM, Row::kTileN>,
+                                  SimtUnit<typename Row::Element, Row::kTileM, Row::kTileN>>;
+
+template <class Row>
+constexpr int kLanesOf = lanes_per_unit({Row::kTileM, Row::kTileN, Row::kTileK});
+
+// Visits the sums of a unit that are inside the matrix.
+template <class Unit, class Visit>
+__device__ __forceinline__ void for_each_sum(Unit& unit, Visit visit) {
+#pragma unroll
+  for (int r = 0; r < Unit::kRows; ++r) {
+    if (unit.row(r) >= unit.m.extent) break;
+#pragma unroll
+    for (int c = 0; c < Unit::kCols; ++c) {
+      if (unit.col(c) < unit.n.extent) visit(unit.row(r), unit.col(c), unit.sums[r][c]);
+    }
+  }
+}
+
+}  // namespace cutlass_ops
