@@ -11,6 +11,9 @@ from pathlib import Path
 
 from . import BuildError
 
+_FIRST_ON_PYPI = 13
+"""The packages of earlier toolkits have no nvcc."""
+
 
 @dataclass(frozen=True)
 class Toolkit:
@@ -49,7 +52,7 @@ def find(torch_cuda: str) -> Toolkit:
     from_pypi = f", or run `pip install '{requirement(torch_cuda)}'`"
     raise BuildError(
         f"this torch needs nvcc {_major(torch_cuda)}.x and none was found{mismatched}. Install "
-        f"that CUDA toolkit and set CUDA_HOME{from_pypi if _major(torch_cuda) >= 13 else ''}. "
+        f"that CUDA toolkit and set CUDA_HOME{from_pypi if _major(torch_cuda) >= _FIRST_ON_PYPI else ''}. "
         "For a build that runs on the CPU alone, set CUTLASS_OPS_KERNELS=none."
     )
 
@@ -84,3 +87,14 @@ def _inspect(nvcc: Path) -> Toolkit:
 
 def _major(version: str) -> int:
     return int(version.split(".")[0])
+
+
+if __name__ == "__main__":
+    # For the Makefile: prints what pip must install, if no toolkit suits torch and PyPI has one.
+    import torch
+
+    if torch.version.cuda and _major(torch.version.cuda) >= _FIRST_ON_PYPI:
+        try:
+            find(torch.version.cuda)
+        except BuildError:
+            print(requirement(torch.version.cuda))

@@ -18,6 +18,7 @@ double slowest(Times... times) {
 
 // Multiply-adds per SM and cycle.
 double peak_rate(const Kernel& kernel, const Device& device) {
+  if (kernel.kind == Kind::dmma) return device.f64_mma_rate;
   const bool tensor = kernel.uses_tma() || kernel.kind == Kind::mma;
   if (kernel.dtype == DType::f64) {
     if (!tensor) return device.f64_rate;
@@ -72,8 +73,7 @@ class Product {
   const bool has_c = problem.has_c && plan.slices == 1;
   const double size = size_of(problem.dtype()), cycle = 1 / device.cycles_per_us;
   const double tiles = double(tile_count(plan, problem)) * plan.slices;
-  const double turns = std::ceil(tiles / resident_clusters(device.sm_count, kernel.cluster_size()) /
-                                 kernel.cluster_size());  // of the busiest SM
+  const double turns = std::ceil(tiles / device.sm_count);  // of the busiest SM
   const double rows = std::min<double>(tile.m, problem.m), cols = std::min<double>(tile.n, problem.n);
   const double steps = ceil_div(plan.slice_k, tile.k), depth = std::min<double>(tile.k, problem.k);
   const double step_math = double(tile.m) * tile.n * tile.k / peak_rate(kernel, device) / kernel.efficiency;
@@ -141,7 +141,7 @@ class Product {
 
   // Blocks that share an SM share its math, and hide each other's latency.
   double tiled() const {
-    const TiledCosts& costs = kernel.kind == Kind::mma ? kMma : kernel.kind == Kind::sliced ? kSliced : kSimt;
+    const TiledCosts& costs = kernel.kind == Kind::mma ? kMma : kernel.kind == Kind::sliced ? kSliced : kernel.kind == Kind::dmma ? kDmma : kSimt;
     const double fetched = steps * (rows + cols) * depth * size;
     const double store = (rows * cols * (out.col_stride == 1 ? 1 : costs.scatter) + costs.idle_share * tile.m * tile.n) *
                          (has_c ? costs.with_c : 1) * costs.store;

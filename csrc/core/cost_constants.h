@@ -49,6 +49,7 @@ struct TiledCosts {
 constexpr TiledCosts kMma{1.5, 2000, 150, 1, 2, 0.3, 0.3, 2, 1.5, 1};
 constexpr TiledCosts kSimt{1.5, 2000, 150, 0.5, 2, 0.5, 0.3, 2, 1.5, 1};
 constexpr TiledCosts kSliced{1.2, 2000, 100, 0.5, 2, 0.15, 0.3, 3, 1.5, 1};
+constexpr TiledCosts kDmma{1.2, 2000, 100, 0.5, 2, 0.15, 0.3, 3, 1.5, 1};
 
 struct StagedCosts {
   double start, block, step, step_latency;

@@ -41,7 +41,7 @@ Image image_of(const Matrix& matrix, int64_t all_rows, int64_t all_cols, int mat
   const bool tiles_aligned = matrix.alignment == kVectorBytes && fits(batch_stride) &&
                              (whole_lines || fits(length)) &&
                              (all_lines || fits(lines * line_stride));
-  const bool lines_join = lines == 1 || (whole_lines && line_stride == length && !crowds_banks(length));
+  const bool lines_join = lines == 1 || (whole_lines && line_stride == length && (length <= 32 || !crowds_banks(length)));
   const bool aligned = tiles_aligned && (lines_join || fits(line_stride));
   image.line_pitch = lines_join ? length : pitch_apart(length, line_stride, aligned);
   const int span = (lines - 1) * image.line_pitch + length;

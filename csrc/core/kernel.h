@@ -10,7 +10,7 @@
 
 namespace cutlass_ops {
 
-enum class Kind { pingpong, cooperative, streamk, mma, simt, simt3x, sliced, streaming, packed, direct };
+enum class Kind { pingpong, cooperative, streamk, mma, simt, simt3x, sliced, dmma, streaming, packed, direct };
 
 // See csrc/menu/row.py for what the fields mean.
 struct Kernel {

@@ -108,7 +108,7 @@ Plan split_plan(const Plan& whole, const Problem& problem, int64_t slices) {
 
 Plan stream_k_plan(const Plan& plan, const Problem& problem, const Device& device, int ways) {
   const int size = plan.kernel->cluster_size();
-  const int clusters = std::max(1, resident_clusters(device.sm_count, size));
+  const int clusters = std::max(1, device.sm_count / size);
   const int tiles = tile_count(plan, problem) / size * plan.slices % clusters;
   const int64_t steps = tiles * ceil_div(plan.slice_k, plan.tile.k);
   const int sharers = std::min<int64_t>({clusters, tiles * ways, steps / 2});

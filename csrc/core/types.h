@@ -30,11 +30,6 @@ constexpr int64_t ceil_div(int64_t value, int64_t step) { return (value + step -
 
 constexpr int64_t round_up(int64_t value, int64_t step) { return ceil_div(value, step) * step; }
 
-// Clusters of four leave some SMs idle, since a cluster cannot span two groups of SMs.
-constexpr int resident_clusters(int sm_count, int cluster_size) {
-  return cluster_size > 2 ? sm_count / 16 * 16 / cluster_size : sm_count / cluster_size;
-}
-
 // The last `tiles` clusters of tiles, whose K steps `clusters` clusters of blocks share.
 struct StreamK {
   static constexpr int kWarps = 8;  // that hold a block's sums, each with a flag

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from .row import V2, WGMMA, Row
+from .row import SLICED, V2, WGMMA, Row
 
 _NOTICE = "// Generated from csrc/menu/rows.py.\n"
 
@@ -77,6 +77,9 @@ def _traits(row: Row) -> str:
         values |= _axes("Cluster", row.cluster)
         values |= {"Pingpong": str(row.kind == "pingpong").lower(), "Ring": row.ring}
         values |= {"StreamK": str(row.kind == "streamk").lower()}
+    if row.family is SLICED:
+        values |= _axes("Warp", row.warp or row.tile)
+        values |= {"Threads": row.threads, "Tensor": str(row.kind == "dmma").lower()}
     if row.family is V2:
         values |= _axes("Warp", row.warp or row.tile) | _axes("Instruction", row.instruction)
         fast = "FastF32" if row.math == "tf32x3" else ""

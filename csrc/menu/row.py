@@ -1,6 +1,7 @@
 """What a menu row is, and all that follows from one."""
 
 from dataclasses import dataclass
+from math import prod
 
 Shape = tuple[int, int, int]
 
@@ -23,6 +24,7 @@ class Family:
 
 WGMMA = Family("kernels/sm90/gemm.cuh", "sm90", 8)
 V2 = Family("kernels/v2/gemm.cuh", "v2", 8)
+SLICED = Family("kernels/sliced/gemm.cuh", "sliced", 12)
 FAMILIES = {
     "pingpong": WGMMA,
     "cooperative": WGMMA,
@@ -30,7 +32,8 @@ FAMILIES = {
     "mma": V2,
     "simt": V2,
     "simt3x": Family("kernels/simt3x.cuh", "simt3x", 4),
-    "sliced": Family("kernels/small/sliced.cuh", "sliced", 8),
+    "sliced": SLICED,
+    "dmma": SLICED,
     "streaming": Family("kernels/small/streaming.cuh", "streaming", 8),
     "packed": Family("kernels/small/packed.cuh", "packed", 8),
     "direct": Family("kernels/small/direct.cuh", "direct", 4),
@@ -82,7 +85,7 @@ class Row:
     def alignment(self) -> int:
         """In elements, of the pointers and strides of a and b."""
         mma = self.kind == "mma" and self.dtype != "f64"
-        vectorized = self.family is WGMMA or mma or self.kind == "sliced"
+        vectorized = self.family is WGMMA or mma or self.family is SLICED
         return 16 // ELEMENT_BYTES[self.dtype] if vectorized else 1
 
     @property
@@ -96,6 +99,11 @@ class Row:
         if self.arch == 70:
             return (8, 8, 4)
         return (16, 8, 8) if self.arch == 75 or self.dtype == "f32" else (16, 8, 16)
+
+    @property
+    def threads(self) -> int:
+        """Of a row that has a warp shape."""
+        return 32 * prod(self.tile) // prod(self.warp or self.tile)
 
     @property
     def stages(self) -> int:
@@ -115,10 +123,13 @@ class Row:
             return _BARRIER_BYTES + self.stages * self._stage_bytes + self.ring * self._ring_step
         if not self.layouts:
             return 0 if self.kind == "direct" else _STAGED_BYTES
-        if self.kind == "sliced":
-            m, n, k = self.tile
-            stage = sum(max(side * (k + 4), k * (side + 4)) for side in (m, n))
-            return 4 * max(self.stages * stage, 256 * 64 // n * (n + 4))
+        if self.family is SLICED:
+            (m, n, k), size = self.tile, ELEMENT_BYTES[self.dtype]
+            stage = sum(
+                side * (k + 4) if along_k else k * (side + 32 // size)
+                for side, along_k in ((m, self.layouts[0] == "r"), (n, self.layouts[1] == "c"))
+            )
+            return size * max(self.stages * stage, k // (self.warp or self.tile)[2] * m * (n + 4))
         padding = 0 if self.kind == "mma" else 2 * 8 * self.tile[2] * ELEMENT_BYTES[self.dtype]
         return self.stages * (self._stage_bytes + padding)
 

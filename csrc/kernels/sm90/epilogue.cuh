@@ -160,6 +160,20 @@ class Epilogue {
     const bool has_c = params_.c.data;
     cute::tma_store_wait<0>();
     __syncwarp();
+    if (!has_c && params_.d_by_tma && kTileN % kCols == 0) {
+      // The usual case, with no branches. TMA leaves out what is past the result.
+      cute::for_each(cute::make_int_sequence<kPatches>{}, [&](auto index) {
+        const auto patch = patch_at(index);
+        if (index >= kRing) {
+          cute::tma_store_wait<kRing - 1>();
+          __syncwarp();
+        }
+        stage_patch<index, kAcross, false>(patch, sums);
+        send_by_tma(patch);
+        cute::tma_store_arrive();
+      });
+      return;
+    }
     // Rolled, so that the address arithmetic is compiled once. Negative turns only fetch c.
 #pragma unroll 1
     for (int index = has_c ? 1 - kRing : 0; index < kPatches; ++index) {
@@ -193,21 +207,26 @@ class Epilogue {
       index < kMiddle ? stage<kFirst, kMiddle, kAcross>(index, patch, sums, has_c)
                       : stage<kMiddle, kEnd, kAcross>(index, patch, sums, has_c);
     } else {
-      constexpr int kLeft = kFirst % kAcross * Patch<Out>::kCols;
-      constexpr int kGroups = std::min(Patch<Out>::kCols + 0, kTileN - kLeft) / 16;
-      const float* first = sums.data() + (kFirst / kAcross * kTileN + kLeft) / 2;
+      has_c ? stage_patch<kFirst, kAcross, true>(patch, sums) : stage_patch<kFirst, kAcross, false>(patch, sums);
+    }
+  }
+
+  template <int kIndex, int kAcross, bool kHasC, class Out, class Accumulators>
+  __device__ __forceinline__ void stage_patch(const Patch<Out>& patch, const Accumulators& sums) const {
+    constexpr int kLeft = kIndex % kAcross * Patch<Out>::kCols;
+    constexpr int kGroups = std::min(Patch<Out>::kCols + 0, kTileN - kLeft) / 16;
+    const float* first = sums.data() + (kIndex / kAcross * kTileN + kLeft) / 2;
 #pragma unroll
-      for (int group = 0; group < kGroups; ++group) {
-        typename Patch<Out>::Sums values;
+    for (int group = 0; group < kGroups; ++group) {
+      typename Patch<Out>::Sums values;
 #pragma unroll
-        for (int i = 0; i < 8; ++i) values.values[i] = params_.alpha * first[group * 8 + i];
-        if (has_c) {
-          const auto c = patch.read_group(group);
+      for (int i = 0; i < 8; ++i) values.values[i] = params_.alpha * first[group * 8 + i];
+      if constexpr (kHasC) {
+        const auto c = patch.read_group(group);
 #pragma unroll
-          for (int i = 0; i < 8; ++i) values.values[i] += params_.beta * c.values[i];
-        }
-        patch.write_group(group, values);
+        for (int i = 0; i < 8; ++i) values.values[i] += params_.beta * c.values[i];
       }
+      patch.write_group(group, values);
     }
   }
 
@@ -230,15 +249,7 @@ class Epilogue {
     // TMA writes the whole width of a patch, which must not reach into the next tile.
     const bool fills_box = kTileN % Patch<Out>::kCols == 0 || patch.cols == Patch<Out>::kCols ||
                            patch.col + patch.cols == params_.n;
-    if (params_.d_by_tma && fills_box) {
-      cute::tma_store_fence();
-      __syncwarp();
-      if (patch.lane == 0) {
-        cute::SM90_TMA_STORE_3D::copy(&params_.d_map, patch.staging, patch.col, patch.row,
-                                      patch.matrix);
-      }
-      return;
-    }
+    if (params_.d_by_tma && fills_box) return send_by_tma(patch);
     __syncwarp();
     if (params_.d.col_stride == 1) {
       patch.template store_rows<kUnroll>(params_.d);
@@ -246,6 +257,15 @@ class Epilogue {
       patch.store_columns(params_.d);
     } else {
       patch.store_elements(params_.d);
+    }
+  }
+
+  template <class Out>
+  __device__ __forceinline__ void send_by_tma(const Patch<Out>& patch) const {
+    cute::tma_store_fence();
+    __syncwarp();
+    if (patch.lane == 0) {
+      cute::SM90_TMA_STORE_3D::copy(&params_.d_map, patch.staging, patch.col, patch.row, patch.matrix);
     }
   }
 

@@ -81,15 +81,17 @@ cudaError_t launch(const Launch& launch) {
     return cudaErrorInvalidValue;
   }
 
+  // Where K is the outer dimension of both operands, slices that take turns read memory in order.
+  constexpr bool kInterleaved = Row::kLayoutA == Layout::col && Row::kLayoutB == Layout::row;
   typename Kernel::Params params{
       cutlass::gemm::GemmUniversalMode::kBatched,
       {m, n, int(launch.slice_k), int(launch.batch * launch.slices)},
-      {operands, uint32_t(launch.slices), int(ceil_div(launch.slice_k, Row::kTileK))}};
+      {operands, uint32_t(launch.slices), kInterleaved ? 1 : int(ceil_div(launch.slice_k, Row::kTileK)), kInterleaved ? launch.slices : 1}};
   if (auto error = Kernel::CollectiveEpilogue::make_params(launch, params.epilogue)) return error;
   params.scheduler = {launch, Row::kTileM * Row::kClusterM, Row::kTileN * Row::kClusterN};
 
   const uint32_t clusters = std::clamp<uint32_t>(
-      resident_clusters(launch.sm_count, Row::kClusterM * Row::kClusterN), 1, params.scheduler.clusters_wanted());
+      launch.sm_count / (Row::kClusterM * Row::kClusterN), 1, params.scheduler.clusters_wanted());
   const Grid grid{dim3(clusters * Row::kClusterM, Row::kClusterN), Kernel::get_block_shape(),
                   Kernel::SharedStorageSize, dim3(Row::kClusterM, Row::kClusterN)};
   static DeviceFunction function(cutlass::device_kernel<Kernel>, Kernel::SharedStorageSize);

@@ -11,7 +11,13 @@ template <class Mainloop>
 struct SlicedMainloop : Mainloop {
   struct Params : Mainloop::Params {
     uint32_t slices;
-    int tiles_per_slice;
+    int tiles_between_slices, tiles_between_steps;
+  };
+
+  struct Steps {
+    int tile, stride;
+    __device__ int operator*() const { return tile; }
+    __device__ void operator++() { tile += stride; }
   };
 
   template <class Inputs, class Coord, class KTileIterator>
@@ -23,9 +29,10 @@ struct SlicedMainloop : Mainloop {
                                        typename Mainloop::TensorStorage& storage) {
     const uint32_t sliced = cute::get<3>(coord);
     const int matrix = sliced / params.slices;
-    const int first = (sliced - matrix * params.slices) * params.tiles_per_slice + *k_tile;
+    const int first = (sliced - matrix * params.slices) * params.tiles_between_slices +
+                      *k_tile * params.tiles_between_steps;
     Mainloop::load(params, pipeline, state, inputs, cute::replace<3>(coord, matrix),
-                   cute::counting_iterator<int>(first), k_tile_count, lane, rank_in_cluster,
+                   Steps{first, params.tiles_between_steps}, k_tile_count, lane, rank_in_cluster,
                    storage);
   }
 };

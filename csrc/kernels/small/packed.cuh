@@ -2,32 +2,48 @@
 // once, a thread or a warp computes each unit, and the results leave as whole vectors.
 #pragma once
 
+#include "cutlass/fast_math.h"
 #include "kernels/pdl.cuh"
 #include "kernels/runtime.h"
 #include "kernels/small/unit.cuh"
 
 namespace cutlass_ops::packed {
 
+template <class T>
 struct Params {
   PanelLayout a, b, d;
   View c;
-  double alpha, beta;
+  Wide<T> alpha, beta;
   int64_t batch;
   int m, n, k;
   Tile tile;
-  cutlass::FastDivmod tiles_m, tiles_n, units_m, units_n;
+  cutlass::FastDivmod tiles_m, tiles_n;
+  SmallDivisor units_m, units_n;
 };
+
+// Spelled out, since the compiler would branch around each store.
+template <class Value>
+__device__ __forceinline__ void store_shared_if(bool condition, uint32_t address, Value value) {
+#define CUTLASS_OPS_STORE_IF(type, constraint, Bits)                                    \
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p st.shared." type " [%0], %1;}" ::"r"(address), \
+               constraint(reinterpret_cast<Bits&>(value)), "r"(int(condition)))
+  if constexpr (sizeof(Value) == 2) CUTLASS_OPS_STORE_IF("b16", "h", uint16_t);
+  if constexpr (sizeof(Value) == 4) CUTLASS_OPS_STORE_IF("b32", "r", uint32_t);
+  if constexpr (sizeof(Value) == 8) CUTLASS_OPS_STORE_IF("b64", "l", uint64_t);
+#undef CUTLASS_OPS_STORE_IF
+}
 
 template <class Out, class Unit>
 __device__ __forceinline__ void stage_sums(Unit& unit, const SharedMatrix& d) {
-  for_each_sum(unit, [&](int row, int col, auto sum) {
-    *reinterpret_cast<Out*>(d.data + row * d.row_pitch + col * d.col_pitch) = Out(sum);
+  const uint32_t corner = __cvta_generic_to_shared(d.data);
+  for_each_place(unit, [&](int row, int col, auto sum, bool inside) {
+    store_shared_if(inside, corner + row * d.row_pitch + col * d.col_pitch, Out(sum));
   });
 }
 
 template <class Row>
 __global__ void __launch_bounds__(kPackedThreads, Row::kBlocksPerSm)
-    gemm(const __grid_constant__ Params p) {
+    gemm(const __grid_constant__ Params<typename Row::Element> p) {
   using T = typename Row::Element;
   extern __shared__ __align__(16) char shared[];
   admit_next_kernel();
@@ -43,25 +59,29 @@ __global__ void __launch_bounds__(kPackedThreads, Row::kBlocksPerSm)
   const Panel d(p.d, shared + p.a.image.bytes + p.b.image.bytes, first, top, left);
 
   wait_for_earlier_kernels();
-  a.load_async<kPackedThreads>(matrices, rows, p.k);
-  b.load_async<kPackedThreads>(matrices, p.k, cols);
+  a.load_async<kPackedThreads>({matrices, rows, p.k});
+  b.load_async<kPackedThreads>({matrices, p.k, cols});
   close_copy_group();
   wait_for_copies<0>();
   __syncthreads();
 
-  const int units = matrices * p.units_m.divisor * p.units_n.divisor;
+  const int units = matrices * p.units_m.value * p.units_n.value;
   for (int index = threadIdx.x / kLanesOf<Row>; index < units; index += kPackedThreads / kLanesOf<Row>) {
     int matrix, unit_m, unit_n;
-    p.units_n(rest, unit_n, index);
-    p.units_m(matrix, unit_m, rest);
-    UnitOf<Row> unit{{unit_m, p.units_m.divisor, rows}, {unit_n, p.units_n.divisor, cols}};
-    unit.accumulate(a[matrix], b[matrix], p.k, 0, 1);
+    p.units_n.divide(index, rest, unit_n);
+    p.units_m.divide(rest, matrix, unit_m);
+    UnitOf<Row> unit{{unit_m, p.units_m.value, rows}, {unit_n, p.units_n.value, cols}};
+    unit.accumulate(unit.lines_of(a[matrix], b[matrix]), 0, p.k, 0, 1);
 
-    if (p.alpha != 1) for_each_sum(unit, [&](int, int, auto& sum) { sum *= Wide<T>(p.alpha); });
+#pragma unroll
+    for (auto& line : unit.sums) {
+#pragma unroll
+      for (auto& sum : line) sum *= p.alpha;
+    }
     if (p.c.data) {
       for_each_sum(unit, [&](int row, int col, auto& sum) {
         const int64_t offset = offset_of(p.c, first + matrix, top + row, left + col);
-        sum += Wide<T>(p.beta) * load_wide<T, 1>(p.c, offset).values[0];
+        sum += p.beta * load_wide<T, 1>(p.c, offset).values[0];
       });
     }
     if (p.d.image.bytes == 0) {
@@ -75,19 +95,20 @@ __global__ void __launch_bounds__(kPackedThreads, Row::kBlocksPerSm)
     }
   }
   __syncthreads();
-  d.store<kPackedThreads>(matrices, rows, cols);
+  d.store<kPackedThreads>({matrices, rows, cols});
 }
 
 template <class Row>
 cudaError_t launch(const Launch& launch) {
   const Tile& tile = launch.tile;
   const int tiles_m = ceil_div(launch.m, tile.m), tiles_n = ceil_div(launch.n, tile.n);
-  const Params params{{launch.a, launch.staging.a},
+  using T = typename Row::Element;
+  const Params<T> params{{launch.a, launch.staging.a},
                       {launch.b, launch.staging.b},
                       {launch.out.d, launch.staging.d},
                       launch.out.c,
-                      launch.out.alpha,
-                      launch.out.beta,
+                      Wide<T>(launch.out.alpha),
+                      Wide<T>(launch.out.beta),
                       launch.batch,
                       int(launch.m),
                       int(launch.n),

@@ -1,11 +1,31 @@
 // Moves a part of a batch of matrices between global memory and its Image in shared memory.
 #pragma once
 
-#include "cutlass/fast_math.h"
+#include <algorithm>
+
 #include "kernels/async_copy.cuh"
 #include "kernels/output.cuh"
 
 namespace cutlass_ops {
+
+// Divides numbers under 2^16 with one multiplication and no branch.
+struct SmallDivisor {
+  SmallDivisor(int value) : value(value), inverse(UINT32_MAX / std::max(value, 1)) {}
+
+  __device__ void divide(int number, int& quotient, int& remainder) const {
+    quotient = __umulhi(number + 1, inverse);
+    remainder = number - quotient * value;
+  }
+
+  int value;
+  uint32_t inverse;
+};
+
+// An aligned vector of global memory, its place in an image, and the bytes of it that matter.
+struct Piece {
+  char *shared, *global;
+  int begin, end;
+};
 
 // What is the same for every block.
 struct PanelLayout {
@@ -24,7 +44,7 @@ struct PanelLayout {
   Image image;
   int64_t line_stride, batch_stride;  // these and the pitches are in bytes
   int size, row_pitch, col_pitch;
-  cutlass::FastDivmod vectors_per_run, runs_per_matrix;
+  SmallDivisor vectors_per_run, runs_per_matrix;
 };
 
 // One matrix in shared memory. Pitches are in bytes.
@@ -37,6 +57,10 @@ struct SharedMatrix {
 
 class Panel {
  public:
+  struct Extent {
+    int matrices, rows, cols;
+  };
+
   __device__ Panel(const PanelLayout& layout, char* image, int64_t matrix, int64_t row, int64_t col)
       : layout_(layout),
         global_(static_cast<char*>(layout.view.data) +
@@ -49,26 +73,33 @@ class Panel {
 
   // The first vector of a run may take in bytes before it, which nothing uses.
   template <int kThreads>
-  __device__ void load_async(int matrices, int rows, int cols) const {
-    for_each_vector<kThreads>(matrices, rows, cols, [](char* shared, char* global, int, int end) {
-      copy_vector(shared, global, end);
-    });
+  __device__ void load_async(const Extent& extent) const {
+    for_each_piece<kThreads>(extent, [](const Piece& piece) { copy_vector(piece.shared, piece.global, piece.end); });
   }
 
   template <int kThreads>
-  __device__ void store(int matrices, int rows, int cols) const {
-    for_each_vector<kThreads>(matrices, rows, cols, [](char* shared, char* global, int begin, int end) {
-      if (end - begin == kVectorBytes) {
-        *reinterpret_cast<uint4*>(global) = *reinterpret_cast<uint4*>(shared);
+  __device__ void store(const Extent& extent) const {
+    for_each_piece<kThreads>(extent, [](const Piece& piece) {
+      if (piece.end - piece.begin == kVectorBytes) {
+        *reinterpret_cast<uint4*>(piece.global) = *reinterpret_cast<uint4*>(piece.shared);
         return;
       }
-#pragma unroll
-      for (int byte = 0; byte < kVectorBytes; byte += 2) {
-        if (byte >= begin && byte < end) {
-          *reinterpret_cast<uint16_t*>(global + byte) = *reinterpret_cast<uint16_t*>(shared + byte);
-        }
+#pragma unroll 1
+      for (int byte = piece.begin; byte < piece.end; byte += 2) {
+        *reinterpret_cast<uint16_t*>(piece.global + byte) = *reinterpret_cast<uint16_t*>(piece.shared + byte);
       }
     });
+  }
+
+  // A piece that is outside the extent ends at 0 or before.
+  __device__ Piece piece_at(const Extent& extent, int index) const {
+    const Image& image = layout_.image;
+    int run, vector, matrix, line;
+    layout_.vectors_per_run.divide(index, run, vector);
+    layout_.runs_per_matrix.divide(run, matrix, line);
+    return piece_of_run(shared_ + matrix * image.matrix_pitch + line * image.line_pitch,
+                        global_ + matrix * layout_.batch_stride + line * layout_.line_stride,
+                        line < lines(extent) ? run_bytes(extent) : -kVectorBytes, vector);
   }
 
  private:
@@ -76,27 +107,36 @@ class Panel {
     return reinterpret_cast<uintptr_t>(address) % kVectorBytes;
   }
 
-  // Visits each aligned vector that holds some of the panel, with the range of bytes that do.
-  template <int kThreads, class Visit>
-  __device__ __forceinline__ void for_each_vector(int matrices, int rows, int cols,
-                                                  Visit visit) const {
+  __device__ static Piece piece_of_run(char* shared, char* global, int bytes, int vector) {
+    const int offset = vector * kVectorBytes - misalignment(global);
+    return {shared + offset, global + offset, max(-offset, 0), min(bytes - offset, kVectorBytes)};
+  }
+
+  __device__ int lines(const Extent& extent) const {
+    return layout_.image.by_column ? extent.cols : extent.rows;
+  }
+
+  __device__ int run_bytes(const Extent& extent) const {
     const Image& image = layout_.image;
-    const int lines = image.by_column ? cols : rows;
-    const int run_bytes = (image.by_column ? rows : cols) * layout_.size +
-                          (image.lines_join ? (lines - 1) * image.line_pitch : 0) +
-                          (image.matrices_join ? (matrices - 1) * image.matrix_pitch : 0);
-    const int vectors = min(image.runs, matrices * image.runs_per_matrix) * image.vectors_per_run;
-#pragma unroll 2
-    for (int index = threadIdx.x; index < vectors; index += kThreads) {
-      int run, vector, matrix, line;
-      layout_.vectors_per_run(run, vector, index);
-      layout_.runs_per_matrix(matrix, line, run);
-      char* const start = global_ + matrix * layout_.batch_stride + line * layout_.line_stride;
-      const int offset = vector * kVectorBytes - misalignment(start);
-      if (line < lines && offset < run_bytes) {
-        visit(shared_ + matrix * image.matrix_pitch + line * image.line_pitch + offset,
-              start + offset, max(-offset, 0), min(run_bytes - offset, kVectorBytes));
+    return (image.by_column ? extent.rows : extent.cols) * layout_.size +
+           (image.lines_join ? (lines(extent) - 1) * image.line_pitch : 0) +
+           (image.matrices_join ? (extent.matrices - 1) * image.matrix_pitch : 0);
+  }
+
+  template <int kThreads, class Visit>
+  __device__ __forceinline__ void for_each_piece(const Extent& extent, Visit visit) const {
+    const Image& image = layout_.image;
+    const int runs = min(image.runs, extent.matrices * image.runs_per_matrix);
+    const auto visit_all = [&](auto piece_at) {
+#pragma unroll 1
+      for (int index = threadIdx.x; index < runs * image.vectors_per_run; index += kThreads) {
+        if (const Piece piece = piece_at(index); piece.end > 0) visit(piece);
       }
+    };
+    if (runs == 1) {
+      visit_all([&](int index) { return piece_of_run(shared_, global_, run_bytes(extent), index); });
+    } else {
+      visit_all([&](int index) { return piece_at(extent, index); });
     }
   }
 

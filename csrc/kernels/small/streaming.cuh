@@ -17,6 +17,49 @@ struct Params {
   Tile tile;
 };
 
+constexpr int kStageBytes = kStagedBytes / kStreamingStages;
+
+// A stage is a whole number of vectors deep, so a thread copies the same pieces of each.
+class StageCopier {
+ public:
+  __device__ StageCopier(const Params& p, const Panel& a, const Panel& b, int rows, int cols, int depth)
+      : vectors_of_a_(p.a.image.runs * p.a.image.vectors_per_run),
+        step_a_(p.tile.k * p.a.view.col_stride * p.a.size),
+        step_b_(p.tile.k * p.b.view.row_stride * p.b.size) {
+    extern __shared__ __align__(16) char shared[];
+    const int vectors = vectors_of_a_ + p.b.image.runs * p.b.image.vectors_per_run;
+#pragma unroll
+    for (int i = 0; i < kPieces; ++i) {
+      const int index = threadIdx.x + i * kStreamingThreads;
+      Piece piece{shared};
+      if (index < vectors_of_a_) {
+        piece = a.piece_at({1, rows, depth}, index);
+      } else if (index < vectors) {
+        piece = b.piece_at({1, depth, cols}, index - vectors_of_a_);
+      }
+      sources_[i] = piece.global;
+      offsets_[i] = piece.shared - shared;
+      bytes_[i] = piece.end;
+    }
+  }
+
+  __device__ __forceinline__ void load_async(char* stage) {
+#pragma unroll
+    for (int i = 0; i < kPieces; ++i) {
+      if (bytes_[i] > 0) copy_vector(stage + offsets_[i], sources_[i], bytes_[i]);
+      sources_[i] += int(threadIdx.x) + i * kStreamingThreads < vectors_of_a_ ? step_a_ : step_b_;
+    }
+  }
+
+ private:
+  static constexpr int kPieces = kStageBytes / kVectorBytes / kStreamingThreads;
+
+  int vectors_of_a_;
+  int64_t step_a_, step_b_;
+  const char* sources_[kPieces];
+  int offsets_[kPieces], bytes_[kPieces];
+};
+
 // Adds up `groups` tiles of sums. Spare lanes share an element.
 template <class T>
 __device__ void finish_tile(const Output& out, const Wide<T>* sums, int groups, int matrix, int top,
@@ -57,32 +100,31 @@ __global__ void __launch_bounds__(kStreamingThreads, Row::kBlocksPerSm)
   const int group = worker / units, groups = kWorkers / units;
   UnitOf<Row> unit{{worker % units / units_n, units_m, rows}, {worker % units_n, units_n, cols}};
 
-  const auto image = [&](int stage) { return shared + stage * (kStagedBytes / kStreamingStages); };
-  const auto panel_a = [&](int stage, int k) {
-    return Panel(p.a, image(stage), matrix, top, start + k);
+  const auto panel_a = [&](int shift, int k) { return Panel(p.a, shared + shift, matrix, top, start + k); };
+  const auto panel_b = [&](int shift, int k) {
+    return Panel(p.b, shared + shift + p.a.image.bytes, matrix, start + k, left);
   };
-  const auto panel_b = [&](int stage, int k) {
-    return Panel(p.b, image(stage) + p.a.image.bytes, matrix, start + k, left);
-  };
+  const auto lines = unit.lines_of(panel_a(0, 0)[0], panel_b(0, 0)[0]);
+  StageCopier copier(p, panel_a(0, 0), panel_b(0, 0), rows, cols, min(p.tile.k, depth));
 
   wait_for_earlier_kernels();
   // Negative turns only fill the pipeline.
-  for (int k = (1 - kStreamingStages) * p.tile.k, filled = 0; k < depth; k += p.tile.k) {
+#pragma unroll 1
+  for (int k = (1 - kStreamingStages) * p.tile.k, shift = 0; k < depth; k += p.tile.k) {
     if (k >= 0) {
       wait_for_copies<kStreamingStages - 2>();
       __syncthreads();
     }
-    if (const int ahead = k + (kStreamingStages - 1) * p.tile.k; ahead < depth) {
-      const int count = min(p.tile.k, depth - ahead);
-      panel_a(filled, ahead).template load_async<kStreamingThreads>(1, rows, count);
-      panel_b(filled, ahead).template load_async<kStreamingThreads>(1, count, cols);
+    const int ahead = k + (kStreamingStages - 1) * p.tile.k;
+    if (ahead == 0 || ahead + p.tile.k <= depth) {
+      copier.load_async(shared + shift);
+    } else if (ahead < depth) {
+      panel_a(shift, ahead).template load_async<kStreamingThreads>({1, rows, depth - ahead});
+      panel_b(shift, ahead).template load_async<kStreamingThreads>({1, depth - ahead, cols});
     }
     close_copy_group();
-    filled = filled + 1 == kStreamingStages ? 0 : filled + 1;
-    if (k >= 0 && group < groups) {
-      unit.accumulate(panel_a(filled, k)[0], panel_b(filled, k)[0], min(p.tile.k, depth - k), group,
-                      groups);
-    }
+    shift = shift + kStageBytes == kStagedBytes ? 0 : shift + kStageBytes;
+    if (k >= 0 && group < groups) unit.accumulate(lines, shift, min(p.tile.k, depth - k), group, groups);
   }
 
   auto* const sums = reinterpret_cast<Wide<T>*>(shared);

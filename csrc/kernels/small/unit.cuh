@@ -25,8 +25,9 @@ class UnitLines {
     }
   }
 
-  __device__ T operator()(int line, int k) const {
-    return *reinterpret_cast<const T*>(starts_[line] + k * k_pitch_);
+  // `shift` moves the whole image, to another stage of a pipeline.
+  __device__ T operator()(int line, int k, int shift) const {
+    return *reinterpret_cast<const T*>(starts_[line] + (k * k_pitch_ + shift));
   }
 
  private:
@@ -45,19 +46,25 @@ struct SimtUnit {
   __device__ int row(int r) const { return m.index + r * m.count; }
   __device__ int col(int c) const { return n.index + c * n.count; }
 
+  struct Lines {
+    UnitLines<T, kRows> rows;
+    UnitLines<T, kCols> cols;
+  };
+
+  __device__ Lines lines_of(const SharedMatrix& a, const SharedMatrix& b) const {
+    return {{a, m.index, m.count, m.extent}, {b.transposed(), n.index, n.count, n.extent}};
+  }
+
   // Takes every `groups`th step of K, from step `group` on.
-  __device__ __forceinline__ void accumulate(const SharedMatrix& a, const SharedMatrix& b,
-                                             int depth, int group, int groups) {
-    const UnitLines<T, kRows> rows(a, m.index, m.count, m.extent);
-    const UnitLines<T, kCols> cols(b.transposed(), n.index, n.count, n.extent);
+  __device__ __forceinline__ void accumulate(const Lines& lines, int shift, int depth, int group, int groups) {
 #pragma unroll 2
     for (int k = group; k < depth; k += groups) {
       Wide<T> from_b[kCols];
 #pragma unroll
-      for (int c = 0; c < kCols; ++c) from_b[c] = Wide<T>(cols(c, k));
+      for (int c = 0; c < kCols; ++c) from_b[c] = Wide<T>(lines.cols(c, k, shift));
 #pragma unroll
       for (int r = 0; r < kRows; ++r) {
-        const Wide<T> from_a(rows(r, k));
+        const Wide<T> from_a(lines.rows(r, k, shift));
 #pragma unroll
         for (int c = 0; c < kCols; ++c) sums[r][c] += from_a * from_b[c];
       }
@@ -76,30 +83,37 @@ struct MmaUnit {
   __device__ int row(int r) const { return m.index * kM + r * 8 + threadIdx.x % 32 / 4; }
   __device__ int col(int c) const { return n.index * kN + c / 2 * 8 + threadIdx.x % 4 * 2 + c % 2; }
 
-  __device__ __forceinline__ void accumulate(const SharedMatrix& a, const SharedMatrix& b,
-                                             int depth, int group, int groups) {
-    const Rows rows(a, row(0), 8, m.extent);
-    const Cols cols(b.transposed(), n.index * kN + threadIdx.x % 32 / 4, 8, n.extent);
+  struct Lines {
+    UnitLines<uint16_t, kM / 8> rows;
+    UnitLines<uint16_t, kN / 8> cols;
+  };
+
+  __device__ Lines lines_of(const SharedMatrix& a, const SharedMatrix& b) const {
+    return {{a, row(0), 8, m.extent}, {b.transposed(), int(n.index * kN + threadIdx.x % 32 / 4), 8, n.extent}};
+  }
+
+  __device__ __forceinline__ void accumulate(const Lines& lines, int shift, int depth, int group, int groups) {
     int k = group * 16;
-    for (; k + 16 <= depth; k += groups * 16) step<false>(rows, cols, k, depth);
-    if (k < depth) step<true>(rows, cols, k, depth);
+#pragma unroll 1
+    for (; k + 16 <= depth; k += groups * 16) step<false>(lines, shift, k, depth);
+    if (k < depth) step<true>(lines, shift, k, depth);
   }
 
  private:
-  using Rows = UnitLines<uint16_t, kM / 8>;
-  using Cols = UnitLines<uint16_t, kN / 8>;
   using Mma = cutlass::arch::Mma<cutlass::gemm::GemmShape<16, 8, 16>, 32, CutlassElement<T>,
                                  cutlass::layout::RowMajor, CutlassElement<T>,
                                  cutlass::layout::ColumnMajor, float, cutlass::layout::RowMajor,
                                  cutlass::arch::OpMultiplyAdd>;
 
   template <bool kLast>
-  __device__ __forceinline__ void step(const Rows& rows, const Cols& cols, int first, int depth) {
-    const auto pair = [&](const auto& lines, int line, int half) {
+  __device__ __forceinline__ void step(const Lines& lines, int shift, int first, int depth) {
+    const auto& [rows, cols] = lines;
+    const auto pair = [&](const auto& from, int line, int half) {
       const int k = first + half * 8 + threadIdx.x % 4 * 2;
-      const uint32_t low = !kLast || k < depth ? lines(line, k) : 0;
-      const uint32_t high = !kLast || k + 1 < depth ? lines(line, k + 1) : 0;
-      return __byte_perm(low, high, 0x5410);
+      // Past K, the last value is read again and masked, which needs no branch.
+      const auto inside = [&](int index) { return kLast ? min(index, depth - 1) : index; };
+      const uint32_t mask = !kLast || k + 1 < depth ? ~0u : k < depth ? 0xffff : 0;
+      return __byte_perm(from(line, inside(k), shift), from(line, inside(k + 1), shift), 0x5410) & mask;
     };
     uint2 from_b[kN / 8];
 #pragma unroll
@@ -129,17 +143,24 @@ using UnitOf = std::conditional_t<(Row::kTileK > 1),
 template <class Row>
 constexpr int kLanesOf = lanes_per_unit({Row::kTileM, Row::kTileN, Row::kTileK});
 
+template <class Unit, class Visit>
+__device__ __forceinline__ void for_each_place(Unit& unit, Visit visit) {
+#pragma unroll
+  for (int r = 0; r < Unit::kRows; ++r) {
+#pragma unroll
+    for (int c = 0; c < Unit::kCols; ++c) {
+      const int row = unit.row(r), col = unit.col(c);
+      visit(row, col, unit.sums[r][c], row < unit.m.extent && col < unit.n.extent);
+    }
+  }
+}
+
 // Visits the sums of a unit that are inside the matrix.
 template <class Unit, class Visit>
 __device__ __forceinline__ void for_each_sum(Unit& unit, Visit visit) {
-#pragma unroll
-  for (int r = 0; r < Unit::kRows; ++r) {
-    if (unit.row(r) >= unit.m.extent) break;
-#pragma unroll
-    for (int c = 0; c < Unit::kCols; ++c) {
-      if (unit.col(c) < unit.n.extent) visit(unit.row(r), unit.col(c), unit.sums[r][c]);
-    }
-  }
+  for_each_place(unit, [&](int row, int col, auto& sum, bool inside) {
+    if (inside) visit(row, col, sum);
+  });
 }
 
 }  // namespace cutlass_ops

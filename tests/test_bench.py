@@ -1,0 +1,85 @@
+"""The benchmark's shapes, checks, reports and command line."""
+
+import json
+
+import pytest
+import torch
+
+from cutlass_ops import explain
+from cutlass_ops.__main__ import main
+from cutlass_ops._bench import cases, report
+from cutlass_ops._bench.accuracy import Yardstick
+
+SUITE = {case.label: case for case in cases.suite()}
+
+
+@pytest.mark.parametrize(
+    ("label", "floor_us"),
+    [("large/cube4096-bf16", 139.0), ("with-c/lora-up", 176.7), ("fp64/wgrad", 576.9), ("tf32/wgrad", 78.2)],
+)
+def test_the_floor_of_an_h100(label, floor_us):
+    case = SUITE[label]
+    with case.precision():
+        plan = explain(*case.operands("meta"), arch=90, **case.options)
+    assert plan.floor_us == pytest.approx(floor_us, rel=0.005)
+
+
+def test_operands_have_the_cases_layout():
+    a, b, c = SUITE["with-c/wgrad-fp32-acc"].operands("meta")
+    assert (a.stride(), b.stride(), c.dtype) == ((1, 4096), (4096, 1), torch.float32)
+
+
+def test_random_shapes_follow_the_seed():
+    assert cases.random_cases(50, 1) == cases.random_cases(50, 1) != cases.random_cases(50, 2)
+
+
+def test_the_yardstick_rejects_one_wrong_element():
+    case = SUITE["tiny/conv1d"]
+    operands = case.operands("cpu")
+    yardstick, result = Yardstick(case, operands), case.with_torch(*operands)
+    assert yardstick.accepts(result)
+    for wrong in (result[5, 7] + 0.25, torch.nan):
+        result[5, 7] = wrong
+        assert not yardstick.accepts(result)
+
+
+def test_the_report(tmp_path):
+    records = [
+        {"group": "large", "name": "fast", "ratio": 4.0, "correct": True},
+        {"group": "large", "name": "slow", "ratio": 0.25, "correct": False},
+    ]
+    assert report.summarize(records)["large"] == {"shapes": 2, "geometric_mean": 1, "lowest": 0.25, "highest": 4}
+    assert ["WRONG" in report.line(record) for record in records] == [False, True]
+    report.draw(records, "title", tmp_path / "chart.png")
+    assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--only", "huge"], "no shape matches 'huge'.*large"),
+        (["--json", "missing/folder/results.json"], "a folder that exists"),
+        (["--chart", "chart.txt"], "must be a .png or .svg"),
+    ],
+)
+def test_bad_arguments_stop_it_before_any_timing(arguments, message):
+    with pytest.raises(SystemExit, match=message):
+        main(["bench", *arguments])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["--only", "tiny/conv1d", "--peers", "cublaslt"],
+        ["--mode", "random", "--count", "2"],
+        ["--mode", "selection", "--count", "2"],
+        ["--mode", "host"],
+    ],
+    ids=" ".join,
+)
+def test_each_mode_writes_json(arguments, capsys):
+    assert main(["bench", "--quick", "--json", *arguments]) == 0
+    records = json.loads(capsys.readouterr().out)["records"]
+    assert records
+    assert all(record["correct"] and record["ratio"] > 0 for record in records)

@@ -1,0 +1,59 @@
+"""The choice of GPUs and rows to compile."""
+
+import pytest
+from builder import BuildError, kernels, targets
+from menu.rows import MENU
+
+NVCC_13 = {75, 80, 86, 89, 90, 100, 120}
+
+
+@pytest.mark.parametrize(
+    ("arch_list", "visible", "archs", "ptx"),
+    [
+        ("", [], (75, 80, 90), (90,)),
+        ("", [90, 90], (90,), ()),
+        ("", [130], (120,), (120,)),
+        ("8.0+PTX", [90], (80,), (80,)),
+        ("8.6;9.0a", [], (86, 90), ()),
+        ("Turing Hopper", [], (75, 90), (75, 90)),
+    ],
+)
+def test_targets(arch_list, visible, archs, ptx):
+    assert targets.choose(arch_list, visible, NVCC_13) == targets.Targets(archs, ptx)
+
+
+def test_a_target_that_nvcc_lacks_is_skipped_aloud(capsys):
+    chosen = targets.choose("7.0 9.0", [], NVCC_13)
+    assert "skipping sm_70" in capsys.readouterr().out
+    volta = next(row for row in MENU if row.name.startswith("sm70_f16_mma"))
+    assert chosen.serving(volta) == [90]
+
+
+@pytest.mark.parametrize(("arch_list", "message"), [("sm90", "not of the form"), ("6.1", "none of")])
+def test_a_bad_arch_list(arch_list, message):
+    with pytest.raises(BuildError, match=message):
+        targets.choose(arch_list, [], NVCC_13)
+
+
+def test_wgmma_rows_are_compiled_for_sm_90a_alone():
+    chosen = targets.choose("8.0 9.0+PTX 12.0", [], NVCC_13)
+    row = next(row for row in MENU if row.kind == "pingpong")
+    assert [flag for flag in chosen.flags(row) if "gencode" in flag] == ["-gencode=arch=compute_90a,code=sm_90a"]
+
+
+def test_the_row_filter():
+    ampere = targets.choose("8.0", [], NVCC_13)
+    assert {row.dtype for row in kernels.chosen_rows("bf16", ampere)} == {"bf16"}
+    with pytest.raises(BuildError, match="matches no kernel"):
+        kernels.chosen_rows("pingpong", ampere)
+    with pytest.raises(BuildError, match="not a regular expression"):
+        kernels.chosen_rows("*", ampere)
+
+
+def test_jobs_follow_free_memory(monkeypatch):
+    monkeypatch.delenv("MAX_JOBS", raising=False)
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64))
+    monkeypatch.setattr(kernels, "_free_bytes", lambda: 13 << 30)
+    assert kernels.job_count() == 3
+    monkeypatch.setenv("MAX_JOBS", "7")
+    assert kernels.job_count() == 7

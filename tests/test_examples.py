@@ -1,0 +1,33 @@
+"""The examples and the README's code run, and say what they should."""
+
+import re
+
+import pytest
+import torch
+from support import ROOT, run_python
+
+
+def output_of(example):
+    return run_python(f"import runpy; runpy.run_path('examples/{example}.py', run_name='__main__')").stdout
+
+
+def test_the_demo_learns_as_torch_does():
+    output = output_of("train")
+    rows = [tuple(map(float, row)) for row in re.findall(r"(?m)^ *\d+ +([\d.]+) +([\d.]+)$", output)]
+    assert rows[-1][0] < rows[0][0] / 4
+    assert all(ours == pytest.approx(theirs, abs=0.05) for ours, theirs in rows)
+    assert ("weight gradient" if torch.cuda.is_available() else "There is no GPU") in output
+
+
+def test_the_convolution_matches_torch():
+    assert "matches F.conv1d" in output_of("conv1d")
+
+
+@pytest.mark.gpu
+def test_many_small_products_agree_by_every_route():
+    assert len(re.findall(r"[\d.]+ us", output_of("many_small"))) == 8
+
+
+def test_the_readme():
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    assert "plan" in run_python("\n".join(blocks)).stdout
