@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "cutlass/fast_math.h"
 #include "kernels/launch.h"
 
 namespace cutlass_ops {
@@ -19,30 +20,34 @@ class TileOrder {
 
   TileOrder(const Launch& launch, int tile_m, int tile_n)
       : along_m_(launch.raster == Raster::along_m) {
-    const uint32_t tiles_m = ceil_div(launch.m, tile_m), tiles_n = ceil_div(launch.n, tile_n);
+    const int tiles_m = ceil_div(launch.m, tile_m), tiles_n = ceil_div(launch.n, tile_n);
+    const int breadth = along_m_ ? tiles_n : tiles_m, width = std::min(launch.swizzle, breadth);
     length_ = along_m_ ? tiles_m : tiles_n;
-    breadth_ = along_m_ ? tiles_n : tiles_m;
-    band_ = std::min<uint32_t>(launch.swizzle, breadth_);
-    count_ = length_ * breadth_ * launch.batch * launch.slices;
+    last_band_ = (breadth - 1) / width;
+    count_ = tiles_m * tiles_n * launch.batch * launch.slices;
+    per_matrix_ = tiles_m * tiles_n;
+    per_band_ = length_ * width;
+    width_ = width;
+    last_width_ = breadth - last_band_ * width;
   }
 
   __host__ __device__ uint32_t count() const { return count_; }
 
-  __device__ TileIndex operator[](uint32_t index) const {
-    const uint32_t matrix = index / (length_ * breadth_);
-    index -= matrix * length_ * breadth_;
-    const uint32_t band = index / (length_ * band_);
-    index -= band * length_ * band_;
-    const uint32_t width = min(band_, breadth_ - band * band_);
-    const uint32_t step = index / width;
-    const int across = band * band_ + index - step * width;
+  __device__ TileIndex operator[](int index) const {
+    int matrix, in_matrix, band, in_band, step, across;
+    per_matrix_(matrix, in_matrix, index);
+    per_band_(band, in_band, in_matrix);
+    band == last_band_ ? last_width_(step, across, in_band) : width_(step, across, in_band);
+    across += band * width_.divisor;
     const int along = band % 2 ? length_ - 1 - step : step;
-    return {along_m_ ? along : across, along_m_ ? across : along, int(matrix)};
+    return {along_m_ ? along : across, along_m_ ? across : along, matrix};
   }
 
  private:
   bool along_m_;
-  uint32_t length_, breadth_, band_, count_;
+  int length_, last_band_;
+  uint32_t count_;
+  cutlass::FastDivmod per_matrix_, per_band_, width_, last_width_;
 };
 
 }  // namespace cutlass_ops

@@ -42,8 +42,9 @@ MENU: tuple[Row, ...] = (
     *_rows(90, "tf32", "streamk", "rc cc", (128, 256, 32), cluster=(2, 1)),
     *_rows(90, "tf32", "pingpong", "rc cc", (64, 64, 32)),
     *_rows(90, "f64", "dmma", ALL, (128, 64, 16), warp=(64, 32, 16), depth=3, blocks_per_sm=2, efficiency=0.9),
-    *_rows(90, "f64", "dmma", "rc rr", (128, 128, 16), warp=(64, 32, 16), depth=4, efficiency=0.9),
+    *_rows(90, "f64", "dmma", "rc rr", (128, 128, 16), warp=(64, 32, 16), depth=5, efficiency=0.9),
     *_rows(90, "f64", "dmma", "rc rr", (128, 128, 32), warp=(64, 32, 32), depth=3, efficiency=0.9),
+    *_rows(90, "f64", "dmma", "rc rr", (64, 128, 16), warp=(32, 64, 16), depth=3, blocks_per_sm=2, efficiency=0.9),
     *_rows(90, "f64", "dmma", ALL, (64, 64, 16), warp=(32, 32, 16), depth=3, blocks_per_sm=3, efficiency=0.85),
     *_rows(90, "f64", "dmma", MOST, (32, 32, 32), warp=(32, 32, 8), depth=4, blocks_per_sm=3, efficiency=0.7),
     *_rows(90, "f64", "dmma", MOST, (16, 16, 64), warp=(16, 16, 16), depth=4, blocks_per_sm=2, efficiency=0.5),
@@ -72,9 +73,9 @@ MENU: tuple[Row, ...] = (
     *_rows(70, "f64", "simt3x", ALL, (64, 64, 8), blocks_per_sm=2, efficiency=0.6),
 
     # Shapes that no GemmUniversal tile fits.
-    *_rows(70, "f32", "sliced", MOST, (128, 64, 16), warp=(32, 64, 8), depth=4, blocks_per_sm=2, efficiency=0.6),
-    *_rows(70, "f32", "sliced", MOST, (64, 64, 16), warp=(32, 64, 8), depth=4, blocks_per_sm=3, efficiency=0.6),
-    *_rows(70, "f32", "sliced", MOST, (32, 64, 32), warp=(32, 64, 8), depth=4, blocks_per_sm=3, efficiency=0.6),
+    *_rows(70, "f32", "sliced", MOST, (128, 64, 16), warp=(32, 64, 8), depth=4, efficiency=0.6),
+    *_rows(70, "f32", "sliced", MOST, (64, 64, 16), warp=(32, 64, 8), depth=4, blocks_per_sm=2, efficiency=0.6),
+    *_rows(70, "f32", "sliced", MOST, (32, 64, 32), warp=(32, 64, 8), depth=4, blocks_per_sm=2, efficiency=0.6),
     *_rows(80, HALVES, "streaming", "", (16, 16, 16), blocks_per_sm=3),
     *_rows(80, HALVES, "streaming", "", (32, 32, 16), blocks_per_sm=2),
     *_rows(70, "f16 bf16 f32", "streaming", "", (4, 4, 1), blocks_per_sm=3),

@@ -91,17 +91,32 @@ __global__ void __launch_bounds__(Row::kThreads, Row::kBlocksPerSm)
 
   wait_for_earlier_kernels();
   for (int stage = 0; stage < Row::kStages - 1; ++stage) load(stage * Row::kTileK);
-#pragma unroll 1
-  for (int k = 0; k < depth; k += Row::kTileK) {
+  const auto read = [&](int stage, int step) {
+    const T* start = stages + stage * G::kStageElements;
+    const int own = group * Row::kWarpK + step * G::Math::kStep;
+    return math.read(start + A::offset(0, own), start + A::kElements + B::offset(0, own));
+  };
+  const auto await_stage = [] {
     wait_for_copies<Row::kStages - 2>();
     __syncthreads();
-    const T* stage = stages + next(filled) * G::kStageElements;
+  };
+
+  // Reading a step ahead keeps the math running through each barrier.
+  constexpr int kSteps = Row::kWarpK / G::Math::kStep;
+  await_stage();
+  auto values = read(0, 0);
+#pragma unroll 1
+  for (int k = 0, stage = 0; k < depth; k += Row::kTileK) {
 #pragma unroll
-    for (int step = 0; step < Row::kWarpK; step += G::Math::kStep) {
-      const int own = group * Row::kWarpK + step;
-      math.multiply(stage + A::offset(0, own), stage + A::kElements + B::offset(0, own));
-      // After the first math, which then runs while the copies are issued.
-      if (step == 0) load(k + (Row::kStages - 1) * Row::kTileK);
+    for (int step = 1; step <= kSteps; ++step) {
+      if (step == std::min(kSteps, 2)) load(k + (Row::kStages - 1) * Row::kTileK);
+      if (step == kSteps) {
+        await_stage();
+        stage = next(stage);
+      }
+      const auto ahead = read(stage, step % kSteps);
+      math.multiply(values);
+      values = ahead;
     }
   }
   __syncthreads();

@@ -21,10 +21,19 @@ struct SimtMath {
   __device__ int row(int i) const { return index_of<A>(thread / kAcross, i); }
   __device__ int col(int j) const { return index_of<B>(thread % kAcross, j); }
 
-  __device__ __forceinline__ void multiply(const float* stage_a, const float* stage_b) {
+  struct Values {
     float a[kRows][kStep], b[kCols][kStep];
-    read<A>(stage_a, thread / kAcross, a);
-    read<B>(stage_b, thread % kAcross, b);
+  };
+
+  __device__ __forceinline__ Values read(const float* stage_a, const float* stage_b) const {
+    Values values;
+    read_operand<A>(stage_a, thread / kAcross, values.a);
+    read_operand<B>(stage_b, thread % kAcross, values.b);
+    return values;
+  }
+
+  __device__ __forceinline__ void multiply(const Values& values) {
+    const auto& [a, b] = values;
     // Uses up each vector of b before the next, so that few are in registers at a time.
 #pragma unroll
     for (int step = 0; step < kCols * kStep; ++step) {
@@ -43,7 +52,7 @@ struct SimtMath {
   }
 
   template <class Operand>
-  __device__ __forceinline__ static void read(const float* stage, int place, float (&values)[8][4]) {
+  __device__ __forceinline__ static void read_operand(const float* stage, int place, float (&values)[8][4]) {
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const int offset = Operand::kMajorK ? Operand::offset(index_of<Operand>(place, i), 0)
@@ -72,17 +81,30 @@ struct DmmaMath {
   __device__ int col(int j) const { return left() + j / 2 * 8 + thread % 4 * 2 + j % 2; }
 
   template <class T>
-  __device__ __forceinline__ void multiply(const T* stage_a, const T* stage_b) {
+  struct Values {
+    T a[kRows / 2][4], b[kCols];
+  };
+
+  template <class T>
+  __device__ __forceinline__ Values<T> read(const T* stage_a, const T* stage_b) const {
     const T* own_a = stage_a + A::offset(row(0), thread % 4);
     const T* own_b = stage_b + B::offset(left() + thread % 32 / 4, thread % 4);
-    double b[kCols];
+    Values<T> values;
 #pragma unroll
-    for (int j = 0; j < kCols; ++j) b[j] = own_b[B::offset(j / 2 * 8, j % 2 * 4)];
+    for (int j = 0; j < kCols; ++j) values.b[j] = own_b[B::offset(j / 2 * 8, j % 2 * 4)];
+#pragma unroll
+    for (int i = 0; i < 2 * kRows; ++i) {
+      values.a[i / 4][i % 4] = own_a[A::offset(i / 4 * 16 + i % 2 * 8, i / 2 % 2 * 4)];
+    }
+    return values;
+  }
+
+  template <class T>
+  __device__ __forceinline__ void multiply(const Values<T>& values) {
+    const auto& b = values.b;
 #pragma unroll
     for (int i = 0; i < kRows; i += 2) {
-      double a[4];
-#pragma unroll
-      for (int e = 0; e < 4; ++e) a[e] = own_a[A::offset((i + e % 2) * 8, e / 2 * 4)];
+      const auto& a = values.a[i / 2];
 #pragma unroll
       for (int j = 0; j < kCols; j += 2) {
         double &w = sums[i][j], &x = sums[i][j + 1], &y = sums[i + 1][j], &z = sums[i + 1][j + 1];

@@ -86,7 +86,7 @@ cudaError_t launch(const Launch& launch) {
   typename Kernel::Params params{
       cutlass::gemm::GemmUniversalMode::kBatched,
       {m, n, int(launch.slice_k), int(launch.batch * launch.slices)},
-      {operands, uint32_t(launch.slices), kInterleaved ? 1 : int(ceil_div(launch.slice_k, Row::kTileK)), kInterleaved ? launch.slices : 1}};
+      {operands, launch.slices, kInterleaved ? 1 : int(ceil_div(launch.slice_k, Row::kTileK)), kInterleaved ? launch.slices : 1}};
   if (auto error = Kernel::CollectiveEpilogue::make_params(launch, params.epilogue)) return error;
   params.scheduler = {launch, Row::kTileM * Row::kClusterM, Row::kTileN * Row::kClusterN};
 

@@ -10,7 +10,7 @@ namespace cutlass_ops::sm90 {
 template <class Mainloop>
 struct SlicedMainloop : Mainloop {
   struct Params : Mainloop::Params {
-    uint32_t slices;
+    cutlass::FastDivmod slices;
     int tiles_between_slices, tiles_between_steps;
   };
 
@@ -27,9 +27,9 @@ struct SlicedMainloop : Mainloop {
                                        const Coord& coord, KTileIterator k_tile, int k_tile_count,
                                        int lane, uint32_t rank_in_cluster,
                                        typename Mainloop::TensorStorage& storage) {
-    const uint32_t sliced = cute::get<3>(coord);
-    const int matrix = sliced / params.slices;
-    const int first = (sliced - matrix * params.slices) * params.tiles_between_slices +
+    int matrix, slice;
+    params.slices(matrix, slice, cute::get<3>(coord));
+    const int first = slice * params.tiles_between_slices +
                       *k_tile * params.tiles_between_steps;
     Mainloop::load(params, pipeline, state, inputs, cute::replace<3>(coord, matrix),
                    Steps{first, params.tiles_between_steps}, k_tile_count, lane, rank_in_cluster,
