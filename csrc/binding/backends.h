@@ -19,6 +19,9 @@ Tensor gemm(const Arguments& arguments, at::IntArrayRef shape);
 // A given `plan` must be one of candidates() for the problem of these very arguments.
 void gemm_into(const Arguments& arguments, const Tensor& out, const Plan* plan = nullptr);
 
+// For the benchmark alone.
+Tensor wmma_baseline(const Arguments& arguments);
+
 const Device& device_at(int index);
 
 }  // namespace cuda

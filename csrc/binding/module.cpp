@@ -135,6 +135,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
              const Device device = known_device(arch);
              return candidates_on(call, whole_menu_for(arch), device);
            })
+      .def("wmma_baseline", [](const Call& call) { return cuda::wmma_baseline(call.arguments()); })
       .def("run", run_candidate);
 }
 

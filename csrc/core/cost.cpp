@@ -82,9 +82,15 @@ class Product {
   double dram() const {
     const double batch = problem.batch, m = problem.m, n = problem.n, k = problem.k;
     const double a = bytes_of(plan.a.matrix, batch, m, k), b = bytes_of(plan.b.matrix, batch, k, n);
-    const double side = std::sqrt(device.sm_count * rows * cols);
-    const double kept = std::min(1.0, kL2Share * device.l2_bytes * batch * plan.slices / std::min(a, b));
-    const double again = (1 - kept) * std::max(a, b) * std::max(0.0, std::min(m, n) / side - 1);
+    const bool along_m = plan.raster == Raster::along_m;
+    const double band = double(plan.swizzle) * (along_m ? tile.n * kernel.cluster_n : tile.m * kernel.cluster_m);
+    const double wave = device.sm_count * kernel.blocks_per_sm * rows * cols / band;
+    const auto reread = [&](double bytes, double in_use, double passes) {
+      return bytes * std::max(0.0, passes - 1) * std::max(0.0, 1 - kL2Share * device.l2_bytes / in_use);
+    };
+    const double length = along_m ? m : n, breadth = along_m ? n : m, line = plan.slice_k * size;
+    const double again = reread(along_m ? a : b, (length + band) * line, breadth / band) +
+                         reread(along_m ? b : a, (std::min(band, breadth) + wave) * line, length / wave);
     const double written = batch * plan.slices * m * n * size_of(out.dtype);
     const double c = has_c ? bytes_of(problem.c, batch, m, n) : 0;
     return (a + b + c + kRereadCost * again + kWriteCost * written) / device.dram_bytes_per_us;
@@ -121,6 +127,9 @@ class Product {
     const double a = load_bytes(plan.a, kernel.layout_a, rows, depth);
     const double b = load_bytes(plan.b, kernel.layout_b, depth, cols);
     const double fetched = a / kernel.cluster_n + b / kernel.cluster_m;
+    // Requests that are not multicast merge with those of the blocks that follow in the band.
+    const double merging = plan.raster == Raster::along_m ? a : b;
+    const double merged = kMergedShare * merging * (1 - 1 / std::min<double>(plan.swizzle, kMergedRun));
     const double filled = (tile.m + tile.n) * tile.k * size;
     const double loop = steps * slowest(step_math, fetched / kSmBytesPerCycle, filled / kFillBytesPerCycle, kStepLatency / kernel.stages);
     const double store = wgmma_store();
@@ -136,7 +145,7 @@ class Product {
     // The card throttles on power, which the math and the traffic of all SMs set.
     const double throttled = kThrottle * tiles * steps * (step_math + fetched * kThrottleByte) / device.sm_count;
     return kWgmmaStart + (kernel.cluster_size() > 1 ? kClusterStart : 0) +
-           slowest(kWgmmaScale * cycles * cycle, memory, l2(steps * fetched), throttled * cycle);
+           slowest(kWgmmaScale * cycles * cycle, memory, l2(steps * (fetched - merged)), throttled * cycle);
   }
 
   // Blocks that share an SM share its math, and hide each other's latency.

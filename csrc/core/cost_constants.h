@@ -6,7 +6,9 @@ namespace cutlass_ops::cost {
 
 // Memory. Costs are relative to reading a byte once from an aligned line.
 constexpr double kL2Share = 0.4;  // of L2, that keeps an operand between waves
-constexpr double kL2BytesPerCycle = 40;  // for each SM, with all of them reading
+constexpr double kL2BytesPerCycle = 32;  // for each SM, with all of them reading
+constexpr double kMergedShare = 0.6;
+constexpr double kMergedRun = 12;
 constexpr double kRereadCost = 1;
 constexpr double kWriteCost = 1;
 constexpr double kOffLineCost = 1.2;
@@ -17,8 +19,8 @@ constexpr double kShortLineBytes = 48;
 constexpr double kWgmmaStart = 1.3;
 constexpr double kClusterStart = 0.3;
 constexpr double kWgmmaScale = 1;
-constexpr double kSmBytesPerCycle = 55;
-constexpr double kFillBytesPerCycle = 120;
+constexpr double kSmBytesPerCycle = 65;
+constexpr double kFillBytesPerCycle = 100;
 constexpr double kStepLatency = 1200;
 constexpr double kThrottle = 0.9;
 constexpr double kThrottleByte = 0.003;

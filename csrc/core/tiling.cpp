@@ -122,18 +122,28 @@ Staging staging_of(const Plan& plan, const Problem& problem, const Tile& tile) {
   return staging;
 }
 
-// The tiles that run together read least when they form a square. Bands run along the longer side,
-// so that the larger operand is read the fewest times.
+// The tiles that run together read least from DRAM when they form a square.
+//
+// wgmma kernels are also bound by L2. Hopper merges the requests of neighbouring blocks for the same
+// lines unless they are multicast, which is worth a fifth of a 128 x 128 kernel's time. So long runs
+// of consecutive clusters share the operand that is not multicast, or else the larger one.
 void choose_tile_order(Plan& plan, const Problem& problem, const Device& device) {
   const Kernel& kernel = *plan.kernel;
-  const double height = plan.tile.m * kernel.cluster_m, width = plan.tile.n * kernel.cluster_n;
-  const double side =
-      std::sqrt(double(device.sm_count) * kernel.blocks_per_sm * plan.tile.m * plan.tile.n);
-  const bool along_m = problem.m >= problem.n;
+  const Tile& tile = plan.tile;
+  bool along_m = problem.m >= problem.n;
+  if (kernel.uses_tma() && tile.m != tile.n) along_m = tile.m > tile.n;
+  if (kernel.cluster_size() > 1) along_m = kernel.cluster_m > 1;
+
   const double breadth = along_m ? problem.n : problem.m;
-  const double bands = std::max(1.0, std::round(breadth / side));
+  const double step = along_m ? tile.n * kernel.cluster_n : tile.m * kernel.cluster_m;
+  double width = std::sqrt(double(device.sm_count) * kernel.blocks_per_sm * tile.m * tile.n);
+  if (kernel.uses_tma()) {
+    const double run = tile.m * tile.n <= 128 * 128 ? 32 : tile.m * tile.n < 128 * 256 ? 16 : 8;
+    const double cached = device.l2_bytes / 4.0 / (problem.k * size_of(problem.dtype()));
+    width = std::max({width, run * step, cached});
+  }
   plan.raster = along_m ? Raster::along_m : Raster::along_n;
-  plan.swizzle = std::ceil(std::ceil(breadth / (along_m ? width : height)) / bands);
+  plan.swizzle = std::ceil(std::ceil(breadth / step) / std::max(1.0, std::round(breadth / width)));
 }
 
 }  // namespace cutlass_ops

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from . import cases, host, report, selection, speed, timing
+from . import cases, host, instructions, report, selection, speed, timing
 from .cases import Case
 from .peers import PEERS
 
@@ -20,6 +20,7 @@ _RATIOS = {
     "suite": "torch's time over ours",
     "random": "torch's time over ours",
     "selection": "the chosen plan's time over the best plan's",
+    "wmma": "torch's time over the kernel's",
     "host": "torch's host time over ours",
 }
 
@@ -32,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="suite",
         help="suite: the shipped shapes against torch (the default); random: random shapes against "
         "torch; selection: the chosen plan against every other, on random shapes; host: the "
-        "host's time for a call",
+        "host's time for a call; wmma: a naive WMMA kernel beside the mma and wgmma kernels",
     )
     add("--only", nargs="+", metavar="PATTERN", help="groups or names, as in: large 'tiny/cube*'")
     add("--peers", nargs="+", choices=list(PEERS), default=[], help="also race these")
@@ -82,6 +83,7 @@ def _work(arguments: argparse.Namespace) -> tuple[list[Case], Callable[[Case], d
         "suite": (cases.suite(), against_torch),
         "random": (drawn, against_torch),
         "selection": (drawn, selection.measure),
+        "wmma": (instructions.CASES, partial(instructions.measure, graph_us=graph_us)),
         "host": (host.CASES, host.measure),
     }
     available, measure = modes[arguments.mode]

@@ -16,6 +16,8 @@ Tensor gemm(const Arguments&, at::IntArrayRef) { refuse(); }
 
 void gemm_into(const Arguments&, const Tensor&, const Plan*) { refuse(); }
 
+Tensor wmma_baseline(const Arguments&) { refuse(); }
+
 const Device& device_at(int) { refuse(); }
 
 }  // namespace cutlass_ops::cuda

@@ -67,7 +67,6 @@ __global__ void __launch_bounds__(Row::kThreads, Row::kBlocksPerSm)
   using B = typename G::B;
   extern __shared__ __align__(16) char shared[];
   T* const stages = reinterpret_cast<T*>(shared);
-  admit_next_kernel();
 
   const TileIndex tile = p.order[blockIdx.x];
   const int matrix = tile.matrix / p.slices, start = (tile.matrix - matrix * p.slices) * p.slice_k;
@@ -119,6 +118,7 @@ __global__ void __launch_bounds__(Row::kThreads, Row::kBlocksPerSm)
       values = ahead;
     }
   }
+  admit_next_kernel();
   __syncthreads();
   G::finish(p, tile, math, group, stages);
 }

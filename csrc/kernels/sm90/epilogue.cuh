@@ -126,6 +126,8 @@ class Epilogue {
   }
 
  private:
+  enum class Terms { sums, scaled, with_c };
+
   static constexpr int kStripRows = kWarps * kPatchRows;
   // The largest tiles leave no registers for unrolling, or for addresses hoisted out of loops.
   static constexpr bool kTight = kTileM * kTileN / (32 * kWarps) > 128;
@@ -160,7 +162,7 @@ class Epilogue {
     const bool has_c = params_.c.data;
     cute::tma_store_wait<0>();
     __syncwarp();
-    if (!has_c && params_.d_by_tma && kTileN % kCols == 0) {
+    if (!has_c && params_.alpha == 1 && params_.d_by_tma && kTileN % kCols == 0) {
       // The usual case, with no branches. TMA leaves out what is past the result.
       cute::for_each(cute::make_int_sequence<kPatches>{}, [&](auto index) {
         const auto patch = patch_at(index);
@@ -168,7 +170,7 @@ class Epilogue {
           cute::tma_store_wait<kRing - 1>();
           __syncwarp();
         }
-        stage_patch<index, kAcross, false>(patch, sums);
+        stage_patch<index, kAcross, Terms::sums>(patch, sums);
         send_by_tma(patch);
         cute::tma_store_arrive();
       });
@@ -207,11 +209,11 @@ class Epilogue {
       index < kMiddle ? stage<kFirst, kMiddle, kAcross>(index, patch, sums, has_c)
                       : stage<kMiddle, kEnd, kAcross>(index, patch, sums, has_c);
     } else {
-      has_c ? stage_patch<kFirst, kAcross, true>(patch, sums) : stage_patch<kFirst, kAcross, false>(patch, sums);
+      has_c ? stage_patch<kFirst, kAcross, Terms::with_c>(patch, sums) : stage_patch<kFirst, kAcross, Terms::scaled>(patch, sums);
     }
   }
 
-  template <int kIndex, int kAcross, bool kHasC, class Out, class Accumulators>
+  template <int kIndex, int kAcross, Terms kTerms, class Out, class Accumulators>
   __device__ __forceinline__ void stage_patch(const Patch<Out>& patch, const Accumulators& sums) const {
     constexpr int kLeft = kIndex % kAcross * Patch<Out>::kCols;
     constexpr int kGroups = std::min(Patch<Out>::kCols + 0, kTileN - kLeft) / 16;
@@ -220,8 +222,8 @@ class Epilogue {
     for (int group = 0; group < kGroups; ++group) {
       typename Patch<Out>::Sums values;
 #pragma unroll
-      for (int i = 0; i < 8; ++i) values.values[i] = params_.alpha * first[group * 8 + i];
-      if constexpr (kHasC) {
+      for (int i = 0; i < 8; ++i) values.values[i] = (kTerms == Terms::sums ? 1 : params_.alpha) * first[group * 8 + i];
+      if constexpr (kTerms == Terms::with_c) {
         const auto c = patch.read_group(group);
 #pragma unroll
         for (int i = 0; i < 8; ++i) values.values[i] += params_.beta * c.values[i];

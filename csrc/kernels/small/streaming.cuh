@@ -88,7 +88,6 @@ __global__ void __launch_bounds__(kStreamingThreads, Row::kBlocksPerSm)
   constexpr int kWorkers = kStreamingThreads / kLanesOf<Row>;
   static_assert(kWorkers * Row::kTileM * Row::kTileN * sizeof(Wide<T>) <= kStagedBytes);
   extern __shared__ __align__(16) char shared[];
-  admit_next_kernel();
 
   const TileIndex tile = p.order[blockIdx.x];
   const int matrix = tile.matrix / p.slices, start = (tile.matrix - matrix * p.slices) * p.slice_k;
@@ -127,6 +126,7 @@ __global__ void __launch_bounds__(kStreamingThreads, Row::kBlocksPerSm)
     if (k >= 0 && group < groups) unit.accumulate(lines, shift, min(p.tile.k, depth - k), group, groups);
   }
 
+  admit_next_kernel();
   auto* const sums = reinterpret_cast<Wide<T>*>(shared);
   __syncthreads();
   if (group < groups) {

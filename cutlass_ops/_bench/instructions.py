@@ -1,0 +1,54 @@
+"""One product by three generations of tensor core code: naive WMMA, `mma` and `wgmma`."""
+
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from .._fake import call_of
+from .._gemm import gemm
+from .._menu import kernels
+from . import timing
+from .accuracy import Yardstick
+from .cases import Case, Operands
+
+CASES = [
+    Case("wmma", name, "fp16", out, 1, 4096, 4096, 4096, "col", "col", "full")
+    for name, out in [
+        ("wmma-fp16-sums", "fp16"),
+        ("wmma-fp32-sums", "fp32"),
+        ("mma", "fp32"),
+        ("wgmma", "fp32"),
+    ]
+]
+
+
+def measure(case: Case, graph_us: float) -> dict[str, Any]:
+    def naive(a: Tensor, b: Tensor, c: Tensor | None) -> Tensor:
+        result: Tensor = call_of(a, b, c, **case.options).wmma_baseline()
+        return result
+
+    inputs = timing.rotation(case)
+    kernel = _kernel_for(case)
+    ours = partial(gemm, kernel=kernel, **case.options) if kernel else naive
+    # On signs, even float16 sums are exact, so every element of every contender can be checked.
+    signs = Operands(inputs[0].a.sign(), inputs[0].b.sign(), inputs[0].c)
+    torch_us, ours_us = timing.race(case.with_torch, ours, inputs, graph_us)
+    return asdict(case) | {
+        "shape": case.shape,
+        "torch_us": torch_us,
+        "ours_us": ours_us,
+        "ratio": torch_us / ours_us,
+        "plan": kernel or "one warp for each 16x16 tile",
+        "correct": Yardstick(case, signs).accepts(ours(*signs)),
+    }
+
+
+def _kernel_for(case: Case) -> str | None:
+    """The first of its family on the menu, which is the one for large problems."""
+    wanted = {"mma": ("sm80_f16_mma", "_rr"), "wgmma": ("sm90_f16_cooperative", "_cc")}
+    if case.name not in wanted:
+        return None
+    start, end = wanted[case.name]
+    return next(k.name for k in kernels() if k.name.startswith(start) and k.name.endswith(end))
