@@ -5,10 +5,12 @@ import pkgutil
 # In a source folder this package hides the installed one, which holds the compiled module.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
-from . import _fake  # noqa: F401
+from . import _fake, _rules, nn  # noqa: F401
 from ._explain import Explanation, Plan, explain
 from ._gemm import gemm
+from ._layers import linear, mlp
 from ._menu import Kernel, kernels
+from ._routing import Route, disable, enable, enabled, routed
 
 __version__ = "0.1.0"
-__all__ = ["Explanation", "Kernel", "Plan", "explain", "gemm", "kernels"]
+__all__ = ["Explanation", "Kernel", "Plan", "Route", "disable", "enable", "enabled", "explain", "gemm", "kernels", "linear", "mlp", "nn", "routed"]

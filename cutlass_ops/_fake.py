@@ -40,3 +40,16 @@ def _gemm_out(
 ) -> None:
     options["out_dtype"] = options.get("out_dtype") or out.dtype
     call_of(a, b, c, **options).check_out(out)
+
+
+@torch.library.register_fake("cutlass_ops::_activated")
+def _activated(
+    a: Tensor, b: Tensor, bias: Tensor | None, activation: str, keep_inputs: bool
+) -> tuple[Tensor, Tensor]:
+    rows, cols = call_of(a, b, bias).result_shape()
+    return a.new_empty(rows, cols), a.new_empty(rows, cols if keep_inputs else 0)
+
+
+@torch.library.register_fake("cutlass_ops::_backpropagated")
+def _backpropagated(a: Tensor, b: Tensor, inputs: Tensor, activation: str) -> Tensor:
+    return a.new_empty(call_of(a, b, inputs).result_shape())

@@ -25,6 +25,8 @@ class Kernel:
     alignment: int
     """In elements, of the pointers and strides that it reads without a copy."""
     shared_bytes: int
+    fuses: bool
+    """Whether `linear` and `mlp` can run their activation in its epilogue."""
     built: bool
 
 

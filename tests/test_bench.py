@@ -75,6 +75,7 @@ def test_bad_arguments_stop_it_before_any_timing(arguments, message):
         ["--mode", "random", "--count", "2"],
         ["--mode", "selection", "--count", "2"],
         ["--mode", "host"],
+        ["--mode", "models", "--only", "linear", "mlp"],
         ["--mode", "wmma", "--only", "wmma-*", "mma"],
     ],
     ids=" ".join,

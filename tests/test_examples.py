@@ -31,3 +31,8 @@ def test_many_small_products_agree_by_every_route():
 def test_the_readme():
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     assert "plan" in run_python("\n".join(blocks)).stdout
+
+
+def test_accumulating_in_float32_is_far_more_accurate():
+    fused, rounded = map(float, re.findall(r"largest error (\S+)", output_of("accumulate")))
+    assert fused < rounded / 50

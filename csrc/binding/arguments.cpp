@@ -38,7 +38,8 @@ Precision precision_named(std::string_view name) {
 
 void check_tensor(const char* name, const Tensor& tensor, const Tensor& a) {
   TORCH_CHECK(tensor.layout() == at::kStrided && !tensor.is_nested(), "gemm: ", name,
-              " must be a dense tensor, not ", tensor.is_nested() ? "nested " : "", tensor.layout());
+              " must be a dense tensor, not ", tensor.is_nested() ? "nested " : "",
+              tensor.layout());
   TORCH_CHECK(dtype_of(tensor.scalar_type()), "gemm: ", name,
               " must be float16, bfloat16, float32 or float64, not ", spell(tensor.scalar_type()));
   TORCH_CHECK(tensor.device() == a.device(), "gemm: a is on ", a.device(), " but ", name, " is on ",
@@ -83,9 +84,10 @@ bool must_equal(const c10::SymInt& left, const c10::SymInt& right) {
 }
 
 bool expands_to(c10::SymIntArrayRef sizes, c10::SymIntArrayRef shape) {
-  return sizes.size() <= shape.size() &&
-         std::equal(sizes.rbegin(), sizes.rend(), shape.rbegin(),
-                    [](const auto& own, const auto& to) { return is_one(own) || must_equal(own, to); });
+  return sizes.size() <= shape.size() && std::equal(sizes.rbegin(), sizes.rend(), shape.rbegin(),
+                                                    [](const auto& own, const auto& to) {
+                                                      return is_one(own) || must_equal(own, to);
+                                                    });
 }
 
 Strided strided(const Tensor& tensor) {
@@ -146,12 +148,13 @@ c10::SymDimVector result_shape(const Arguments& arguments) {
     TORCH_CHECK(is_one(other) || must_equal(size, other), "gemm: the batch dimensions of shapes ",
                 a, " and ", b, " do not broadcast");
   }
-  TORCH_CHECK(!arguments.has_c() || expands_to(arguments.c->sym_sizes(), shape), "gemm: c of shape ",
-              arguments.c->sym_sizes(), " does not broadcast to the result's shape ",
-              c10::SymIntArrayRef(shape));
+  TORCH_CHECK(!arguments.has_c() || expands_to(arguments.c->sym_sizes(), shape),
+              "gemm: c of shape ", arguments.c->sym_sizes(),
+              " does not broadcast to the result's shape ", c10::SymIntArrayRef(shape));
   for (const c10::SymInt* extent : {&a.end()[-2], &a.back(), &b.back()}) {
-    TORCH_CHECK(extent->maybe_as_int().value_or(0) <= kMaxExtent, "gemm: M, N and K may be at most ",
-                kMaxExtent, " (int32), but the shapes are ", a, " and ", b);
+    TORCH_CHECK(extent->maybe_as_int().value_or(0) <= kMaxExtent,
+                "gemm: M, N and K may be at most ", kMaxExtent, " (int32), but the shapes are ", a,
+                " and ", b);
   }
   return shape;
 }
@@ -169,8 +172,9 @@ void check_out(const Arguments& arguments, const Tensor& out) {
 
 void check_no_overlap(const Arguments& arguments, const Tensor& out) {
   const Strided written = strided(out);
-  TORCH_CHECK(!may_overlap_itself(written), "gemm: elements of out overlap each other: its shape is ",
-              out.sizes(), " and its strides are ", out.strides());
+  TORCH_CHECK(!may_overlap_itself(written),
+              "gemm: elements of out overlap each other: its shape is ", out.sizes(),
+              " and its strides are ", out.strides());
   TORCH_CHECK(!may_overlap(written, strided(arguments.a)), "gemm: out overlaps a");
   TORCH_CHECK(!may_overlap(written, strided(arguments.b)), "gemm: out overlaps b");
   TORCH_CHECK(!arguments.reads_c() || is_same_view(*arguments.c, out) ||

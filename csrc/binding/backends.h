@@ -14,10 +14,20 @@ Tensor gemm(const Arguments& arguments);
 // In a build with no kernels, each of these throws an error that says so.
 namespace cuda {
 
-Tensor gemm(const Arguments& arguments, at::IntArrayRef shape);
+Tensor empty_result(const Arguments& arguments, at::IntArrayRef shape);
 
-// A given `plan` must be one of candidates() for the problem of these very arguments.
-void gemm_into(const Arguments& arguments, const Tensor& out, const Plan* plan = nullptr);
+// Returns the kernel that ran, if any. A given `plan` must be one of candidates() for the problem
+// of these very arguments.
+const Kernel* gemm_into(const Arguments& arguments, const Tensor& out, const Plan* plan = nullptr);
+
+struct Fused {
+  Tensor result, inputs;
+};
+
+// The product with an activation in its epilogue (see Fusion), unless no kernel fits or it would be
+// slower than two steps. The arguments need not be checked.
+std::optional<Fused> gemm_fused(const Arguments& arguments, Activation activation, bool backward,
+                                bool keep_inputs);
 
 // For the benchmark alone.
 Tensor wmma_baseline(const Arguments& arguments);

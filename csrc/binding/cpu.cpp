@@ -15,7 +15,8 @@ Tensor gemm(const Arguments& arguments) {
   // As on the GPU, sums are wide and are rounded once, and a factor of 0 hides its operand's NaN.
   const ScalarType wide = at::toOpMathType(arguments.a.scalar_type());
   const int64_t k = arguments.alpha.toDouble() == 0 ? 0 : arguments.a.size(-1);
-  Tensor sums = at::matmul(arguments.a.narrow(-1, 0, k).to(wide), arguments.b.narrow(-2, 0, k).to(wide));
+  Tensor sums =
+      at::matmul(arguments.a.narrow(-1, 0, k).to(wide), arguments.b.narrow(-2, 0, k).to(wide));
   if (k > 0) sums.mul_(arguments.alpha.toDouble());
   if (arguments.reads_c()) sums.add_(*arguments.c, arguments.beta.toDouble());
   return sums.to(arguments.result_dtype()).contiguous();

@@ -6,6 +6,7 @@
 #include <map>
 
 #include "binding/backends.h"
+#include "binding/routing.h"
 #include "core/cost.h"
 
 namespace cutlass_ops {
@@ -40,8 +41,8 @@ const Menu& whole_menu_for(int arch) {
 }
 
 Problem problem_of_new_result(const Arguments& arguments, const Request& request) {
-  const Tensor result = at::empty_symint(
-      result_shape(arguments), at::device(at::kMeta).dtype(arguments.result_dtype()));
+  const Tensor result = at::empty_symint(result_shape(arguments),
+                                         at::device(at::kMeta).dtype(arguments.result_dtype()));
   return problem_of(arguments, request, result);
 }
 
@@ -50,7 +51,8 @@ std::vector<Candidate> candidates_on(const Call& call, const Menu& menu, const D
   const Problem problem = problem_of_new_result(call.arguments(), request);
   std::vector<Candidate> found;
   for (const Plan& plan : candidates(menu, problem, device, request)) {
-    found.push_back({problem, plan, floor_microseconds(problem, device), &menu == &compiled_menu()});
+    found.push_back(
+        {problem, plan, floor_microseconds(problem, device), &menu == &compiled_menu()});
   }
   return found;
 }
@@ -65,10 +67,10 @@ void run_candidate(const Call& call, const Candidate& candidate, const Tensor& o
   const Arguments arguments = call.arguments();
   check_out(arguments, out);
   check_no_overlap(arguments, out);
-  TORCH_CHECK(out.is_cuda() && candidate.runnable &&
-                  candidate.problem ==
-                      problem_of(arguments, request_of(arguments, compiled_menu()), out),
-              "the plan was made for another problem or device");
+  TORCH_CHECK(
+      out.is_cuda() && candidate.runnable &&
+          candidate.problem == problem_of(arguments, request_of(arguments, compiled_menu()), out),
+      "the plan was made for another problem or device");
   cuda::gemm_into(arguments, out, &candidate.plan);
 }
 
@@ -80,7 +82,8 @@ py::dict fields_of(const Kernel& kernel) {
                   "tile"_a = py::make_tuple(kernel.tile.m, kernel.tile.n, kernel.tile.k),
                   "cluster"_a = py::make_tuple(kernel.cluster_m, kernel.cluster_n),
                   "stages"_a = kernel.stages, "alignment"_a = kernel.alignment,
-                  "shared_bytes"_a = kernel.shared_bytes, "built"_a = kernel.built);
+                  "shared_bytes"_a = kernel.shared_bytes, "fuses"_a = kernel.fuses,
+                  "built"_a = kernel.built);
 }
 
 py::dict fields_of(const Candidate& candidate) {
@@ -89,12 +92,14 @@ py::dict fields_of(const Candidate& candidate) {
   py::list repack;
   if ((plan.swap ? plan.b : plan.a).repacked()) repack.append("a");
   if ((plan.swap ? plan.a : plan.b).repacked()) repack.append("b");
-  return py::dict("kernel"_a = plan.kernel ? py::cast(plan.kernel->name) : py::none(),
-                  "swap"_a = plan.swap, "repack"_a = py::tuple(repack), "split_k"_a = plan.slices,
-                  "tile"_a = py::make_tuple(plan.tile.m, plan.tile.n, plan.tile.k),
-                  "raster"_a = plan.raster == Raster::along_m ? "m" : "n",
-                  "matrices"_a = plan.tile.matrices, "stream_k"_a = plan.stream_k.clusters * (plan.kernel ? plan.kernel->cluster_size() : 0), "swizzle"_a = plan.swizzle, "workspace_bytes"_a = plan.workspace_bytes,
-                  "estimated_us"_a = plan.microseconds);
+  return py::dict(
+      "kernel"_a = plan.kernel ? py::cast(plan.kernel->name) : py::none(), "swap"_a = plan.swap,
+      "repack"_a = py::tuple(repack), "split_k"_a = plan.slices,
+      "tile"_a = py::make_tuple(plan.tile.m, plan.tile.n, plan.tile.k),
+      "raster"_a = plan.raster == Raster::along_m ? "m" : "n", "matrices"_a = plan.tile.matrices,
+      "stream_k"_a = plan.stream_k.clusters * (plan.kernel ? plan.kernel->cluster_size() : 0),
+      "swizzle"_a = plan.swizzle, "workspace_bytes"_a = plan.workspace_bytes,
+      "estimated_us"_a = plan.microseconds);
 }
 
 }  // namespace
@@ -103,6 +108,16 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("kernels", [] {
     py::list rows;
     for (const Kernel& kernel : compiled_menu().kernels) rows.append(fields_of(kernel));
+    return rows;
+  });
+
+  module.def("set_routing", set_routing);
+  module.def("routed_calls", [](bool clear) {
+    py::list rows;
+    for (const auto& [route, calls] : routed_calls(clear)) {
+      const auto& [op, dtype, batch, m, n, k, kernel] = route;
+      rows.append(py::make_tuple(op, name_of(dtype), batch, m, n, k, kernel->name, calls));
+    }
     return rows;
   });
 
@@ -125,7 +140,8 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
              const c10::SymDimVector shape = result_shape(call.arguments());
              return std::vector<c10::SymInt>(shape.begin(), shape.end());
            })
-      .def("check_out", [](const Call& call, const Tensor& out) { check_out(call.arguments(), out); })
+      .def("check_out",
+           [](const Call& call, const Tensor& out) { check_out(call.arguments(), out); })
       .def("candidates_on_gpu",
            [](const Call& call, int index) {
              return candidates_on(call, compiled_menu(), cuda::device_at(index));

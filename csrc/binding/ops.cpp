@@ -22,7 +22,10 @@ Tensor gemm(const Tensor& a, const Tensor& b, const OptionalTensor& c, const Sca
   const StreamScope scope(stream, a);
   const Arguments arguments{a, b, c, alpha, beta, out_dtype, precision, kernel, split_k};
   const c10::SymDimVector shape = result_shape(arguments);
-  return on_gpu(a) ? cuda::gemm(arguments, C10_AS_INTARRAYREF_SLOW(shape)) : cpu::gemm(arguments);
+  if (!on_gpu(a)) return cpu::gemm(arguments);
+  Tensor result = cuda::empty_result(arguments, C10_AS_INTARRAYREF_SLOW(shape));
+  cuda::gemm_into(arguments, result);
+  return result;
 }
 
 void gemm_out(const Tensor& out, const Tensor& a, const Tensor& b, const OptionalTensor& c,
@@ -37,7 +40,10 @@ void gemm_out(const Tensor& out, const Tensor& a, const Tensor& b, const Optiona
   check_no_overlap(arguments, out);
   // torch's fallback for negative views cannot serve an op that returns nothing.
   const bool negative = out.is_neg() || a.is_neg() || b.is_neg() || (c && c->is_neg());
-  if (gpu && !negative) return cuda::gemm_into(arguments, out);
+  if (gpu && !negative) {
+    cuda::gemm_into(arguments, out);
+    return;
+  }
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   out.copy_(gemm_op().call(a, b, c, alpha, beta, dtype, precision, kernel, split_k, std::nullopt));
 }

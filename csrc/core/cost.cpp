@@ -74,23 +74,28 @@ class Product {
   const double size = size_of(problem.dtype()), cycle = 1 / device.cycles_per_us;
   const double tiles = double(tile_count(plan, problem)) * plan.slices;
   const double turns = std::ceil(tiles / device.sm_count);  // of the busiest SM
-  const double rows = std::min<double>(tile.m, problem.m), cols = std::min<double>(tile.n, problem.n);
+  const double rows = std::min<double>(tile.m, problem.m),
+               cols = std::min<double>(tile.n, problem.n);
   const double steps = ceil_div(plan.slice_k, tile.k), depth = std::min<double>(tile.k, problem.k);
-  const double step_math = double(tile.m) * tile.n * tile.k / peak_rate(kernel, device) / kernel.efficiency;
+  const double step_math =
+      double(tile.m) * tile.n * tile.k / peak_rate(kernel, device) / kernel.efficiency;
 
   // What each wave reads comes from DRAM again, unless L2 can keep it.
   double dram() const {
     const double batch = problem.batch, m = problem.m, n = problem.n, k = problem.k;
     const double a = bytes_of(plan.a.matrix, batch, m, k), b = bytes_of(plan.b.matrix, batch, k, n);
     const bool along_m = plan.raster == Raster::along_m;
-    const double band = double(plan.swizzle) * (along_m ? tile.n * kernel.cluster_n : tile.m * kernel.cluster_m);
+    const double band =
+        double(plan.swizzle) * (along_m ? tile.n * kernel.cluster_n : tile.m * kernel.cluster_m);
     const double wave = device.sm_count * kernel.blocks_per_sm * rows * cols / band;
     const auto reread = [&](double bytes, double in_use, double passes) {
-      return bytes * std::max(0.0, passes - 1) * std::max(0.0, 1 - kL2Share * device.l2_bytes / in_use);
+      return bytes * std::max(0.0, passes - 1) *
+             std::max(0.0, 1 - kL2Share * device.l2_bytes / in_use);
     };
     const double length = along_m ? m : n, breadth = along_m ? n : m, line = plan.slice_k * size;
-    const double again = reread(along_m ? a : b, (length + band) * line, breadth / band) +
-                         reread(along_m ? b : a, (std::min(band, breadth) + wave) * line, length / wave);
+    const double again =
+        reread(along_m ? a : b, (length + band) * line, breadth / band) +
+        reread(along_m ? b : a, (std::min(band, breadth) + wave) * line, length / wave);
     const double written = batch * plan.slices * m * n * size_of(out.dtype);
     const double c = has_c ? bytes_of(problem.c, batch, m, n) : 0;
     return (a + b + c + kRereadCost * again + kWriteCost * written) / device.dram_bytes_per_us;
@@ -103,7 +108,9 @@ class Product {
   // Lines that straddle cache lines, or are very short, take more requests.
   double load_bytes(const Source& source, Layout layout, double rows, double cols) const {
     const double length = (layout == Layout::row ? cols : rows) * size;
-    const double straddle = lines_aligned(source.matrix, 128) ? 1 : lines_aligned(source.matrix, 32) ? kOffLineCost : kOffSectorCost;
+    const double straddle = lines_aligned(source.matrix, 128)  ? 1
+                            : lines_aligned(source.matrix, 32) ? kOffLineCost
+                                                               : kOffSectorCost;
     return (layout == Layout::row ? rows : cols) * std::max(length * straddle, kShortLineBytes);
   }
 
@@ -116,11 +123,14 @@ class Product {
     if (out.row_stride == 1 && aligned) patch = kPatchColumns;
     if (has_c) {
       const bool by_rows = problem.c.col_stride == 1 && problem.c.dtype == out.dtype;
-      patch += !by_rows ? kFetchElements : lines_aligned(problem.c, kVectorBytes) ? kFetchAsync : kFetchRows;
+      patch += !by_rows                                 ? kFetchElements
+               : lines_aligned(problem.c, kVectorBytes) ? kFetchAsync
+                                                        : kFetchRows;
     }
     const bool pingpong = kernel.kind == Kind::pingpong;
     const double across = std::max(kNarrowPatch, cols * size_of(out.dtype) / 128);
-    return kWgmmaTile + std::ceil(rows / (pingpong ? 64 : 128)) * across * patch * (pingpong ? 1 : kCooperativePatch);
+    return kWgmmaTile + std::ceil(rows / (pingpong ? 64 : 128)) * across * patch *
+                            (pingpong ? 1 : kCooperativePatch);
   }
 
   double wgmma() const {
@@ -129,75 +139,111 @@ class Product {
     const double fetched = a / kernel.cluster_n + b / kernel.cluster_m;
     // Requests that are not multicast merge with those of the blocks that follow in the band.
     const double merging = plan.raster == Raster::along_m ? a : b;
-    const double merged = kMergedShare * merging * (1 - 1 / std::min<double>(plan.swizzle, kMergedRun));
+    const double merged =
+        kMergedShare * merging * (1 - 1 / std::min<double>(plan.swizzle, kMergedRun));
     const double filled = (tile.m + tile.n) * tile.k * size;
-    const double loop = steps * slowest(step_math, fetched / kSmBytesPerCycle, filled / kFillBytesPerCycle, kStepLatency / kernel.stages);
+    const double loop = steps * slowest(step_math, fetched / kSmBytesPerCycle,
+                                        filled / kFillBytesPerCycle, kStepLatency / kernel.stages);
     const double store = wgmma_store();
     double cycles = turns * (loop + store);
-    if (kernel.kind == Kind::pingpong) cycles = loop + store + (turns - 1) * slowest(loop, store * kHiddenStore);
+    if (kernel.kind == Kind::pingpong)
+      cycles = loop + store + (turns - 1) * slowest(loop, store * kHiddenStore);
     double memory = dram();
     if (const auto& [shared, sharers] = plan.stream_k; shared > 0) {
       const double sums = tile.m * tile.n * sizeof(float);
-      cycles += kStreamKStart - loop * (1 - double(shared) / sharers) + kStreamKByte * sums * ceil_div(sharers, shared);
+      cycles += kStreamKStart - loop * (1 - double(shared) / sharers) +
+                kStreamKByte * sums * ceil_div(sharers, shared);
       // Sharers that are not in step cannot share what they read.
-      if (sharers % shared != 0) memory += kOutOfStep * shared * kernel.cluster_size() * steps * fetched / device.dram_bytes_per_us;
+      if (sharers % shared != 0)
+        memory += kOutOfStep * shared * kernel.cluster_size() * steps * fetched /
+                  device.dram_bytes_per_us;
     }
     // The card throttles on power, which the math and the traffic of all SMs set.
-    const double throttled = kThrottle * tiles * steps * (step_math + fetched * kThrottleByte) / device.sm_count;
+    const double throttled =
+        kThrottle * tiles * steps * (step_math + fetched * kThrottleByte) / device.sm_count;
     return kWgmmaStart + (kernel.cluster_size() > 1 ? kClusterStart : 0) +
-           slowest(kWgmmaScale * cycles * cycle, memory, l2(steps * (fetched - merged)), throttled * cycle);
+           slowest(kWgmmaScale * cycles * cycle, memory, l2(steps * (fetched - merged)),
+                   throttled * cycle);
   }
 
   // Blocks that share an SM share its math, and hide each other's latency.
   double tiled() const {
-    const TiledCosts& costs = kernel.kind == Kind::mma ? kMma : kernel.kind == Kind::sliced ? kSliced : kernel.kind == Kind::dmma ? kDmma : kSimt;
+    const TiledCosts& costs = kernel.kind == Kind::mma      ? kMma
+                              : kernel.kind == Kind::sliced ? kSliced
+                              : kernel.kind == Kind::dmma   ? kDmma
+                                                            : kSimt;
     const double fetched = steps * (rows + cols) * depth * size;
-    const double store = (rows * cols * (out.col_stride == 1 ? 1 : costs.scatter) + costs.idle_share * tile.m * tile.n) *
+    const double store = (rows * cols * (out.col_stride == 1 ? 1 : costs.scatter) +
+                          costs.idle_share * tile.m * tile.n) *
                          (has_c ? costs.with_c : 1) * costs.store;
     const double busy = turns * (steps * step_math + store);
-    const double waiting = std::ceil(turns / kernel.blocks_per_sm) *
-                           (costs.block + steps * (costs.step + costs.alone * step_math) + costs.store_alone * store);
+    const double waiting =
+        std::ceil(turns / kernel.blocks_per_sm) *
+        (costs.block + steps * (costs.step + costs.alone * step_math) + costs.store_alone * store);
     const double launches = kernel.kind == Kind::simt3x ? plan.slices : 1;
-    return launches * (costs.start + slowest(busy * cycle, waiting * cycle, costs.dram * dram() / launches, l2(fetched)));
+    return launches * (costs.start + slowest(busy * cycle, waiting * cycle,
+                                             costs.dram * dram() / launches, l2(fetched)));
   }
 
   // Counts the instructions of a block: copies, the steps of each unit, and its sums.
   double staged() const {
     const Tile& unit = kernel.tile;
     const bool packed = kernel.kind == Kind::packed, tensor = unit.k > 1;
-    const StagedCosts& costs = packed ? (tensor ? kPackedMma : kPackedSimt) : (tensor ? kStreamingMma : kStreamingSimt);
-    const double lanes = lanes_per_unit(unit), threads = packed ? kPackedThreads : kStreamingThreads;
+    const StagedCosts& costs =
+        packed ? (tensor ? kPackedMma : kPackedSimt) : (tensor ? kStreamingMma : kStreamingSimt);
+    const double lanes = lanes_per_unit(unit),
+                 threads = packed ? kPackedThreads : kStreamingThreads;
     const double units = tile.matrices * std::ceil(rows / unit.m) * std::ceil(cols / unit.n);
     const double groups = packed ? 1 : std::floor(threads / lanes / units);
-    const double warps = std::ceil(units * groups * lanes / 32), passes = std::ceil(units * lanes / threads);
+    const double warps = std::ceil(units * groups * lanes / 32),
+                 passes = std::ceil(units * lanes / threads);
     const double unit_steps = std::ceil(depth / unit.k / groups);
-    const double reads = tensor ? (unit.m + unit.n) / 4.0 : 8 + costs.by_size * (size - 4) * (size - 4) / (size > 4 ? 4 : 1);
+    const double reads = tensor ? (unit.m + unit.n) / 4.0
+                                : 8 + costs.by_size * (size - 4) * (size - 4) / (size > 4 ? 4 : 1);
     const double math = tensor ? 0 : 16 * 32 / peak_rate(kernel, device);
     const double sums = unit.m * unit.n / lanes * (has_c ? costs.with_c : 1);
-    const auto vectors = [](const Image& image) { return double(image.runs) * image.vectors_per_run; };
-    const double copies = vectors(plan.staging.a) + vectors(plan.staging.b) + costs.store_copy * vectors(plan.staging.d);
+    const auto vectors = [](const Image& image) {
+      return double(image.runs) * image.vectors_per_run;
+    };
+    const double copies = vectors(plan.staging.a) + vectors(plan.staging.b) +
+                          costs.store_copy * vectors(plan.staging.d);
 
     const double work = steps * unit_steps * std::max(reads * costs.read, math) + sums * costs.sum;
     const double busy = turns * (steps * (costs.step + copies * costs.copy) + warps * work);
-    const int resident = packed ? std::clamp(device.shared_bytes / (plan.staging.bytes() + 1024), 1, kernel.blocks_per_sm) : std::min(kernel.blocks_per_sm, device.shared_bytes / kStagedBytes);
-    const double waiting = std::max(1.0, turns / resident) * (costs.block + steps * (costs.step_latency + copies * costs.copy_alone) + passes * work * costs.alone);
-    const auto gapped = [&](const Image& image) { return image.bytes * (1 + costs.run_gap / image.vectors_per_run * !image.lines_join); };
-    const double spread = (gapped(plan.staging.a) + gapped(plan.staging.b)) / (plan.staging.a.bytes + plan.staging.b.bytes);
+    const int resident = packed
+                             ? std::clamp(device.shared_bytes / (plan.staging.bytes() + 1024), 1,
+                                          kernel.blocks_per_sm)
+                             : std::min(kernel.blocks_per_sm, device.shared_bytes / kStagedBytes);
+    const double waiting = std::max(1.0, turns / resident) *
+                           (costs.block + steps * (costs.step_latency + copies * costs.copy_alone) +
+                            passes * work * costs.alone);
+    const auto gapped = [&](const Image& image) {
+      return image.bytes * (1 + costs.run_gap / image.vectors_per_run * !image.lines_join);
+    };
+    const double spread = (gapped(plan.staging.a) + gapped(plan.staging.b)) /
+                          (plan.staging.a.bytes + plan.staging.b.bytes);
     return costs.start + slowest(busy * cycle, waiting * cycle, costs.dram * dram() * spread,
                                  l2(steps * copies * kVectorBytes));
   }
 
   // A warp's load takes a cycle for each cache line that it touches.
   double direct() const {
-    const double lanes = tile.k, across = std::min<double>(32 / lanes, problem.n), down = 32 / lanes / across;
-    const auto lines = [&](double count, int64_t stride) { return 1 + (count - 1) * std::min(1.0, stride * size / 128); };
+    const double lanes = tile.k, across = std::min<double>(32 / lanes, problem.n),
+                 down = 32 / lanes / across;
+    const auto lines = [&](double count, int64_t stride) {
+      return 1 + (count - 1) * std::min(1.0, stride * size / 128);
+    };
     const Matrix &a = plan.a.matrix, &b = plan.b.matrix;
-    const double touched = lines(down, a.row_stride) * lines(lanes, a.col_stride) + lines(across, b.col_stride) * lines(lanes, b.row_stride);
+    const double touched = lines(down, a.row_stride) * lines(lanes, a.col_stride) +
+                           lines(across, b.col_stride) * lines(lanes, b.row_stride);
     const double loads = std::ceil(plan.slice_k / lanes), rounds = std::ceil(loads / 8);
     const double warps = tiles * lanes / 32 / device.sm_count;
     const double scatter = kDirectLine * lines(across, out.col_stride);
-    const double busy = warps * (kDirectWarp + scatter + rounds * kDirectRound + loads * std::max(touched * kDirectLine, 32 / peak_rate(kernel, device)));
-    const double waiting = std::max(1.0, warps / 48) * (kDirectLatency + rounds * kDirectRoundLatency);
+    const double busy =
+        warps * (kDirectWarp + scatter + rounds * kDirectRound +
+                 loads * std::max(touched * kDirectLine, 32 / peak_rate(kernel, device)));
+    const double waiting =
+        std::max(1.0, warps / 48) * (kDirectLatency + rounds * kDirectRoundLatency);
     return kDirectStart + slowest(busy * cycle, waiting * cycle, kDirectDram * dram());
   }
 };
@@ -205,7 +251,8 @@ class Product {
 double repack_microseconds(const Source& source, const Matrix& original, const Device& device) {
   const bool transposes = (original.col_stride == 1) != (source.matrix.col_stride == 1);
   const double cached = std::min<double>(source.bytes, kL2Share * device.l2_bytes);
-  return ((transposes ? kTransposePasses : kRepackPasses) * source.bytes - kCachedPasses * cached) / device.dram_bytes_per_us;
+  return ((transposes ? kTransposePasses : kRepackPasses) * source.bytes - kCachedPasses * cached) /
+         device.dram_bytes_per_us;
 }
 
 }  // namespace
@@ -218,10 +265,16 @@ double estimate_microseconds(const Plan& plan, const Problem& problem, const Dev
   }
   if (plan.slices > 1) {
     const double sums = plan.partials.bytes / plan.slices;
-    const double result = sums * (problem.d.col_stride == 1 ? kReduceWrite : kReduceScatter) * (1 + problem.has_c);
+    const double result =
+        sums * (problem.d.col_stride == 1 ? kReduceWrite : kReduceScatter) * (1 + problem.has_c);
     time += kReduceStart + (kReduceRead * plan.partials.bytes + result) / device.dram_bytes_per_us;
   }
   return time;
+}
+
+double pointwise_microseconds(const Problem& problem, const Device& device) {
+  return kPointwiseStart +
+         2 * bytes_of(problem.d, problem.batch, problem.m, problem.n) / device.dram_bytes_per_us;
 }
 
 double floor_microseconds(const Problem& problem, const Device& device) {

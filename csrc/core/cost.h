@@ -8,6 +8,9 @@ namespace cutlass_ops {
 // `problem` is the one that the kernel sees.
 double estimate_microseconds(const Plan& plan, const Problem& problem, const Device& device);
 
+// A separate kernel that reads and writes the result.
+double pointwise_microseconds(const Problem& problem, const Device& device);
+
 // What no plan can beat: the fewest bytes at the memory's rate, or the math at the datasheet's.
 double floor_microseconds(const Problem& problem, const Device& device);
 

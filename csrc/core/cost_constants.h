@@ -5,7 +5,7 @@
 namespace cutlass_ops::cost {
 
 // Memory. Costs are relative to reading a byte once from an aligned line.
-constexpr double kL2Share = 0.4;  // of L2, that keeps an operand between waves
+constexpr double kL2Share = 0.4;         // of L2, that keeps an operand between waves
 constexpr double kL2BytesPerCycle = 32;  // for each SM, with all of them reading
 constexpr double kMergedShare = 0.6;
 constexpr double kMergedRun = 12;
@@ -77,6 +77,7 @@ constexpr double kRepackStart = 1.5;
 constexpr double kRepackPasses = 2.1;
 constexpr double kTransposePasses = 2.4;
 constexpr double kCachedPasses = 0.7;
+constexpr double kPointwiseStart = 2;
 constexpr double kReduceStart = 1.5;
 constexpr double kReduceRead = 0.6;
 constexpr double kReduceWrite = 0.5;

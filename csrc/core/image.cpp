@@ -10,7 +10,8 @@ bool crowds_banks(int64_t bytes) { return bytes % (2 * kVectorBytes) == 0; }
 // whole vectors, so unaligned pieces need room on both sides.
 int pitch_apart(int length, int64_t stride, bool aligned) {
   const int room = aligned ? length : length + 2 * (kVectorBytes - 1);
-  const int pitch = room + (stride % kVectorBytes - room % kVectorBytes + kVectorBytes) % kVectorBytes;
+  const int pitch =
+      room + (stride % kVectorBytes - room % kVectorBytes + kVectorBytes) % kVectorBytes;
   return crowds_banks(pitch) ? pitch + kVectorBytes : pitch;
 }
 
@@ -41,12 +42,16 @@ Image image_of(const Matrix& matrix, int64_t all_rows, int64_t all_cols, int mat
   const bool tiles_aligned = matrix.alignment == kVectorBytes && fits(batch_stride) &&
                              (whole_lines || fits(length)) &&
                              (all_lines || fits(lines * line_stride));
-  const bool lines_join = lines == 1 || (whole_lines && line_stride == length && (length <= 32 || !crowds_banks(length)));
+  const bool lines_join = lines == 1 || (whole_lines && line_stride == length &&
+                                         (length <= 32 || !crowds_banks(length)));
   const bool aligned = tiles_aligned && (lines_join || fits(line_stride));
   image.line_pitch = lines_join ? length : pitch_apart(length, line_stride, aligned);
   const int span = (lines - 1) * image.line_pitch + length;
-  const bool matrices_join = lines_join && whole_lines && all_lines && batch_stride == span && !crowds_banks(span);
-  image.matrix_pitch = matrices == 1 ? 0 : matrices_join ? span : pitch_apart(span, batch_stride, aligned);
+  const bool matrices_join =
+      lines_join && whole_lines && all_lines && batch_stride == span && !crowds_banks(span);
+  image.matrix_pitch = matrices == 1   ? 0
+                       : matrices_join ? span
+                                       : pitch_apart(span, batch_stride, aligned);
 
   image.runs_per_matrix = lines_join ? 1 : lines;
   image.runs = matrices_join ? 1 : matrices * image.runs_per_matrix;
@@ -54,7 +59,11 @@ Image image_of(const Matrix& matrix, int64_t all_rows, int64_t all_cols, int mat
   image.matrices_join = matrices_join;
   const int extent = (matrices - 1) * image.matrix_pitch + span;
   const int slack = aligned ? 0 : kVectorBytes - size;
-  image.vectors_per_run = ceil_div((matrices_join ? extent : lines_join ? span : length) + slack, kVectorBytes);
+  image.vectors_per_run = ceil_div((matrices_join ? extent
+                                    : lines_join  ? span
+                                                  : length) +
+                                       slack,
+                                   kVectorBytes);
   image.bytes = round_up(extent + slack, kVectorBytes);
   return image;
 }

@@ -94,7 +94,9 @@ std::string rebuild_command(int arch) {
 }
 
 const char* name_of(Kind kind) {
-  constexpr const char* kNames[] = {"pingpong", "cooperative", "streamk", "mma", "simt", "simt3x", "sliced", "dmma", "streaming", "packed", "direct"};
+  constexpr const char* kNames[] = {"pingpong",  "cooperative", "streamk", "mma",
+                                    "simt",      "simt3x",      "sliced",  "dmma",
+                                    "streaming", "packed",      "direct"};
   return kNames[int(kind)];
 }
 

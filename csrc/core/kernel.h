@@ -10,7 +10,19 @@
 
 namespace cutlass_ops {
 
-enum class Kind { pingpong, cooperative, streamk, mma, simt, simt3x, sliced, dmma, streaming, packed, direct };
+enum class Kind {
+  pingpong,
+  cooperative,
+  streamk,
+  mma,
+  simt,
+  simt3x,
+  sliced,
+  dmma,
+  streaming,
+  packed,
+  direct
+};
 
 // See csrc/menu/row.py for what the fields mean.
 struct Kernel {
@@ -27,9 +39,12 @@ struct Kernel {
   int shared_bytes;
   int blocks_per_sm;
   double efficiency;
+  bool fuses;
   bool built;
 
-  bool uses_tma() const { return kind == Kind::pingpong || kind == Kind::cooperative || kind == Kind::streamk; }
+  bool uses_tma() const {
+    return kind == Kind::pingpong || kind == Kind::cooperative || kind == Kind::streamk;
+  }
   // Whether it loads only whole vectors, and so needs lines that are a whole number of them.
   bool needs_whole_vectors() const { return kind == Kind::mma; }
   int cluster_size() const { return cluster_m * cluster_n; }

@@ -29,7 +29,8 @@ bool readable_in_place(const Kernel& kernel, const Lines& lines) {
          matrix.alignment >= kernel.alignment * size && matrix.row_stride % kernel.alignment == 0 &&
          matrix.batch_stride % kernel.alignment == 0 &&
          (!kernel.needs_whole_vectors() || lines.length % kernel.alignment == 0) &&
-         (!kernel.uses_tma() || std::max(matrix.row_stride, matrix.batch_stride) < kMaxTmaStrideBytes / size);
+         (!kernel.uses_tma() ||
+          std::max(matrix.row_stride, matrix.batch_stride) < kMaxTmaStrideBytes / size);
 }
 
 // Long lines start on cache lines, which costs them at most a sixteenth more memory.
@@ -67,13 +68,14 @@ void append_to_workspace(Plan& plan, Source& source) {
 
 }  // namespace
 
-std::vector<Plan> whole_plans(const Kernel& kernel, const Problem& problem, const Device& device, bool swap) {
+std::vector<Plan> whole_plans(const Kernel& kernel, const Problem& problem, const Device& device,
+                              bool swap) {
   Plan plan;
   plan.kernel = &kernel;
   plan.swap = swap;
   // Vector loads along K need whole vectors, so both operands gain zeros.
-  const bool vectors_along_k =
-      kernel.needs_whole_vectors() && (kernel.layout_a == Layout::row || kernel.layout_b == Layout::col);
+  const bool vectors_along_k = kernel.needs_whole_vectors() &&
+                               (kernel.layout_a == Layout::row || kernel.layout_b == Layout::col);
   plan.padded_k = round_up(problem.k, vectors_along_k ? kernel.alignment : 1);
   plan.slice_k = plan.padded_k;
   const bool pads = plan.padded_k != problem.k;

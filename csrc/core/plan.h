@@ -31,11 +31,14 @@ struct Plan {
   int swizzle = 1;
   int64_t workspace_bytes = 0;
   double microseconds = 0;  // the cost model's estimate
+
+  bool can_fuse() const { return kernel && kernel->fuses && !swap && slices == 1; }
 };
 
 // The plans of `kernel`, one for each choice of tile, with K in one slice. The problem is already
 // swapped, if it is to be.
-std::vector<Plan> whole_plans(const Kernel& kernel, const Problem& problem, const Device& device, bool swap);
+std::vector<Plan> whole_plans(const Kernel& kernel, const Problem& problem, const Device& device,
+                              bool swap);
 
 // `whole` with K in at most `slices` slices, each a whole number of tiles and none empty.
 Plan split_plan(const Plan& whole, const Problem& problem, int64_t slices);

@@ -21,7 +21,8 @@ bool fits_grid(const Plan& plan, const Problem& problem) {
 
 // Splitting K pays only by filling the GPU, so the counts worth a look are those that fill waves.
 template <class Visit>
-void for_each_split(const Plan& whole, const Problem& problem, const Device& device, int64_t forced, Visit visit) {
+void for_each_split(const Plan& whole, const Problem& problem, const Device& device, int64_t forced,
+                    Visit visit) {
   const Kernel& kernel = *whole.kernel;
   const Plan asked = split_plan(whole, problem, std::max<int64_t>(forced, 1));
   if (kernel.kind == Kind::streamk && fits_grid(asked, problem)) {
@@ -77,6 +78,8 @@ void for_each_plan(const Menu& menu, const Problem& problem, const Device& devic
       const auto weigh = [&](Plan plan) {
         if (!fits_grid(plan, seen)) return;
         plan.microseconds = estimate_microseconds(plan, seen, device);
+        if (request.prefers_fusion && !plan.can_fuse())
+          plan.microseconds += pointwise_microseconds(problem, device);
         found = true;
         visit(plan);
       };

@@ -15,8 +15,8 @@ constexpr int kStreamingStages = 3;
 constexpr int lanes_per_unit(const Tile& unit) { return unit.k > 1 ? 32 : 1; }
 
 // A copy of some matrices in shared memory. Each byte keeps its address modulo 16, so whole vectors
-// move however the matrices are aligned. A line is a row or a column, whichever is contiguous; a run
-// is a line, or several that join without a gap.
+// move however the matrices are aligned. A line is a row or a column, whichever is contiguous; a
+// run is a line, or several that join without a gap.
 struct Image {
   bool by_column = false, lines_join = false, matrices_join = false;
   int line_pitch = 0, matrix_pitch = 0;  // in bytes

@@ -40,7 +40,8 @@ Tile packed_tile(const Plan& plan, const Problem& problem, const Device& device,
   };
   const auto is_one_pass = [&](const Tile& tile) {
     const Tile& unit = plan.kernel->tile;
-    return ceil_div(tile.m, unit.m) * ceil_div(tile.n, unit.n) * lanes_per_unit(unit) <= kPackedThreads;
+    return ceil_div(tile.m, unit.m) * ceil_div(tile.n, unit.n) * lanes_per_unit(unit) <=
+           kPackedThreads;
   };
 
   Tile tile{even_part(problem.m, 4096, step), even_part(problem.n, 4096, step), int(problem.k)};
@@ -124,9 +125,10 @@ Staging staging_of(const Plan& plan, const Problem& problem, const Tile& tile) {
 
 // The tiles that run together read least from DRAM when they form a square.
 //
-// wgmma kernels are also bound by L2. Hopper merges the requests of neighbouring blocks for the same
-// lines unless they are multicast, which is worth a fifth of a 128 x 128 kernel's time. So long runs
-// of consecutive clusters share the operand that is not multicast, or else the larger one.
+// wgmma kernels are also bound by L2. Hopper merges the requests of neighbouring blocks for the
+// same lines unless they are multicast, which is worth a fifth of a 128 x 128 kernel's time. So
+// long runs of consecutive clusters share the operand that is not multicast, or else the larger
+// one.
 void choose_tile_order(Plan& plan, const Problem& problem, const Device& device) {
   const Kernel& kernel = *plan.kernel;
   const Tile& tile = plan.tile;

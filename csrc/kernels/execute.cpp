@@ -57,10 +57,13 @@ cudaError_t execute(const Plan& plan, const Problem& problem, Call call) {
                 plan.tile,
                 plan.raster,
                 plan.swizzle,
-                plan.staging, plan.stream_k, call.workspace + plan.scratch.workspace_offset,
- call.device,
+                plan.staging,
+                plan.stream_k,
+                call.workspace + plan.scratch.workspace_offset,
+                call.device,
                 call.sm_count,
-                call.stream};
+                call.stream,
+                call.fusion};
   if (!plan.kernel) {
     launch.a.dtype = problem.dtype();
     launch.slices = 0;

@@ -13,6 +13,7 @@ struct Call {
   char* workspace;
   int device, sm_count;
   cudaStream_t stream;
+  Fusion fusion;
 };
 
 // The caller has already copied each scattered operand to its place in the workspace.

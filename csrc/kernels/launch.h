@@ -20,6 +20,14 @@ struct Output {
   double alpha = 1, beta = 0;
 };
 
+// An activation in the epilogue of a kernel that fuses. Forward, c is a bias and d = f(sum + c).
+// Backward, c holds the activation's inputs and d = sum * f'(c).
+struct Fusion {
+  Activation activation = Activation::none;
+  bool backward = false;
+  void* inputs = nullptr;  // if not null, receives sum + c, laid out like d
+};
+
 struct Launch {
   int64_t batch, m, n, k;
   View a, b;
@@ -35,6 +43,7 @@ struct Launch {
   void* scratch;  // for stream-K: zeroed flags, then partial sums
   int device, sm_count;
   cudaStream_t stream;
+  Fusion fusion;
 };
 
 using Launcher = cudaError_t (*)(const Launch&);

@@ -30,20 +30,24 @@ __global__ void naive_wmma(const Launch p) {
     wmma::mma_sync(sums, a, b, sums);
   }
   const auto& [d_view, c_view, alpha, beta] = p.out;
-  wmma::load_matrix_sync(c, address_of<Sum>(c_view, 0, row, col), c_view.row_stride, wmma::mem_row_major);
+  wmma::load_matrix_sync(c, address_of<Sum>(c_view, 0, row, col), c_view.row_stride,
+                         wmma::mem_row_major);
   for (int i = 0; i < c.num_elements; ++i) {
     c.x[i] = Sum(float(alpha) * float(sums.x[i]) + float(beta) * float(c.x[i]));
   }
-  wmma::store_matrix_sync(address_of<Sum>(d_view, 0, row, col), c, d_view.row_stride, wmma::mem_row_major);
+  wmma::store_matrix_sync(address_of<Sum>(d_view, 0, row, col), c, d_view.row_stride,
+                          wmma::mem_row_major);
 }
 
 }  // namespace
 
 cudaError_t wmma_baseline(const Launch& launch) {
   static DeviceFunction narrow(naive_wmma<f16>), wide(naive_wmma<f32>);
-  const dim3 blocks(ceil_div(launch.m, kSide * kWarpsPerSide), ceil_div(launch.n, kSide * kWarpsPerSide));
+  const dim3 blocks(ceil_div(launch.m, kSide * kWarpsPerSide),
+                    ceil_div(launch.n, kSide * kWarpsPerSide));
   return (launch.out.d.dtype == DType::f32 ? wide : narrow)
-      .launch({blocks, dim3(32, kWarpsPerSide, kWarpsPerSide)}, &launch, launch.device, launch.stream);
+      .launch({blocks, dim3(32, kWarpsPerSide, kWarpsPerSide)}, &launch, launch.device,
+              launch.stream);
 }
 
 }  // namespace cutlass_ops

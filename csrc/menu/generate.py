@@ -76,7 +76,7 @@ def _traits(row: Row) -> str:
     if row.family is WGMMA:
         values |= _axes("Cluster", row.cluster)
         values |= {"Pingpong": str(row.kind == "pingpong").lower(), "Ring": row.ring}
-        values |= {"StreamK": str(row.kind == "streamk").lower()}
+        values |= {"StreamK": str(row.kind == "streamk").lower(), "Fuses": str(row.fuses).lower()}
     if row.family is SLICED:
         values |= _axes("Warp", row.warp or row.tile)
         values |= {"Threads": row.threads, "Tensor": str(row.kind == "dmma").lower()}
@@ -109,6 +109,7 @@ def _entry(row: Row, built: bool) -> str:
             row.shared_bytes,
             row.blocks_per_sm,
             row.efficiency,
+            str(row.fuses).lower(),
             str(built).lower(),
         ]
     )

@@ -89,6 +89,12 @@ class Row:
         return 16 // ELEMENT_BYTES[self.dtype] if vectorized else 1
 
     @property
+    def fuses(self) -> bool:
+        """Whether its epilogue can apply an activation. A layer's b is rc forward, rr backward."""
+        halves = ELEMENT_BYTES[self.dtype] == 2
+        return halves and self.kind == "pingpong" and self.tile[1] == 128 and self.layouts[0] == "r"
+
+    @property
     def instruction(self) -> Shape:
         if self.family is WGMMA:
             return (64, self.tile[1], 32 // ELEMENT_BYTES[self.dtype])

@@ -27,7 +27,6 @@ MENU: tuple[Row, ...] = (
     *_rows(90, HALVES, "cooperative", ALL, (128, 128, 64)),
     *_rows(90, HALVES, "streamk", ALL, (128, 256, 64), cluster=(2, 1)),
     *_rows(90, HALVES, "streamk", ALL, (128, 128, 64), cluster=(2, 1)),
-    *_rows(90, HALVES, "pingpong", ALL, (128, 160, 64), cluster=(2, 1)),
     *_rows(90, HALVES, "pingpong", ALL, (64, 256, 64), cluster=(1, 2)),
     *_rows(90, HALVES, "pingpong", ALL, (64, 192, 64), cluster=(1, 2)),
     *_rows(90, HALVES, "pingpong", ALL, (64, 128, 64), cluster=(1, 2)),

@@ -5,6 +5,7 @@ import importlib.util
 import json
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path
@@ -12,14 +13,18 @@ from typing import Any
 
 import torch
 
-from . import cases, host, instructions, report, selection, speed, timing
+from . import cases, host, instructions, models, report, selection, speed, timing
 from .cases import Case
 from .peers import PEERS
+
+Subject = Case | models.Work
+Measure = Callable[[Any], report.Record]
 
 _RATIOS = {
     "suite": "torch's time over ours",
     "random": "torch's time over ours",
     "selection": "the chosen plan's time over the best plan's",
+    "models": "torch eager's time over ours",
     "wmma": "torch's time over the kernel's",
     "host": "torch's host time over ours",
 }
@@ -33,13 +38,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="suite",
         help="suite: the shipped shapes against torch (the default); random: random shapes against "
         "torch; selection: the chosen plan against every other, on random shapes; host: the "
-        "host's time for a call; wmma: a naive WMMA kernel beside the mma and wgmma kernels",
+        "host's time for a call; wmma: a naive WMMA kernel beside the mma and wgmma kernels; models: training steps and fused layers",
     )
     add("--only", nargs="+", metavar="PATTERN", help="groups or names, as in: large 'tiny/cube*'")
     add("--peers", nargs="+", choices=list(PEERS), default=[], help="also race these")
     add("--count", type=_positive, default=200, help="how many random shapes (default: 200)")
     add("--seed", type=int, default=0, help="of the random shapes (default: 0)")
-    add("--quick", action="store_true", help="time for a fifth as long, with more noise")
+    add("--quick", action="store_true", help="take fewer or shorter samples, with more noise")
     add("--json", nargs="?", const="-", metavar="FILE", help="write JSON to FILE or standard output")
     add("--chart", type=Path, metavar="FILE", help="draw a .png or .svg; needs matplotlib")
 
@@ -56,7 +61,7 @@ def run(arguments: argparse.Namespace) -> int:
     torch.manual_seed(arguments.seed)
     records: list[report.Record] = []
     for number, case in enumerate(chosen, 1):
-        with case.precision():
+        with case.precision() if isinstance(case, Case) else nullcontext():
             records.append(measure(case))
         torch.cuda.empty_cache()
         if number == 1:
@@ -75,23 +80,24 @@ def run(arguments: argparse.Namespace) -> int:
     return 0 if all(record["correct"] for record in records) else 1
 
 
-def _work(arguments: argparse.Namespace) -> tuple[list[Case], Callable[[Case], dict[str, Any]]]:
+def _work(arguments: argparse.Namespace) -> tuple[Sequence[Subject], Measure]:
     graph_us = timing.GRAPH_US / (5 if arguments.quick else 1)
     against_torch = partial(speed.measure, peers=arguments.peers, graph_us=graph_us)
     drawn = cases.random_cases(arguments.count, arguments.seed)
-    modes: dict[str, tuple[list[Case], Callable[[Case], dict[str, Any]]]] = {
+    modes: dict[str, tuple[Sequence[Subject], Measure]] = {
         "suite": (cases.suite(), against_torch),
         "random": (drawn, against_torch),
         "selection": (drawn, selection.measure),
         "wmma": (instructions.CASES, partial(instructions.measure, graph_us=graph_us)),
+        "models": (models.WORK, partial(models.measure, rounds=2 if arguments.quick else timing.ROUNDS)),
         "host": (host.CASES, host.measure),
     }
     available, measure = modes[arguments.mode]
     return _matching(available, arguments.only or ["*"]), measure
 
 
-def _matching(available: Sequence[Case], patterns: Sequence[str]) -> list[Case]:
-    def matches(case: Case, pattern: str) -> bool:
+def _matching(available: Sequence[Subject], patterns: Sequence[str]) -> list[Subject]:
+    def matches(case: Subject, pattern: str) -> bool:
         return any(fnmatch(text, pattern) for text in (case.group, case.name, case.label))
 
     for pattern in patterns:

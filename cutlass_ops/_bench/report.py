@@ -16,6 +16,8 @@ _COLUMNS = {
     "torch_us": ("torch us", ">9", ".1f"),
     "ours_us": ("ours us", ">9", ".1f"),
     "ratio": ("ratio", ">6", ".2f"),
+    "torch_mb": ("torch MB", ">9", ".0f"),
+    "ours_mb": ("ours MB", ">9", ".0f"),
     "cublaslt": ("cublaslt", ">8", ".2f"),
     "compile": ("compile", ">8", ".2f"),
     "floor_share": ("of floor", ">8", ".0%"),

@@ -31,7 +31,8 @@ void gather(const Tensor& operand, const Source& source, const Tensor& workspace
   bytes.view(operand.scalar_type()).as_strided(sizes, strides).copy_(operand);
 }
 
-void run(const Plan& plan, const Problem& problem, const Arguments& arguments, const Tensor& out) {
+void run(const Plan& plan, const Problem& problem, const Arguments& arguments, const Tensor& out,
+         const Fusion& fusion = {}) {
   const at::Device device = out.device();
   Tensor workspace;
   if (plan.workspace_bytes > 0) {
@@ -40,8 +41,10 @@ void run(const Plan& plan, const Problem& problem, const Arguments& arguments, c
       if (plan.swap) source.matrix = transposed(source.matrix);
       return source;
     };
-    if (problem.a.scattered) gather(arguments.a, unswapped(plan.swap ? plan.b : plan.a), workspace, out);
-    if (problem.b.scattered) gather(arguments.b, unswapped(plan.swap ? plan.a : plan.b), workspace, out);
+    if (problem.a.scattered)
+      gather(arguments.a, unswapped(plan.swap ? plan.b : plan.a), workspace, out);
+    if (problem.b.scattered)
+      gather(arguments.b, unswapped(plan.swap ? plan.a : plan.b), workspace, out);
   }
 
   const auto read = [](const Tensor& tensor) { return const_cast<void*>(tensor.const_data_ptr()); };
@@ -53,7 +56,7 @@ void run(const Plan& plan, const Problem& problem, const Arguments& arguments, c
                written, arguments.alpha.toDouble(), problem.has_c ? arguments.beta.toDouble() : 0,
                static_cast<char*>(workspace.defined() ? workspace.mutable_data_ptr() : nullptr),
                device.index(), device_at(device.index()).sm_count,
-               c10::cuda::getCurrentCUDAStream(device.index())});
+               c10::cuda::getCurrentCUDAStream(device.index()), fusion});
   if (status != cudaSuccess) {
     // Clears the error, which torch would otherwise report from its next launch.
     cudaGetLastError();
@@ -62,30 +65,64 @@ void run(const Plan& plan, const Problem& problem, const Arguments& arguments, c
   }
 }
 
-}  // namespace
-
-Tensor gemm(const Arguments& arguments, at::IntArrayRef shape) {
-  Tensor result = empty(shape, arguments.result_dtype(), arguments.a.device());
-  gemm_into(arguments, result);
-  return result;
+const Plan& cached_plan(const Problem& problem, at::Device device, const Request& request) {
+  thread_local PlanCache cache(compiled_menu());
+  return cache.select(problem, device_at(device.index()), request);
 }
 
-void gemm_into(const Arguments& arguments, const Tensor& out, const Plan* plan) {
+// A fusing epilogue moves whole aligned vectors of contiguous rows.
+bool suits_fusion(const Arguments& arguments, bool backward) {
+  const Tensor &a = arguments.a, &b = arguments.b;
+  if (a.dim() != 2 || b.dim() != 2 || a.element_size() != 2 || b.size(1) % 8 != 0) return false;
+  if (!arguments.has_c()) return true;
+  const Tensor& c = *arguments.c;
+  return c.is_contiguous() && c.numel() == b.size(1) * (backward ? a.size(0) : 1) && c.dim() > 0 &&
+         c.size(-1) == b.size(1) &&
+         reinterpret_cast<uintptr_t>(c.const_data_ptr()) % kVectorBytes == 0;
+}
+
+}  // namespace
+
+Tensor empty_result(const Arguments& arguments, at::IntArrayRef shape) {
+  return empty(shape, arguments.result_dtype(), arguments.a.device());
+}
+
+const Kernel* gemm_into(const Arguments& arguments, const Tensor& out, const Plan* plan) {
   const c10::cuda::CUDAGuard guard(out.device());
   const Request request = request_of(arguments, compiled_menu());
   const Problem problem = problem_of(arguments, request, out);
   if (problem.d.scattered) {
-    out.copy_(gemm(arguments, out.sizes()));
-  } else if (problem.c.scattered) {
-    const OptionalTensor c = arguments.c->expand_as(out).contiguous();
-    gemm_into({arguments.a, arguments.b, c, arguments.alpha, arguments.beta, arguments.out_dtype,
-               arguments.precision, arguments.kernel, arguments.split_k},
-              out);
-  } else {
-    thread_local PlanCache cache(compiled_menu());
-    if (!plan) plan = &cache.select(problem, device_at(out.device().index()), request);
-    if (out.numel() > 0) run(*plan, problem, arguments, out);
+    const Tensor result = empty_result(arguments, out.sizes());
+    const Kernel* kernel = gemm_into(arguments, result);
+    out.copy_(result);
+    return kernel;
   }
+  if (problem.c.scattered) {
+    const OptionalTensor c = arguments.c->expand_as(out).contiguous();
+    return gemm_into(
+        {arguments.a, arguments.b, c, arguments.alpha, arguments.beta, arguments.out_dtype,
+         arguments.precision, arguments.kernel, arguments.split_k},
+        out);
+  }
+  if (!plan) plan = &cached_plan(problem, out.device(), request);
+  if (out.numel() > 0) run(*plan, problem, arguments, out);
+  return plan->kernel;
+}
+
+std::optional<Fused> gemm_fused(const Arguments& arguments, Activation activation, bool backward,
+                                bool keep_inputs) {
+  const c10::SymDimVector shape = result_shape(arguments);
+  if (!suits_fusion(arguments, backward)) return std::nullopt;
+  const c10::cuda::CUDAGuard guard(arguments.a.device());
+  Fused fused{empty_result(arguments, C10_AS_INTARRAYREF_SLOW(shape))};
+  const Request request{nullptr, 0, /*prefers_fusion=*/true};
+  const Problem problem = problem_of(arguments, request, fused.result);
+  const Plan& plan = cached_plan(problem, arguments.a.device(), request);
+  if (!plan.can_fuse()) return std::nullopt;
+  if (keep_inputs) fused.inputs = empty_result(arguments, fused.result.sizes());
+  run(plan, problem, arguments, fused.result,
+      {activation, backward, keep_inputs ? fused.inputs.mutable_data_ptr() : nullptr});
+  return fused;
 }
 
 const Device& device_at(int index) {

@@ -12,9 +12,11 @@ namespace {
 
 }  // namespace
 
-Tensor gemm(const Arguments&, at::IntArrayRef) { refuse(); }
+Tensor empty_result(const Arguments&, at::IntArrayRef) { refuse(); }
 
-void gemm_into(const Arguments&, const Tensor&, const Plan*) { refuse(); }
+const Kernel* gemm_into(const Arguments&, const Tensor&, const Plan*) { refuse(); }
+
+std::optional<Fused> gemm_fused(const Arguments&, Activation, bool, bool) { refuse(); }
 
 Tensor wmma_baseline(const Arguments&) { refuse(); }
 

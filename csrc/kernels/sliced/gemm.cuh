@@ -1,5 +1,5 @@
-// Sliced-K for float32 and float64. A tile that is too small to keep a block's threads busy has each
-// stage of K divided among groups of them, whose sums meet in shared memory in a fixed order.
+// Sliced-K for float32 and float64. A tile that is too small to keep a block's threads busy has
+// each stage of K divided among groups of them, whose sums meet in shared memory in a fixed order.
 #pragma once
 
 #include "kernels/pdl.cuh"
@@ -24,12 +24,13 @@ struct Gemm {
   static constexpr int kThreads = Row::kThreads, kRun = kVectorBytes / sizeof(T);
   using A = Operand<T, Row::kTileM, Row::kTileK, Row::kLayoutA == Layout::row, kThreads>;
   using B = Operand<T, Row::kTileN, Row::kTileK, Row::kLayoutB == Layout::col, kThreads>;
-  using Math = std::conditional_t<Row::kTensor, DmmaMath<A, B, Row::kWarpM, Row::kWarpN>, SimtMath<A, B>>;
+  using Math =
+      std::conditional_t<Row::kTensor, DmmaMath<A, B, Row::kWarpM, Row::kWarpN>, SimtMath<A, B>>;
 
   static constexpr int kGroups = Row::kTileK / Row::kWarpK;
   static constexpr int kStageElements = A::kElements + B::kElements, kSumsPitch = Row::kTileN + 4;
   static constexpr int kSharedBytes =
-      std::max(Row::kStages * kStageElements, kGroups * Row::kTileM * kSumsPitch) * sizeof(T);
+      std::max(Row::kStages * kStageElements, kGroups* Row::kTileM* kSumsPitch) * sizeof(T);
   static_assert(kGroups * Math::kThreads == kThreads && Row::kWarpK % Math::kStep == 0);
   static_assert(kSharedBytes <= Row::kSharedBytes);
 
@@ -48,7 +49,8 @@ struct Gemm {
       Vector<T, kRun> total{};
 #pragma unroll
       for (int other = 0; other < kGroups; ++other) {
-        total += *reinterpret_cast<Vector<T, kRun>*>(shared + (other * Row::kTileM + row) * kSumsPitch + col);
+        total += *reinterpret_cast<Vector<T, kRun>*>(
+            shared + (other * Row::kTileM + row) * kSumsPitch + col);
       }
       if (tile.m * Row::kTileM + row < p.m) {
         finish_run<T, kRun>(p.out, p.vectorized, tile.matrix, tile.m * Row::kTileM + row,
@@ -72,8 +74,10 @@ __global__ void __launch_bounds__(Row::kThreads, Row::kBlocksPerSm)
   const int matrix = tile.matrix / p.slices, start = (tile.matrix - matrix * p.slices) * p.slice_k;
   const int top = tile.m * Row::kTileM, left = tile.n * Row::kTileN;
   const int depth = min(p.slice_k, p.k - start);
-  A a(address_of<T>(p.a, matrix, top, start), A::kMajorK ? p.a.row_stride : p.a.col_stride, p.m - top);
-  B b(address_of<T>(p.b, matrix, start, left), B::kMajorK ? p.b.col_stride : p.b.row_stride, p.n - left);
+  A a(address_of<T>(p.a, matrix, top, start), A::kMajorK ? p.a.row_stride : p.a.col_stride,
+      p.m - top);
+  B b(address_of<T>(p.b, matrix, start, left), B::kMajorK ? p.b.col_stride : p.b.row_stride,
+      p.n - left);
   const int group = threadIdx.x / G::Math::kThreads;
   typename G::Math math{int(threadIdx.x % G::Math::kThreads)};
 

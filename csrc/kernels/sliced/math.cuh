@@ -52,11 +52,13 @@ struct SimtMath {
   }
 
   template <class Operand>
-  __device__ __forceinline__ static void read_operand(const float* stage, int place, float (&values)[8][4]) {
+  __device__ __forceinline__ static void read_operand(const float* stage, int place,
+                                                      float (&values)[8][4]) {
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      const int offset = Operand::kMajorK ? Operand::offset(index_of<Operand>(place, i), 0)
-                                          : Operand::offset(index_of<Operand>(place, i % 2 * 4), i / 2);
+      const int offset = Operand::kMajorK
+                             ? Operand::offset(index_of<Operand>(place, i), 0)
+                             : Operand::offset(index_of<Operand>(place, i % 2 * 4), i / 2);
       const auto run = *reinterpret_cast<const Vector<float, 4>*>(stage + offset);
 #pragma unroll
       for (int e = 0; e < 4; ++e) {
@@ -77,7 +79,9 @@ struct DmmaMath {
   int thread;
   double sums[kRows][kCols] = {};
 
-  __device__ int row(int i) const { return thread / 32 / kAcross * kWarpM + i * 8 + thread % 32 / 4; }
+  __device__ int row(int i) const {
+    return thread / 32 / kAcross * kWarpM + i * 8 + thread % 32 / 4;
+  }
   __device__ int col(int j) const { return left() + j / 2 * 8 + thread % 4 * 2 + j % 2; }
 
   template <class T>
@@ -108,7 +112,8 @@ struct DmmaMath {
 #pragma unroll
       for (int j = 0; j < kCols; j += 2) {
         double &w = sums[i][j], &x = sums[i][j + 1], &y = sums[i + 1][j], &z = sums[i + 1][j + 1];
-        cute::SM90::MMA_16x8x8_F64F64F64F64_TN::fma(w, x, y, z, a[0], a[1], a[2], a[3], b[j], b[j + 1], w, x, y, z);
+        cute::SM90::MMA_16x8x8_F64F64F64F64_TN::fma(w, x, y, z, a[0], a[1], a[2], a[3], b[j],
+                                                    b[j + 1], w, x, y, z);
       }
     }
   }

@@ -1,4 +1,5 @@
-// One operand's share of a pipeline stage: kExtent rows of a, or columns of b, by kDepth values of K.
+// One operand's share of a pipeline stage: kExtent rows of a, or columns of b, by kDepth values of
+// K.
 #pragma once
 
 #include "kernels/async_copy.cuh"
@@ -9,7 +10,8 @@ namespace cutlass_ops::sliced {
 template <class T, int kExtent_, int kDepth, bool kMajorK_, int kThreads>
 class Operand {
   static constexpr int kVector = kVectorBytes / sizeof(T);
-  static constexpr int kLines = kMajorK_ ? kExtent_ : kDepth, kLength = kMajorK_ ? kDepth : kExtent_;
+  static constexpr int kLines = kMajorK_ ? kExtent_ : kDepth,
+                       kLength = kMajorK_ ? kDepth : kExtent_;
   static constexpr int kLinesPerPass = kThreads / (kLength / kVector);
   static_assert(kLines % kLinesPerPass == 0);
 

@@ -104,16 +104,8 @@ class Epilogue {
                                         StorePipeline, StoreState store_state, ProblemShape,
                                         TileShape, Coord tile, const Accumulators& sums, TiledMma,
                                         int thread, TensorStorage& storage, int = -1) {
-    if (params_.c_prefetched) {
-      pipeline.consumer_wait(state);
-      pipeline.consumer_release(state);
-    }
-    if (holds_wide<T>(params_.d)) {
-      store_tile<float>(tile, sums, thread, storage);
-    } else {
-      store_tile<T>(tile, sums, thread, storage);
-    }
-    ++state;
+    release_prefetcher(pipeline, state);
+    store_tile(tile, sums, thread, storage);
     return cute::make_tuple(state, store_state);
   }
 
@@ -125,7 +117,7 @@ class Epilogue {
     return cute::make_tuple(state, store_state);
   }
 
- private:
+ protected:
   enum class Terms { sums, scaled, with_c };
 
   static constexpr int kStripRows = kWarps * kPatchRows;
@@ -139,24 +131,45 @@ class Epilogue {
     return lane;
   }
 
-  template <class Out, class Coord, class Accumulators>
+  __device__ void release_prefetcher(LoadPipeline pipeline, LoadPipelineState& state) const {
+    if (params_.c_prefetched) {
+      pipeline.consumer_wait(state);
+      pipeline.consumer_release(state);
+    }
+    ++state;
+  }
+
+  template <class Out, class Coord>
+  __device__ __forceinline__ Patch<Out> patch_of(Coord tile, uint32_t index, int warp, int thread,
+                                                 TensorStorage& storage) const {
+    constexpr int kCols = Patch<Out>::kCols, kAcross = ceil_div(kTileN, kCols);
+    const int left = index % kAcross * kCols;
+    const int row = cute::get<0>(tile) * kTileM + index / kAcross * kStripRows + warp * kPatchRows;
+    const int col = cute::get<1>(tile) * kTileN + left;
+    return {storage.patches[warp][index % kRing],
+            cute::get<3>(tile),
+            row,
+            col,
+            min(int{kPatchRows}, params_.m - row),
+            min(min(kCols, kTileN - left), params_.n - col),
+            kTight ? fresh_lane() : thread % 32};
+  }
+
+  template <class Coord, class Accumulators>
   __device__ __forceinline__ void store_tile(Coord tile, const Accumulators& sums, int thread,
                                              TensorStorage& storage) const {
+    holds_wide<T>(params_.d) ? store_as<float>(tile, sums, thread, storage)
+                             : store_as<T>(tile, sums, thread, storage);
+  }
+
+  template <class Out, class Coord, class Accumulators>
+  __device__ __forceinline__ void store_as(Coord tile, const Accumulators& sums, int thread,
+                                           TensorStorage& storage) const {
     constexpr int kCols = Patch<Out>::kCols;
     constexpr int kAcross = ceil_div(kTileN, kCols), kPatches = kTileM / kStripRows * kAcross;
     const int warp = __shfl_sync(~0u, thread / 32, 0);
-    const auto patch_at = [&](uint32_t index) {
-      const int left = index % kAcross * kCols;
-      const int row =
-          cute::get<0>(tile) * kTileM + index / kAcross * kStripRows + warp * kPatchRows;
-      const int col = cute::get<1>(tile) * kTileN + left;
-      return Patch<Out>{storage.patches[warp][index % kRing],
-                        cute::get<3>(tile),
-                        row,
-                        col,
-                        min(int{kPatchRows}, params_.m - row),
-                        min(min(kCols, kTileN - left), params_.n - col),
-                        kTight ? fresh_lane() : thread % 32};
+    const auto patch_at = [&](int index) {
+      return patch_of<Out>(tile, index, warp, thread, storage);
     };
 
     const bool has_c = params_.c.data;
@@ -209,12 +222,14 @@ class Epilogue {
       index < kMiddle ? stage<kFirst, kMiddle, kAcross>(index, patch, sums, has_c)
                       : stage<kMiddle, kEnd, kAcross>(index, patch, sums, has_c);
     } else {
-      has_c ? stage_patch<kFirst, kAcross, Terms::with_c>(patch, sums) : stage_patch<kFirst, kAcross, Terms::scaled>(patch, sums);
+      has_c ? stage_patch<kFirst, kAcross, Terms::with_c>(patch, sums)
+            : stage_patch<kFirst, kAcross, Terms::scaled>(patch, sums);
     }
   }
 
   template <int kIndex, int kAcross, Terms kTerms, class Out, class Accumulators>
-  __device__ __forceinline__ void stage_patch(const Patch<Out>& patch, const Accumulators& sums) const {
+  __device__ __forceinline__ void stage_patch(const Patch<Out>& patch,
+                                              const Accumulators& sums) const {
     constexpr int kLeft = kIndex % kAcross * Patch<Out>::kCols;
     constexpr int kGroups = std::min(Patch<Out>::kCols + 0, kTileN - kLeft) / 16;
     const float* first = sums.data() + (kIndex / kAcross * kTileN + kLeft) / 2;
@@ -222,7 +237,8 @@ class Epilogue {
     for (int group = 0; group < kGroups; ++group) {
       typename Patch<Out>::Sums values;
 #pragma unroll
-      for (int i = 0; i < 8; ++i) values.values[i] = (kTerms == Terms::sums ? 1 : params_.alpha) * first[group * 8 + i];
+      for (int i = 0; i < 8; ++i)
+        values.values[i] = (kTerms == Terms::sums ? 1 : params_.alpha) * first[group * 8 + i];
       if constexpr (kTerms == Terms::with_c) {
         const auto c = patch.read_group(group);
 #pragma unroll
@@ -267,7 +283,8 @@ class Epilogue {
     cute::tma_store_fence();
     __syncwarp();
     if (patch.lane == 0) {
-      cute::SM90_TMA_STORE_3D::copy(&params_.d_map, patch.staging, patch.col, patch.row, patch.matrix);
+      cute::SM90_TMA_STORE_3D::copy(&params_.d_map, patch.staging, patch.col, patch.row,
+                                    patch.matrix);
     }
   }
 

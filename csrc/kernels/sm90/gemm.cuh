@@ -14,7 +14,7 @@
 // clang-format on
 
 #include "kernels/cutlass_types.cuh"
-#include "kernels/sm90/epilogue.cuh"
+#include "kernels/sm90/fusing_epilogue.cuh"
 #include "kernels/sm90/mainloop.cuh"
 #include "kernels/sm90/stream_k.cuh"
 
@@ -42,10 +42,15 @@ struct Gemm {
       cute::Shape<cute::Int<Row::kClusterM>, cute::Int<Row::kClusterN>, cute::_1>,
       cutlass::gemm::collective::StageCountAutoCarveout<kCarveout>, Schedule>::CollectiveOp;
   using Mainloop = SlicedMainloop<Collective>;
-  using Scheduler = std::conditional_t<Row::kStreamK, StreamKScheduler<Row::kClusterM, Row::kClusterN>, BandScheduler<Row::kClusterM, Row::kClusterN>>;
+  using Scheduler =
+      std::conditional_t<Row::kStreamK, StreamKScheduler<Row::kClusterM, Row::kClusterN>,
+                         BandScheduler<Row::kClusterM, Row::kClusterN>>;
+  static constexpr int kWarps = Row::kPingpong ? 4 : 8;
   using Kernel = cutlass::gemm::kernel::GemmUniversal<
       cute::Shape<int, int, int, int>, Mainloop,
-      Epilogue<T, Row::kTileM, Row::kTileN, Row::kPingpong ? 4 : 8, Row::kRing>,
+      std::conditional_t<Row::kFuses,
+                         FusingEpilogue<T, Row::kTileM, Row::kTileN, kWarps, Row::kRing>,
+                         Epilogue<T, Row::kTileM, Row::kTileN, kWarps, Row::kRing>>,
       SchedulerTag<Scheduler>>;
 
   static_assert(Collective::DispatchPolicy::Stages == Row::kStages);
@@ -86,7 +91,8 @@ cudaError_t launch(const Launch& launch) {
   typename Kernel::Params params{
       cutlass::gemm::GemmUniversalMode::kBatched,
       {m, n, int(launch.slice_k), int(launch.batch * launch.slices)},
-      {operands, launch.slices, kInterleaved ? 1 : int(ceil_div(launch.slice_k, Row::kTileK)), kInterleaved ? launch.slices : 1}};
+      {operands, launch.slices, kInterleaved ? 1 : int(ceil_div(launch.slice_k, Row::kTileK)),
+       kInterleaved ? launch.slices : 1}};
   if (auto error = Kernel::CollectiveEpilogue::make_params(launch, params.epilogue)) return error;
   params.scheduler = {launch, Row::kTileM * Row::kClusterM, Row::kTileN * Row::kClusterN};
 

@@ -29,8 +29,7 @@ struct SlicedMainloop : Mainloop {
                                        typename Mainloop::TensorStorage& storage) {
     int matrix, slice;
     params.slices(matrix, slice, cute::get<3>(coord));
-    const int first = slice * params.tiles_between_slices +
-                      *k_tile * params.tiles_between_steps;
+    const int first = slice * params.tiles_between_slices + *k_tile * params.tiles_between_steps;
     Mainloop::load(params, pipeline, state, inputs, cute::replace<3>(coord, matrix),
                    Steps{first, params.tiles_between_steps}, k_tile_count, lane, rank_in_cluster,
                    storage);

@@ -17,6 +17,7 @@ struct Patch {
   static constexpr int kCols = kPatchRowBytes / sizeof(Out);
   static constexpr int kVector = kVectorBytes / sizeof(Out);
   using Sums = Vector<float, 8>;
+  using Words = Vector<uint32_t, 4>;  // the same, rounded to 16 bits
 
   char* staging;
   int matrix, row, col;
@@ -62,7 +63,8 @@ struct Patch {
       const int r = min(lane / 8 + i, rows - 1);
       const auto address = reinterpret_cast<uintptr_t>(source + (r - lane / 8) * view.row_stride);
       const auto* aligned = reinterpret_cast<const uint4*>(address - address % kVectorBytes);
-      vector_at(lane / 8 + i, c) = shifted(__ldcg(aligned), __ldcg(aligned + 1), address % kVectorBytes);
+      vector_at(lane / 8 + i, c) =
+          shifted(__ldcg(aligned), __ldcg(aligned + 1), address % kVectorBytes);
     }
   }
 
@@ -76,8 +78,8 @@ struct Patch {
       const int r = lane / 8 + i, width = r < rows ? cols : 0;
       const int head_bytes = -uint32_t(reinterpret_cast<uintptr_t>(line)) % kVectorBytes;
       const int head = min(head_bytes / int(sizeof(Out)), width), c = head + slot * kVector;
-      const uint4 vector = shifted(vector_at(r, slot * kVector),
-                                   vector_at(r, (slot + 1) % 8 * kVector), head_bytes);
+      const uint4 vector =
+          shifted(vector_at(r, slot * kVector), vector_at(r, (slot + 1) % 8 * kVector), head_bytes);
       const int tail = width - (width - head) % kVector + slot;
       const Out first = *at(r, slot), last = *at(r, tail % kCols);
       if (c + kVector <= width) *reinterpret_cast<uint4*>(line + c) = vector;
@@ -115,25 +117,49 @@ struct Patch {
 
   // A group is 16 columns, of which each lane has eight values in wgmma's accumulator layout.
   __device__ Sums read_group(int group) const {
-    Vector<Out, 8> values;
+    Sums values;
     if constexpr (sizeof(Out) == 2) {
-      auto* words = reinterpret_cast<uint32_t*>(&values);
+      uint32_t words[4];
       cute::SM75_U32x4_LDSM_N::copy(matrix_row(group), words[0], words[1], words[2], words[3]);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) reinterpret_cast<float2*>(&values)[i] = unpack(words[i]);
     } else {
 #pragma unroll
       for (int i = 0; i < 4; ++i) reinterpret_cast<float2*>(&values)[i] = pair(group, i);
     }
-    return convert<float>(values);
+    return values;
   }
 
   __device__ void write_group(int group, const Sums& sums) const {
     const auto* pairs = reinterpret_cast<const float2*>(&sums);
     if constexpr (sizeof(Out) == 2) {
-      cute::SM90_U32x4_STSM_N::copy(pack(pairs[0]), pack(pairs[1]), pack(pairs[2]), pack(pairs[3]),
-                                    matrix_row(group));
+      write_words(group, {{pack(pairs[0]), pack(pairs[1]), pack(pairs[2]), pack(pairs[3])}});
     } else {
 #pragma unroll
       for (int i = 0; i < 4; ++i) pair(group, i) = pairs[i];
+    }
+  }
+
+  __device__ void write_words(int group, const Words& words) const {
+    const auto& w = words.values;
+    cute::SM90_U32x4_STSM_N::copy(w[0], w[1], w[2], w[3], matrix_row(group));
+  }
+
+  __device__ static uint32_t pack(float2 values) {
+    if constexpr (std::is_same_v<Out, f16>) {
+      const __half2 packed = __float22half2_rn(values);
+      return reinterpret_cast<const uint32_t&>(packed);
+    } else {
+      const __nv_bfloat162 packed = __float22bfloat162_rn(values);
+      return reinterpret_cast<const uint32_t&>(packed);
+    }
+  }
+
+  __device__ static float2 unpack(uint32_t word) {
+    if constexpr (std::is_same_v<Out, f16>) {
+      return __half22float2(reinterpret_cast<const __half2&>(word));
+    } else {
+      return {__uint_as_float(word << 16), __uint_as_float(word & 0xffff0000)};
     }
   }
 
@@ -161,16 +187,6 @@ struct Patch {
   __device__ float2& pair(int group, int i) const {
     return *reinterpret_cast<float2*>(
         at(lane / 4 + i % 2 * 8, group * 16 + i / 2 * 8 + lane % 4 * 2));
-  }
-
-  __device__ static uint32_t pack(float2 values) {
-    if constexpr (std::is_same_v<Out, f16>) {
-      const __half2 packed = __float22half2_rn(values);
-      return reinterpret_cast<const uint32_t&>(packed);
-    } else {
-      const __nv_bfloat162 packed = __float22bfloat162_rn(values);
-      return reinterpret_cast<const uint32_t&>(packed);
-    }
   }
 
   // Neighbouring lanes follow the view's contiguous direction. Reads go in fours to share their

@@ -90,7 +90,8 @@ class StreamKScheduler : public SchedulerTypes {
       float4* const own = sums_of(cluster());
 #pragma unroll
       for (int i = 0; i < kVectors; ++i) {
-        __stcg(own + i * kThreads, {sums(4 * i), sums(4 * i + 1), sums(4 * i + 2), sums(4 * i + 3)});
+        __stcg(own + i * kThreads,
+               {sums(4 * i), sums(4 * i + 1), sums(4 * i + 2), sums(4 * i + 3)});
       }
       __syncwarp();
       if (thread % 32 == 0) flag_of(cluster()).store(1, cuda::memory_order_release);

@@ -24,8 +24,9 @@ struct Params {
 // Spelled out, since the compiler would branch around each store.
 template <class Value>
 __device__ __forceinline__ void store_shared_if(bool condition, uint32_t address, Value value) {
-#define CUTLASS_OPS_STORE_IF(type, constraint, Bits)                                    \
-  asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p st.shared." type " [%0], %1;}" ::"r"(address), \
+#define CUTLASS_OPS_STORE_IF(type, constraint, Bits)                     \
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p st.shared." type \
+               " [%0], %1;}" ::"r"(address),                             \
                constraint(reinterpret_cast<Bits&>(value)), "r"(int(condition)))
   if constexpr (sizeof(Value) == 2) CUTLASS_OPS_STORE_IF("b16", "h", uint16_t);
   if constexpr (sizeof(Value) == 4) CUTLASS_OPS_STORE_IF("b32", "r", uint32_t);
@@ -66,7 +67,8 @@ __global__ void __launch_bounds__(kPackedThreads, Row::kBlocksPerSm)
   __syncthreads();
 
   const int units = matrices * p.units_m.value * p.units_n.value;
-  for (int index = threadIdx.x / kLanesOf<Row>; index < units; index += kPackedThreads / kLanesOf<Row>) {
+  for (int index = threadIdx.x / kLanesOf<Row>; index < units;
+       index += kPackedThreads / kLanesOf<Row>) {
     int matrix, unit_m, unit_n;
     p.units_n.divide(index, rest, unit_n);
     p.units_m.divide(rest, matrix, unit_m);
@@ -86,7 +88,8 @@ __global__ void __launch_bounds__(kPackedThreads, Row::kBlocksPerSm)
     }
     if (p.d.image.bytes == 0) {
       for_each_sum(unit, [&](int row, int col, auto sum) {
-        store_wide<T, 1>(p.d.view, offset_of(p.d.view, first + matrix, top + row, left + col), {{sum}});
+        store_wide<T, 1>(p.d.view, offset_of(p.d.view, first + matrix, top + row, left + col),
+                         {{sum}});
       });
     } else if (holds_wide<T>(p.d.view)) {
       stage_sums<Wide<T>>(unit, d[matrix]);
@@ -104,20 +107,20 @@ cudaError_t launch(const Launch& launch) {
   const int tiles_m = ceil_div(launch.m, tile.m), tiles_n = ceil_div(launch.n, tile.n);
   using T = typename Row::Element;
   const Params<T> params{{launch.a, launch.staging.a},
-                      {launch.b, launch.staging.b},
-                      {launch.out.d, launch.staging.d},
-                      launch.out.c,
-                      Wide<T>(launch.out.alpha),
-                      Wide<T>(launch.out.beta),
-                      launch.batch,
-                      int(launch.m),
-                      int(launch.n),
-                      int(launch.k),
-                      tile,
-                      tiles_m,
-                      tiles_n,
-                      int(ceil_div(tile.m, Row::kTileM)),
-                      int(ceil_div(tile.n, Row::kTileN))};
+                         {launch.b, launch.staging.b},
+                         {launch.out.d, launch.staging.d},
+                         launch.out.c,
+                         Wide<T>(launch.out.alpha),
+                         Wide<T>(launch.out.beta),
+                         launch.batch,
+                         int(launch.m),
+                         int(launch.n),
+                         int(launch.k),
+                         tile,
+                         tiles_m,
+                         tiles_n,
+                         int(ceil_div(tile.m, Row::kTileM)),
+                         int(ceil_div(tile.n, Row::kTileN))};
   const unsigned blocks = ceil_div(launch.batch, tile.matrices) * tiles_m * tiles_n;
   static DeviceFunction function(gemm<Row>, kStagedBytes);
   return function.launch({blocks, kPackedThreads, launch.staging.bytes()}, &params, launch.device,

@@ -74,7 +74,8 @@ class Panel {
   // The first vector of a run may take in bytes before it, which nothing uses.
   template <int kThreads>
   __device__ void load_async(const Extent& extent) const {
-    for_each_piece<kThreads>(extent, [](const Piece& piece) { copy_vector(piece.shared, piece.global, piece.end); });
+    for_each_piece<kThreads>(
+        extent, [](const Piece& piece) { copy_vector(piece.shared, piece.global, piece.end); });
   }
 
   template <int kThreads>
@@ -86,7 +87,8 @@ class Panel {
       }
 #pragma unroll 1
       for (int byte = piece.begin; byte < piece.end; byte += 2) {
-        *reinterpret_cast<uint16_t*>(piece.global + byte) = *reinterpret_cast<uint16_t*>(piece.shared + byte);
+        *reinterpret_cast<uint16_t*>(piece.global + byte) =
+            *reinterpret_cast<uint16_t*>(piece.shared + byte);
       }
     });
   }
@@ -134,7 +136,8 @@ class Panel {
       }
     };
     if (runs == 1) {
-      visit_all([&](int index) { return piece_of_run(shared_, global_, run_bytes(extent), index); });
+      visit_all(
+          [&](int index) { return piece_of_run(shared_, global_, run_bytes(extent), index); });
     } else {
       visit_all([&](int index) { return piece_at(extent, index); });
     }

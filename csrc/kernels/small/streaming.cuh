@@ -22,7 +22,8 @@ constexpr int kStageBytes = kStagedBytes / kStreamingStages;
 // A stage is a whole number of vectors deep, so a thread copies the same pieces of each.
 class StageCopier {
  public:
-  __device__ StageCopier(const Params& p, const Panel& a, const Panel& b, int rows, int cols, int depth)
+  __device__ StageCopier(const Params& p, const Panel& a, const Panel& b, int rows, int cols,
+                         int depth)
       : vectors_of_a_(p.a.image.runs * p.a.image.vectors_per_run),
         step_a_(p.tile.k * p.a.view.col_stride * p.a.size),
         step_b_(p.tile.k * p.b.view.row_stride * p.b.size) {
@@ -72,7 +73,8 @@ __device__ void finish_tile(const Output& out, const Wide<T>* sums, int groups, 
     const int element = first + threadIdx.x / lanes;
     Wide<T> sum = 0;
     if (element < elements) {
-      for (int group = lane; group < groups; group += lanes) sum += sums[group * elements + element];
+      for (int group = lane; group < groups; group += lanes)
+        sum += sums[group * elements + element];
     }
     for (int gap = lanes / 2; gap > 0; gap /= 2) sum += __shfl_xor_sync(~0u, sum, gap);
     if (element < elements && lane == 0) {
@@ -99,7 +101,9 @@ __global__ void __launch_bounds__(kStreamingThreads, Row::kBlocksPerSm)
   const int group = worker / units, groups = kWorkers / units;
   UnitOf<Row> unit{{worker % units / units_n, units_m, rows}, {worker % units_n, units_n, cols}};
 
-  const auto panel_a = [&](int shift, int k) { return Panel(p.a, shared + shift, matrix, top, start + k); };
+  const auto panel_a = [&](int shift, int k) {
+    return Panel(p.a, shared + shift, matrix, top, start + k);
+  };
   const auto panel_b = [&](int shift, int k) {
     return Panel(p.b, shared + shift + p.a.image.bytes, matrix, start + k, left);
   };
@@ -123,14 +127,16 @@ __global__ void __launch_bounds__(kStreamingThreads, Row::kBlocksPerSm)
     }
     close_copy_group();
     shift = shift + kStageBytes == kStagedBytes ? 0 : shift + kStageBytes;
-    if (k >= 0 && group < groups) unit.accumulate(lines, shift, min(p.tile.k, depth - k), group, groups);
+    if (k >= 0 && group < groups)
+      unit.accumulate(lines, shift, min(p.tile.k, depth - k), group, groups);
   }
 
   admit_next_kernel();
   auto* const sums = reinterpret_cast<Wide<T>*>(shared);
   __syncthreads();
   if (group < groups) {
-    for_each_sum(unit, [&](int row, int col, auto sum) { sums[(group * rows + row) * cols + col] = sum; });
+    for_each_sum(
+        unit, [&](int row, int col, auto sum) { sums[(group * rows + row) * cols + col] = sum; });
   }
   __syncthreads();
   finish_tile<T>(p.out, sums, groups, tile.matrix, top, left, rows, cols);

@@ -1,5 +1,5 @@
-// The sums of one unit of a tile, from operands in shared memory with any strides. Operands are read
-// an element at a time, which keeps up with global memory for small matrices.
+// The sums of one unit of a tile, from operands in shared memory with any strides. Operands are
+// read an element at a time, which keeps up with global memory for small matrices.
 #pragma once
 
 #include "cutlass/arch/mma.h"
@@ -56,7 +56,8 @@ struct SimtUnit {
   }
 
   // Takes every `groups`th step of K, from step `group` on.
-  __device__ __forceinline__ void accumulate(const Lines& lines, int shift, int depth, int group, int groups) {
+  __device__ __forceinline__ void accumulate(const Lines& lines, int shift, int depth, int group,
+                                             int groups) {
 #pragma unroll 2
     for (int k = group; k < depth; k += groups) {
       Wide<T> from_b[kCols];
@@ -89,10 +90,12 @@ struct MmaUnit {
   };
 
   __device__ Lines lines_of(const SharedMatrix& a, const SharedMatrix& b) const {
-    return {{a, row(0), 8, m.extent}, {b.transposed(), int(n.index * kN + threadIdx.x % 32 / 4), 8, n.extent}};
+    return {{a, row(0), 8, m.extent},
+            {b.transposed(), int(n.index * kN + threadIdx.x % 32 / 4), 8, n.extent}};
   }
 
-  __device__ __forceinline__ void accumulate(const Lines& lines, int shift, int depth, int group, int groups) {
+  __device__ __forceinline__ void accumulate(const Lines& lines, int shift, int depth, int group,
+                                             int groups) {
     int k = group * 16;
 #pragma unroll 1
     for (; k + 16 <= depth; k += groups * 16) step<false>(lines, shift, k, depth);
@@ -100,10 +103,10 @@ struct MmaUnit {
   }
 
  private:
-  using Mma = cutlass::arch::Mma<cutlass::gemm::GemmShape<16, 8, 16>, 32, CutlassElement<T>,
-                                 cutlass::layout::RowMajor, CutlassElement<T>,
-                                 cutlass::layout::ColumnMajor, float, cutlass::layout::RowMajor,
-                                 cutlass::arch::OpMultiplyAdd>;
+  using Mma =
+      cutlass::arch::Mma<cutlass::gemm::GemmShape<16, 8, 16>, 32, CutlassElement<T>,
+                         cutlass::layout::RowMajor, CutlassElement<T>, cutlass::layout::ColumnMajor,
+                         float, cutlass::layout::RowMajor, cutlass::arch::OpMultiplyAdd>;
 
   template <bool kLast>
   __device__ __forceinline__ void step(const Lines& lines, int shift, int first, int depth) {
@@ -113,14 +116,16 @@ struct MmaUnit {
       // Past K, the last value is read again and masked, which needs no branch.
       const auto inside = [&](int index) { return kLast ? min(index, depth - 1) : index; };
       const uint32_t mask = !kLast || k + 1 < depth ? ~0u : k < depth ? 0xffff : 0;
-      return __byte_perm(from(line, inside(k), shift), from(line, inside(k + 1), shift), 0x5410) & mask;
+      return __byte_perm(from(line, inside(k), shift), from(line, inside(k + 1), shift), 0x5410) &
+             mask;
     };
     uint2 from_b[kN / 8];
 #pragma unroll
     for (int j = 0; j < kN / 8; ++j) from_b[j] = {pair(cols, j, 0), pair(cols, j, 1)};
 #pragma unroll
     for (int r = 0; r < kRows; r += 2) {
-      const uint4 from_a{pair(rows, r, 0), pair(rows, r + 1, 0), pair(rows, r, 1), pair(rows, r + 1, 1)};
+      const uint4 from_a{pair(rows, r, 0), pair(rows, r + 1, 0), pair(rows, r, 1),
+                         pair(rows, r + 1, 1)};
 #pragma unroll
       for (int j = 0; j < kN / 8; ++j) {
         typename Mma::FragmentC own;
@@ -136,9 +141,9 @@ struct MmaUnit {
 };
 
 template <class Row>
-using UnitOf = std::conditional_t<(Row::kTileK > 1),
-                                  MmaUnit<typename Row::Element, Row::kTileM, Row::kTileN>,
-                                  SimtUnit<typename Row::Element, Row::kTileM, Row::kTileN>>;
+using UnitOf =
+    std::conditional_t<(Row::kTileK > 1), MmaUnit<typename Row::Element, Row::kTileM, Row::kTileN>,
+                       SimtUnit<typename Row::Element, Row::kTileM, Row::kTileN>>;
 
 template <class Row>
 constexpr int kLanesOf = lanes_per_unit({Row::kTileM, Row::kTileN, Row::kTileK});

@@ -1,0 +1,82 @@
+// The two products of a layer that can take its activation: linear's forward, and mlp's backward.
+// They have no derivatives of their own; cutlass_ops/_layers.py composes them.
+#include <ATen/ops/gelu.h>
+#include <ATen/ops/gelu_backward.h>
+#include <ATen/ops/silu.h>
+#include <ATen/ops/silu_backward.h>
+#include <ATen/ops/threshold_backward.h>
+#include <torch/library.h>
+
+#include "binding/backends.h"
+#include "binding/ops.h"
+
+namespace cutlass_ops {
+namespace {
+
+Activation activation_named(std::string_view name) {
+  if (name == "relu") return Activation::relu;
+  if (name == "gelu") return Activation::gelu;
+  if (name == "gelu_tanh") return Activation::gelu_tanh;
+  TORCH_CHECK_VALUE(name == "silu", "there is no activation named '", name, "'");
+  return Activation::silu;
+}
+
+const char* approximation(Activation activation) {
+  return activation == Activation::gelu_tanh ? "tanh" : "none";
+}
+
+Tensor plain_product(const Tensor& a, const Tensor& b, const OptionalTensor& c) {
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  return gemm_op().call(a, b, c, 1, 1, {}, {}, {}, {}, {});
+}
+
+std::optional<cuda::Fused> fused_product(const Tensor& a, const Tensor& b, const OptionalTensor& c,
+                                         Activation activation, bool backward, bool keep_inputs) {
+  if (!a.is_cuda()) return std::nullopt;
+  return cuda::gemm_fused({a, b, c, 1, 1}, activation, backward, keep_inputs);
+}
+
+// activation(a @ b + bias) and, if they are to be kept, the activation's inputs.
+std::tuple<Tensor, Tensor> activated(const Tensor& a, const Tensor& b, const OptionalTensor& bias,
+                                     std::string_view name, bool keep_inputs) {
+  const Activation activation = activation_named(name);
+  auto fused = fused_product(a, b, bias, activation, false, keep_inputs);
+  if (!fused) {
+    const Tensor inputs = plain_product(a, b, bias);
+    fused = {activation == Activation::relu   ? inputs.relu()
+             : activation == Activation::silu ? at::silu(inputs)
+                                              : at::gelu(inputs, approximation(activation)),
+             inputs};
+  }
+  return {fused->result, keep_inputs ? fused->inputs : a.new_empty({fused->result.size(0), 0})};
+}
+
+// The gradient of an activation's inputs, where a @ b is that of its outputs.
+Tensor backpropagated(const Tensor& a, const Tensor& b, const Tensor& inputs,
+                      std::string_view name) {
+  const Activation activation = activation_named(name);
+  if (const auto fused = fused_product(a, b, inputs, activation, true, false)) return fused->result;
+  const Tensor gradient = plain_product(a, b, std::nullopt);
+  if (activation == Activation::relu) return at::threshold_backward(gradient, inputs, 0);
+  if (activation == Activation::silu) return at::silu_backward(gradient, inputs);
+  return at::gelu_backward(gradient, inputs, approximation(activation));
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(cutlass_ops, library) {
+  library.set_python_module("cutlass_ops._fake");
+  library.def(
+      "_activated(Tensor a, Tensor b, Tensor? bias, str activation, bool keep_inputs) -> "
+      "(Tensor, Tensor)",
+      {at::Tag::pt2_compliant_tag});
+  library.def("_backpropagated(Tensor a, Tensor b, Tensor inputs, str activation) -> Tensor",
+              {at::Tag::pt2_compliant_tag});
+}
+
+TORCH_LIBRARY_IMPL(cutlass_ops, CompositeExplicitAutograd, library) {
+  library.impl("_activated", TORCH_FN(activated));
+  library.impl("_backpropagated", TORCH_FN(backpropagated));
+}
+
+}  // namespace cutlass_ops

@@ -1,0 +1,65 @@
+// Activations and their derivatives, accurate to well under a rounding of a 16-bit result.
+#pragma once
+
+#include "core/types.h"
+
+namespace cutlass_ops {
+
+__device__ __forceinline__ float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+__device__ __forceinline__ float fast_inverse(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// Each smooth activation is x * gate(x). `slope` is the gate's derivative.
+struct Gate {
+  float value, slope;
+};
+
+template <Activation kActivation>
+__device__ __forceinline__ Gate gate(float x) {
+  constexpr float kLog2E = 1.44269504f;
+  if constexpr (kActivation == Activation::gelu) {
+    // The normal distribution's tail by Abramowitz and Stegun 26.2.17, with an error under 1e-7.
+    const float density = fast_exp2(x * x * (-0.5f * kLog2E) - 1.32574806f);
+    const float t = fast_inverse(1 + 0.2316419f * fabsf(x));
+    const float series =
+        0.31938153f +
+        t * (-0.356563782f + t * (1.781477937f + t * (-1.821255978f + t * 1.330274429f)));
+    const float tail = density * t * series;
+    return {x < 0 ? tail : 1 - tail, density};
+  } else {
+    // (1 + tanh(u)) / 2 is the sigmoid of 2u, which has no cancellation for negative x.
+    constexpr float kLinear = 1.59576912f, kCubic = kLinear * 0.044715f;
+    constexpr bool kSilu = kActivation == Activation::silu;
+    const float exponent = x * (kSilu ? -kLog2E : -kLog2E * kLinear - kLog2E * kCubic * (x * x));
+    const float sigmoid = fast_inverse(1 + fast_exp2(exponent));
+    return {sigmoid, (sigmoid - sigmoid * sigmoid) * (kSilu ? 1 : kLinear + 3 * kCubic * (x * x))};
+  }
+}
+
+template <Activation kActivation>
+__device__ __forceinline__ float activate(float x) {
+  if constexpr (kActivation == Activation::relu) {
+    return x <= 0 ? 0 : x;  // keeps NaN
+  } else {
+    return x * gate<kActivation>(x).value;
+  }
+}
+
+// The gradient of the activation's input x, from that of its output.
+template <Activation kActivation>
+__device__ __forceinline__ float backpropagate(float gradient, float x) {
+  if constexpr (kActivation == Activation::relu) {
+    return x <= 0 ? 0 : gradient;
+  } else {
+    const auto [value, slope] = gate<kActivation>(x);
+    return gradient * (value + x * slope);
+  }
+}
+
+}  // namespace cutlass_ops

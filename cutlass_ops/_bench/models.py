@@ -1,0 +1,141 @@
+"""Whole training steps and fused layers against torch eager, with the host's time included."""
+
+import statistics
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .._layers import linear, mlp
+from .._routing import enabled
+from .timing import ROUNDS
+
+Step = Callable[[], Tensor]
+_TOKENS, _WIDTH, _HIDDEN = 16384, 768, 3072
+_SAMPLE_US = 20_000
+_TOLERANCE = 0.02
+"""Of the two sides' results, relative to their norm: a few roundings of bfloat16."""
+
+
+@dataclass(frozen=True)
+class Work:
+    name: str
+    sides: Callable[[], tuple[Step, Step]]
+    """torch's step and ours. Each returns a result that depends on all of its products."""
+    group: str = "models"
+
+    @property
+    def label(self) -> str:
+        return f"{self.group}/{self.name}"
+
+
+def _language_model(family: str, batch: int, length: int, **sizes: Any) -> tuple[Step, Step]:
+    try:
+        import transformers
+    except ImportError:
+        raise SystemExit("bench: this needs transformers. Run `pip install transformers`.") from None
+
+    config = transformers.AutoConfig.for_model(family, use_cache=False, **sizes)
+    with torch.device("cuda"):
+        model = transformers.AutoModelForCausalLM.from_config(config).train()
+        tokens = torch.randint(config.vocab_size, (batch, length))
+    # With no learning rate, both sides see the same weights, and the update still does its work.
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0, fused=True)
+
+    def step() -> Tensor:
+        torch.manual_seed(0)
+        optimizer.zero_grad()
+        with torch.autocast("cuda", torch.bfloat16):
+            loss = model(tokens, labels=tokens).loss
+        loss.backward()
+        optimizer.step()
+        gradient: Tensor = model.get_input_embeddings().weight.grad
+        return gradient
+
+    return step, enabled()(step)
+
+
+def _random(*shape: int, scale: float = 1) -> Tensor:
+    return torch.randn(shape, device="cuda", dtype=torch.bfloat16) * scale
+
+
+def _linear(fused_peer: bool) -> tuple[Step, Step]:
+    x, bias = _random(_TOKENS, _WIDTH), _random(_HIDDEN)
+    weight = _random(_HIDDEN, _WIDTH, scale=_WIDTH**-0.5)
+
+    def theirs() -> Tensor:
+        if fused_peer:
+            return torch._addmm_activation(bias, x, weight.T, use_gelu=True)
+        return F.gelu(F.linear(x, weight, bias), approximate="tanh")
+
+    return theirs, lambda: linear(x, weight, bias, activation="gelu_tanh")
+
+
+def _mlp() -> tuple[Step, Step]:
+    w1, w2 = _random(_HIDDEN, _WIDTH, scale=_WIDTH**-0.5), _random(_WIDTH, _HIDDEN, scale=_HIDDEN**-0.5)
+    x, b1, b2, grad = _random(_TOKENS, _WIDTH), _random(_HIDDEN), _random(_WIDTH), _random(_TOKENS, _WIDTH)
+    inputs = [tensor.requires_grad_() for tensor in (x, w1, b1, w2, b2)]
+
+    def step(forward: Step) -> Step:
+        return lambda: torch.autograd.grad(forward(), inputs, grad)[1]
+
+    return (
+        step(lambda: F.linear(F.gelu(F.linear(x, w1, b1)), w2, b2)),
+        step(lambda: mlp(x, w1, b1, w2, b2)),
+    )
+
+
+_LLAMA = {
+    "vocab_size": 32000,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+}
+WORK = [
+    Work("gpt2", partial(_language_model, "gpt2", 16, 1024)),
+    Work("llama", partial(_language_model, "llama", 4, 2048, **_LLAMA)),
+    Work("linear", partial(_linear, fused_peer=False)),
+    Work("linear-vs-fused", partial(_linear, fused_peer=True)),
+    Work("mlp", _mlp),
+]
+
+
+def measure(work: Work, rounds: int = ROUNDS) -> dict[str, Any]:
+    sides = work.sides()
+    expected, result = (step().float().cpu() for step in sides)
+    torch_mb, ours_mb = (_peak_megabytes(step) for step in sides)
+    repeats = max(1, round(_SAMPLE_US / _microseconds(sides[0], 2)))
+    times = [(side, _microseconds(sides[side], repeats)) for side in (0, 1, 1, 0) * rounds]
+    torch_us, ours_us = (statistics.median(us for who, us in times if who == s) for s in (0, 1))
+    return {
+        "group": work.group,
+        "name": work.name,
+        "torch_us": torch_us,
+        "ours_us": ours_us,
+        "ratio": torch_us / ours_us,
+        "torch_mb": torch_mb,
+        "ours_mb": ours_mb,
+        "correct": bool((result - expected).norm() <= _TOLERANCE * expected.norm()),
+    }
+
+
+def _peak_megabytes(step: Step) -> float:
+    torch.cuda.reset_peak_memory_stats()
+    step()
+    return torch.cuda.max_memory_allocated() / 1e6
+
+
+def _microseconds(step: Step, repeats: int) -> float:
+    begin, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    begin.record()
+    for _ in range(repeats):
+        step()
+    end.record()
+    end.synchronize()
+    return float(1000 * begin.elapsed_time(end) / repeats)

@@ -1,0 +1,95 @@
+"""Two gloo processes on loopback, against a single process."""
+
+import copy
+import itertools
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.nn.parallel import DistributedDataParallel
+
+from cutlass_ops import gemm, mlp, nn
+
+WORLD = 2
+
+
+def model_and_batch():
+    torch.manual_seed(0)
+    layers = [nn.Linear(8, 16, activation="gelu"), nn.Linear(16, 8), nn.MLP(8, 12, 4)]
+    return torch.nn.Sequential(*layers).double(), torch.randn(6, 8, dtype=torch.float64)
+
+
+def trained(model, x):
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, foreach=False)
+    for _ in range(3):
+        optimizer.zero_grad()
+        model(x).square().mean().backward()
+        optimizer.step()
+    return [p.full_tensor() if isinstance(p, DTensor) else p for p in model.parameters()]
+
+
+def check_training(wrap, splits_batch):
+    model, x = model_and_batch()
+    own = x.chunk(WORLD)[dist.get_rank()] if splits_batch else x
+    torch.testing.assert_close(trained(wrap(copy.deepcopy(model)), own), trained(model, x))
+
+
+def ddp(mesh):
+    check_training(DistributedDataParallel, splits_batch=True)
+
+
+def fsdp2(mesh):
+    def shard(model):
+        for module in (*model, model):
+            fully_shard(module, mesh=mesh)
+        return model
+
+    check_training(shard, splits_batch=True)
+
+
+def tensor_parallel(mesh):
+    plan = {"0": ColwiseParallel(), "1": RowwiseParallel()}
+    check_training(lambda model: parallelize_module(model, mesh, plan), splits_batch=False)
+
+
+def placements(mesh):
+    def check(function, tensors, places):
+        spread = [distribute_tensor(t, mesh, [p]).requires_grad_() for t, p in zip(tensors, places, strict=True)]
+        local = [t.clone().requires_grad_() for t in tensors]
+        result = function(*spread)
+        ours = [result, *torch.autograd.grad(result.full_tensor().square().sum(), spread)]
+        theirs = [function(*local), *torch.autograd.grad(function(*local).square().sum(), local)]
+        torch.testing.assert_close([t.full_tensor() for t in ours], theirs)
+        return result.placements[0]
+
+    def random(*shapes):
+        torch.manual_seed(0)
+        return [torch.randn(shape, dtype=torch.float64) for shape in shapes]
+
+    whole, operands = Replicate(), random((4, 6), (6, 10), (10,))
+    for places in itertools.product([whole, Shard(0), Shard(1)], repeat=2):
+        check(lambda *inputs: gemm(*inputs, 2, 3), operands, (*places, whole))
+    assert check(gemm, operands, (Shard(0), whole, whole)) == Shard(0)
+    assert check(gemm, operands, (whole, Shard(1), Shard(0))) == Shard(1)
+    assert check(gemm, operands[:2], (Shard(1), Shard(0))) == Partial()
+    assert check(gemm, random((2, 4, 6), (1, 6, 3)), (Shard(0), whole)) == Shard(0)
+    layer = random((4, 6), (8, 6), (8,), (6, 8), (6,))
+    assert check(mlp, layer, (whole, Shard(0), Shard(0), Shard(1), whole)) == Partial()
+
+
+def run_rank(rank, check, meeting):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    dist.init_process_group("gloo", init_method=meeting, rank=rank, world_size=WORLD)
+    check(init_device_mesh("cpu", (WORLD,)))
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("check", [ddp, fsdp2, tensor_parallel, placements])
+def test_two_processes_match_one(check, tmp_path):
+    torch.multiprocessing.spawn(run_rank, (check, f"file://{tmp_path}/meeting"), WORLD)
