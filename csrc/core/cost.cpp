@@ -121,7 +121,7 @@ class Product {
     double patch = kPatchElements;
     if (out.col_stride == 1) patch = aligned && whole_vectors ? kPatchTma : kPatchRows;
     if (out.row_stride == 1 && aligned) patch = kPatchColumns;
-    if (has_c) {
+    if (has_c && !(kernel.fuses && problem.c.row_stride == 0 && patch == kPatchTma)) {
       const bool by_rows = problem.c.col_stride == 1 && problem.c.dtype == out.dtype;
       patch += !by_rows                                 ? kFetchElements
                : lines_aligned(problem.c, kVectorBytes) ? kFetchAsync

@@ -92,7 +92,7 @@ class Row:
     def fuses(self) -> bool:
         """Whether its epilogue can apply an activation. A layer's b is rc forward, rr backward."""
         halves = ELEMENT_BYTES[self.dtype] == 2
-        return halves and self.kind == "pingpong" and self.tile[1] == 128 and self.layouts[0] == "r"
+        return halves and self.kind == "pingpong" and self.tile[1] >= 128 and self.layouts[0] == "r"
 
     @property
     def instruction(self) -> Shape:

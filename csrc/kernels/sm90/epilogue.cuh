@@ -184,7 +184,7 @@ class Epilogue {
           __syncwarp();
         }
         stage_patch<index, kAcross, Terms::sums>(patch, sums);
-        send_by_tma(patch);
+        send_by_tma(patch, params_.d_map);
         cute::tma_store_arrive();
       });
       return;
@@ -267,7 +267,7 @@ class Epilogue {
     // TMA writes the whole width of a patch, which must not reach into the next tile.
     const bool fills_box = kTileN % Patch<Out>::kCols == 0 || patch.cols == Patch<Out>::kCols ||
                            patch.col + patch.cols == params_.n;
-    if (params_.d_by_tma && fills_box) return send_by_tma(patch);
+    if (params_.d_by_tma && fills_box) return send_by_tma(patch, params_.d_map);
     __syncwarp();
     if (params_.d.col_stride == 1) {
       patch.template store_rows<kUnroll>(params_.d);
@@ -279,12 +279,12 @@ class Epilogue {
   }
 
   template <class Out>
-  __device__ __forceinline__ void send_by_tma(const Patch<Out>& patch) const {
+  __device__ __forceinline__ static void send_by_tma(const Patch<Out>& patch,
+                                                     const CUtensorMap& map) {
     cute::tma_store_fence();
     __syncwarp();
     if (patch.lane == 0) {
-      cute::SM90_TMA_STORE_3D::copy(&params_.d_map, patch.staging, patch.col, patch.row,
-                                    patch.matrix);
+      cute::SM90_TMA_STORE_3D::copy(&map, patch.staging, patch.col, patch.row, patch.matrix);
     }
   }
 

@@ -13,7 +13,7 @@ class FusingEpilogue : public Epilogue<T, kTileM, kTileN, kWarps, kRing> {
   using Words = typename Patch<T>::Words;
   static constexpr int kGroups = Patch<T>::kCols / 16, kAcross = kTileN / Patch<T>::kCols;
   static constexpr int kPatches = kTileM / Base::kStripRows * kAcross;
-  static_assert(kRing == 4 && kPatches % 2 == 0 && kPatches <= kRing && kAcross == 2);
+  static_assert(kRing >= 3 && kTileN % Patch<T>::kCols == 0);
 
  public:
   using TensorStorage = typename Base::TensorStorage;
@@ -22,14 +22,20 @@ class FusingEpilogue : public Epilogue<T, kTileM, kTileN, kWarps, kRing> {
   struct Params : Base::Params {
     CUtensorMap inputs_map;
     Fusion fusion;
+    bool fused;
   };
   using Arguments = Params;
 
   static cudaError_t make_params(const Launch& launch, Params& params) {
     params.fusion = launch.fusion;
     if (auto error = Base::make_params(launch, params)) return error;
+    // A plain bias is also cheaper from registers than as a c.
+    const auto& [d, c, alpha, beta] = launch.out;
+    params.fused = launch.fusion.activation != Activation::none ||
+                   (params.c_aligned && params.d_by_tma && size_of(d.dtype) == 2 &&
+                    c.row_stride == 0 && c.batch_stride == 0 && alpha == 1 && beta == 1);
     if (!launch.fusion.inputs) return cudaSuccess;
-    View inputs = launch.out.d;
+    View inputs = d;
     inputs.data = launch.fusion.inputs;
     return encode_tensor_map(params.inputs_map, inputs, 1, launch.m, launch.n, kPatchRows);
   }
@@ -45,7 +51,7 @@ class FusingEpilogue : public Epilogue<T, kTileM, kTileN, kWarps, kRing> {
                                         const Accumulators& sums, TiledMma, int thread,
                                         TensorStorage& storage, int = -1) {
     this->release_prefetcher(pipeline, state);
-    if (params_.fusion.activation == Activation::none) {
+    if (!params_.fused) {
       this->store_tile(tile, sums, thread, storage);
     } else {
       store_fused(tile, sums, thread, storage);
@@ -65,64 +71,89 @@ class FusingEpilogue : public Epilogue<T, kTileM, kTileN, kWarps, kRing> {
     cute::tma_store_wait<0>();
     __syncwarp();
 
-    uint32_t bias[kTileN / 8] = {};
-    if (backward) {
-#pragma unroll
-      for (int index = 0; index < kPatches; ++index) patch_at(index).fetch_async(params_.c);
+    const auto fetch_inputs = [&](int index) {
+      if (index < kPatches) patch_at(index).fetch_async(params_.c);
       close_copy_group();
-    } else if (params_.c.data) {
-#pragma unroll
-      for (int i = 0; i < kTileN / 8; ++i) {
-        const int col =
-            min(int(cute::get<1>(tile)) * kTileN + i * 8 + thread % 4 * 2, params_.n - 2);
-        bias[i] = static_cast<const uint32_t*>(params_.c.data)[col / 2];
-      }
+    };
+    if (backward) {
+#pragma unroll 1
+      for (int index = 0; index < kRing - 1; ++index) fetch_inputs(index);
     }
+    // Rounding all at once frees half the registers for the activation.
+    Words rounded[kPatches][kGroups];
+    round_with_bias(sums, cute::get<1>(tile) * kTileN + thread % 4 * 2, rounded);
 
     // Rolled, so that the code of each activation is compiled once.
+    const bool keeps_inputs = params_.fusion.inputs;
 #pragma unroll 1
     for (int index = 0; index < kPatches; ++index) {
       Words words[kGroups];
-      cute::for_each(cute::make_int_sequence<kPatches>{}, [&](auto own) {
-        if (own == index) round_with_bias<own>(sums, bias, words);
-      });
+      take<0, kPatches>(index, rounded, words);
       Patch<T> patch = patch_at(index), inputs = patch;
-      if (backward) {
-        wait_for_copies<0>();
-      } else {
-        patch.staging = storage.patches[warp][index % 2];
-        inputs.staging = storage.patches[warp][2 + index % 2];
-        cute::tma_store_wait<1>();
+      if (keeps_inputs) {
+        inputs.staging = storage.patches[warp][2 * index % kRing];
+        patch.staging = storage.patches[warp][(2 * index + 1) % kRing];
       }
+      backward ? wait_for_copies<kRing - 2>() : cute::tma_store_wait<kRing - 2>();
       __syncwarp();
-      if (params_.fusion.inputs) {
-#pragma unroll
-        for (int group = 0; group < kGroups; ++group) inputs.write_words(group, words[group]);
+      if (keeps_inputs) {
+        inputs.write_all(words);
+        this->send_by_tma(inputs, params_.inputs_map);
+        cute::tma_store_arrive();
       }
       apply(patch, words);
-      this->send_by_tma(patch);
-      if (params_.fusion.inputs && patch.lane == 0) {
-        cute::SM90_TMA_STORE_3D::copy(&params_.inputs_map, inputs.staging, patch.col, patch.row, 0);
-      }
+      this->send_by_tma(patch, params_.d_map);
       cute::tma_store_arrive();
+      if (backward) {
+        cute::tma_store_wait<1>();
+        __syncwarp();
+        fetch_inputs(index + kRing - 1);
+      }
     }
   }
 
-  template <int kIndex, class Accumulators>
-  __device__ __forceinline__ static void round_with_bias(const Accumulators& sums,
-                                                         const uint32_t (&bias)[kTileN / 8],
-                                                         Words (&words)[kGroups]) {
+  template <class Accumulators>
+  __device__ __forceinline__ void round_with_bias(const Accumulators& sums, int col,
+                                                  Words (&rounded)[kPatches][kGroups]) const {
+    const T* const bias = params_.fusion.backward ? nullptr : static_cast<const T*>(params_.c.data);
+    uint32_t pairs[kTileN / 8];
 #pragma unroll
-    for (int i = 0; i < 4 * kGroups; ++i) {
-      const float2 added = Patch<T>::unpack(bias[kIndex % kAcross * 2 * kGroups + i / 2]);
-      const float* pair = sums.data() + kIndex * 8 * kGroups + 2 * i;
-      words[i / 4].values[i % 4] = Patch<T>::pack({pair[0] + added.x, pair[1] + added.y});
+    for (int i = 0; i < kTileN / 8; ++i) {
+      pairs[i] = bias && col + i * 8 < params_.n
+                     ? *reinterpret_cast<const uint32_t*>(bias + col + i * 8)
+                     : 0;
+    }
+#pragma unroll
+    for (int i = 0; i < kPatches * kGroups * 4; ++i) {
+      const float2 added = Patch<T>::unpack(pairs[i / 2 % (kTileN / 8)]);
+      rounded[i / 4 / kGroups][i / 4 % kGroups].values[i % 4] =
+          Patch<T>::pack({sums.data()[2 * i] + added.x, sums.data()[2 * i + 1] + added.y});
+    }
+  }
+
+  // Registers take only constant indices. The moves are volatile to stay behind their branches.
+  template <int kFirst, int kEnd>
+  __device__ __forceinline__ static void take(int index, const Words (&rounded)[kPatches][kGroups],
+                                              Words (&words)[kGroups]) {
+    if constexpr (kEnd - kFirst > 1) {
+      constexpr int kMiddle = (kFirst + kEnd) / 2;
+      index < kMiddle ? take<kFirst, kMiddle>(index, rounded, words)
+                      : take<kMiddle, kEnd>(index, rounded, words);
+    } else {
+#pragma unroll
+      for (int i = 0; i < kGroups * 4; ++i) {
+        asm volatile("mov.b32 %0, %1;"
+                     : "=r"(words[i / 4].values[i % 4])
+                     : "r"(rounded[kFirst][i / 4].values[i % 4]));
+      }
     }
   }
 
   __device__ __forceinline__ void apply(const Patch<T>& patch,
                                         const Words (&words)[kGroups]) const {
     switch (params_.fusion.activation) {
+      case Activation::none:
+        return patch.write_all(words);
       case Activation::relu:
         return apply<Activation::relu>(patch, words);
       case Activation::gelu:

@@ -145,6 +145,11 @@ struct Patch {
     cute::SM90_U32x4_STSM_N::copy(w[0], w[1], w[2], w[3], matrix_row(group));
   }
 
+  __device__ void write_all(const Words (&groups)[kCols / 16]) const {
+#pragma unroll
+    for (int group = 0; group < kCols / 16; ++group) write_words(group, groups[group]);
+  }
+
   __device__ static uint32_t pack(float2 values) {
     if constexpr (std::is_same_v<Out, f16>) {
       const __half2 packed = __float22half2_rn(values);
