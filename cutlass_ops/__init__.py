@@ -13,4 +13,19 @@ from ._menu import Kernel, kernels
 from ._routing import Route, disable, enable, enabled, routed
 
 __version__ = "0.1.0"
-__all__ = ["Explanation", "Kernel", "Plan", "Route", "disable", "enable", "enabled", "explain", "gemm", "kernels", "linear", "mlp", "nn", "routed"]
+__all__ = [
+    "Explanation",
+    "Kernel",
+    "Plan",
+    "Route",
+    "disable",
+    "enable",
+    "enabled",
+    "explain",
+    "gemm",
+    "kernels",
+    "linear",
+    "mlp",
+    "nn",
+    "routed",
+]

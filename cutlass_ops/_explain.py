@@ -108,7 +108,9 @@ def explain(
         among = " with the forced kernel or split" if kernel or split_k else ""
         reason = f"the lowest estimate of the {len(candidates)} plans that can run{among}"
     runners_up = tuple(Plan(**fields) for fields in others)
-    return Explanation(**best, device=device, reason=reason, floor_us=candidates[0].floor_us, runners_up=runners_up)
+    return Explanation(
+        **best, device=device, reason=reason, floor_us=candidates[0].floor_us, runners_up=runners_up
+    )
 
 
 def _weigh(call: Any, a: Tensor, arch: int | None) -> tuple[str, list[Any]]:

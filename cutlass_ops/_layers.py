@@ -39,7 +39,7 @@ def linear(
     inputs = _autocast(_rows(x), weight, bias)
     if _needs_graph(inputs):
         return _like(x, _Linear.apply(*inputs, activation))
-    return _like(x, _forward(*inputs, activation, for_backward=False)[0])
+    return _like(x, _forward(*inputs, activation=activation, for_backward=False)[0])
 
 
 def mlp(
@@ -58,7 +58,7 @@ def mlp(
     inputs = _autocast(_rows(x), w1, b1, w2, b2)
     if _needs_graph(inputs):
         return _like(x, _Mlp.apply(*inputs, activation))
-    hidden, _ = _forward(*inputs[:3], activation, for_backward=False)
+    hidden, _ = _forward(*inputs[:3], activation=activation, for_backward=False)
     return _like(x, _affine(hidden, *inputs[3:]))
 
 
@@ -70,8 +70,10 @@ def check_activation(activation: object) -> None:
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> Tensor:
-        result, inner = _forward(x, weight, bias, activation, for_backward=True)
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, activation: str
+    ) -> Tensor:
+        result, inner = _forward(x, weight, bias, activation=activation, for_backward=True)
         ctx.save_for_backward(x, weight, bias, inner)
         ctx.activation = activation
         return result
@@ -89,9 +91,15 @@ class _Linear(torch.autograd.Function):
 class _Mlp(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, w1: Tensor, b1: Tensor | None, w2: Tensor, b2: Tensor | None, activation: str
+        ctx: Any,
+        x: Tensor,
+        w1: Tensor,
+        b1: Tensor | None,
+        w2: Tensor,
+        b2: Tensor | None,
+        activation: str,
     ) -> Tensor:
-        hidden, inner = _forward(x, w1, b1, activation, for_backward=True)
+        hidden, inner = _forward(x, w1, b1, activation=activation, for_backward=True)
         ctx.save_for_backward(x, w1, b1, w2, hidden, inner)
         ctx.activation = activation
         return _affine(hidden, w2, b2)
@@ -119,7 +127,7 @@ def _affine(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def _forward(
-    x: Tensor, weight: Tensor, bias: Tensor | None, activation: str, for_backward: bool
+    x: Tensor, weight: Tensor, bias: Tensor | None, *, activation: str, for_backward: bool
 ) -> tuple[Tensor, Tensor]:
     """The result, and what the derivative is taken at. For ReLU the result itself will do."""
     keep = for_backward and activation != "relu"
@@ -154,12 +162,17 @@ def _layer_gradients(
 
 
 def _check_layer(
-    function: str, shape: tuple[int, ...], weight: Tensor, bias: Tensor | None, weight_name: str, bias_name: str
+    function: str,
+    shape: tuple[int, ...],
+    weight: Tensor,
+    bias: Tensor | None,
+    weight_name: str,
+    bias_name: str,
 ) -> None:
     if weight.dim() != 2 or not shape or shape[-1] != weight.size(1):
         raise RuntimeError(
-            f"{function}: {weight_name} of shape {list(weight.shape)} does not suit inputs of shape "
-            f"{list(shape)}; they must be (out_features, in_features) and (..., in_features)"
+            f"{function}: {weight_name} of shape {list(weight.shape)} does not suit inputs of "
+            f"shape {list(shape)}; they must be (out_features, in_features) and (..., in_features)"
         )
     if bias is not None and bias.shape != weight.shape[:1]:
         raise RuntimeError(

@@ -64,7 +64,16 @@ def routed(*, clear: bool = False) -> list[Route]:
         clear: Starts the count afresh.
     """
     routes = [
-        Route(op=op, dtype=getattr(torch, dtype), batch=batch, m=m, n=n, k=k, kernel=kernel, calls=calls)
+        Route(
+            op=op,
+            dtype=getattr(torch, dtype),
+            batch=batch,
+            m=m,
+            n=n,
+            k=k,
+            kernel=kernel,
+            calls=calls,
+        )
         for op, dtype, batch, m, n, k, kernel, calls in native.routed_calls(clear)
     ]
     return sorted(routes, key=lambda route: -route.calls)

@@ -1,7 +1,7 @@
 """Accumulates a weight gradient over micro-batches in a float32 buffer, with `out=`.
 
-Each product adds its float32 sums straight to the buffer: nothing is rounded to bfloat16 on the way,
-and there is no separate addition.
+Each product adds its float32 sums straight to the buffer: nothing is rounded to bfloat16 on the
+way, and there is no separate addition.
 """
 
 import torch

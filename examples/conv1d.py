@@ -17,7 +17,8 @@ def conv1d(signals: Tensor, filters: Tensor, bias: Tensor) -> Tensor:
 def main() -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     signals, filters, bias = (
-        torch.randn(shape, device=device, dtype=torch.float16) for shape in [(1, 128), (64, 6), (64,)]
+        torch.randn(shape, device=device, dtype=torch.float16)
+        for shape in [(1, 128), (64, 6), (64,)]
     )
     result = conv1d(signals, filters, bias)
     expected = F.conv1d(signals.double()[:, None], filters.double()[:, None], bias.double())

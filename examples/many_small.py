@@ -79,7 +79,9 @@ def main() -> None:
     for route in routes:
         products: list[Product] = [cutlass_ops.gemm, torch.matmul]
         times = [microseconds_each(route(product, a, b), expected) for product in products]
-        print(f"{route.__name__.replace('_', ' '):<25}", *(f"{us:>9.3f} us" for us in times), sep="")
+        print(
+            f"{route.__name__.replace('_', ' '):<25}", *(f"{us:>9.3f} us" for us in times), sep=""
+        )
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable
 
 import torch
@@ -38,7 +39,7 @@ def train(layer: Layer) -> list[float]:
     teacher = randn(WIDTHS[0], WIDTHS[-1])
     parameters = [
         (randn(outputs, inputs) / inputs**0.5, torch.zeros(outputs, device=DEVICE))
-        for inputs, outputs in zip(WIDTHS, WIDTHS[1:], strict=False)
+        for inputs, outputs in itertools.pairwise(WIDTHS)
     ]
     optimizer = torch.optim.Adam([t.requires_grad_() for pair in parameters for t in pair], lr=2e-3)
     losses = []
@@ -57,21 +58,26 @@ def train(layer: Layer) -> list[float]:
 def kernels_of_a_step() -> list[str]:
     """The plans of each layer's three products, for operands laid out as in training."""
     empty = functools.partial(torch.empty, device="meta", dtype=torch.bfloat16)
-    lines = []
-    for inputs, outputs in zip(WIDTHS, WIDTHS[1:], strict=False):
+    lines: list[str] = []
+    for inputs, outputs in itertools.pairwise(WIDTHS):
         x, weight, grad = empty(BATCH, inputs), empty(outputs, inputs), empty(BATCH, outputs)
         products = {"forward": cutlass_ops.explain(x, weight.T, empty(outputs))}
         if lines:
             products["input gradient"] = cutlass_ops.explain(grad, weight)
         products["weight gradient"] = cutlass_ops.explain(grad.T, x)
-        lines += [f"{inputs:>5} -> {outputs:<5} {name:<16} {plan.kernel}" for name, plan in products.items()]
+        lines += [
+            f"{inputs:>5} -> {outputs:<5} {name:<16} {plan.kernel}"
+            for name, plan in products.items()
+        ]
     return lines
 
 
 def main() -> None:
     on_gpu = DEVICE == "cuda"
     if on_gpu:
-        print(f"Training on {torch.cuda.get_device_name()}, on a side stream, in bfloat16 autocast.")
+        print(
+            f"Training on {torch.cuda.get_device_name()}, on a side stream, in bfloat16 autocast."
+        )
     else:
         print("There is no GPU, so this trains on the CPU, where gemm goes through ATen.")
     with torch.cuda.stream(torch.cuda.Stream()) if on_gpu else contextlib.nullcontext():

@@ -4,10 +4,10 @@ import functools
 
 import pytest
 import torch
-from support import assert_exact, integers, reference
 from torch.autograd import gradcheck, gradgradcheck
 
 from cutlass_ops import gemm
+from support import assert_exact, integers, reference
 
 SHAPES = [
     ((3, 4), (4, 5), (3, 5)),
@@ -23,7 +23,9 @@ SHAPES = [
 
 @pytest.mark.parametrize("shapes", SHAPES, ids=str)
 def test_first_and_second_derivatives(device, shapes):
-    inputs = [torch.randn(s, dtype=torch.float64, device=device, requires_grad=True) for s in shapes]
+    inputs = [
+        torch.randn(s, dtype=torch.float64, device=device, requires_grad=True) for s in shapes
+    ]
     scaled = functools.partial(gemm, alpha=1.5, beta=-0.5)
     assert gradcheck(scaled, inputs, check_forward_ad=True)
     assert gradgradcheck(scaled, inputs, check_fwd_over_rev=True, fast_mode=True)
@@ -70,7 +72,9 @@ def test_a_long_chain_is_freed_without_recursion():
 def test_torch_func(device):
     a, b, tangent = (integers(*shape, device=device) for shape in [(3, 4), (4, 5), (3, 4)])
     assert_exact(torch.func.grad(lambda x: gemm(x, b).sum())(a), b.sum(1).expand(3, 4))
-    assert_exact(torch.func.jvp(lambda x: gemm(x, b), (a.clone(),), (tangent.clone(),))[1], tangent @ b)
+    assert_exact(
+        torch.func.jvp(lambda x: gemm(x, b), (a.clone(),), (tangent.clone(),))[1], tangent @ b
+    )
 
 
 @pytest.mark.parametrize("region", [torch.float16, torch.bfloat16])

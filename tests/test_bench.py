@@ -15,7 +15,12 @@ SUITE = {case.label: case for case in cases.suite()}
 
 @pytest.mark.parametrize(
     ("label", "floor_us"),
-    [("large/cube4096-bf16", 139.0), ("with-c/lora-up", 176.7), ("fp64/wgrad", 576.9), ("tf32/wgrad", 78.2)],
+    [
+        ("large/cube4096-bf16", 139.0),
+        ("with-c/lora-up", 176.7),
+        ("fp64/wgrad", 576.9),
+        ("tf32/wgrad", 78.2),
+    ],
 )
 def test_the_floor_of_an_h100(label, floor_us):
     case = SUITE[label]
@@ -48,7 +53,12 @@ def test_the_report(tmp_path):
         {"group": "large", "name": "fast", "ratio": 4.0, "correct": True},
         {"group": "large", "name": "slow", "ratio": 0.25, "correct": False},
     ]
-    assert report.summarize(records)["large"] == {"shapes": 2, "geometric_mean": 1, "lowest": 0.25, "highest": 4}
+    assert report.summarize(records)["large"] == {
+        "shapes": 2,
+        "geometric_mean": 1,
+        "lowest": 0.25,
+        "highest": 4,
+    }
     assert ["WRONG" in report.line(record) for record in records] == [False, True]
     report.draw(records, "title", tmp_path / "chart.png")
     assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")

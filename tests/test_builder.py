@@ -1,6 +1,7 @@
 """The choice of GPUs and rows to compile."""
 
 import pytest
+
 from builder import BuildError, kernels, targets
 from menu.rows import MENU
 
@@ -29,7 +30,9 @@ def test_a_target_that_nvcc_lacks_is_skipped_aloud(capsys):
     assert chosen.serving(volta) == [90]
 
 
-@pytest.mark.parametrize(("arch_list", "message"), [("sm90", "not of the form"), ("6.1", "none of")])
+@pytest.mark.parametrize(
+    ("arch_list", "message"), [("sm90", "not of the form"), ("6.1", "none of")]
+)
 def test_a_bad_arch_list(arch_list, message):
     with pytest.raises(BuildError, match=message):
         targets.choose(arch_list, [], NVCC_13)
@@ -38,7 +41,9 @@ def test_a_bad_arch_list(arch_list, message):
 def test_wgmma_rows_are_compiled_for_sm_90a_alone():
     chosen = targets.choose("8.0 9.0+PTX 12.0", [], NVCC_13)
     row = next(row for row in MENU if row.kind == "pingpong")
-    assert [flag for flag in chosen.flags(row) if "gencode" in flag] == ["-gencode=arch=compute_90a,code=sm_90a"]
+    assert [flag for flag in chosen.flags(row) if "gencode" in flag] == [
+        "-gencode=arch=compute_90a,code=sm_90a"
+    ]
 
 
 def test_the_row_filter():

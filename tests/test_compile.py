@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from support import assert_exact, integers, reference
 
 from cutlass_ops import gemm
+from support import assert_exact, integers, reference
 
 
 @pytest.fixture(autouse=True)
@@ -35,7 +35,9 @@ def test_one_graph_serves_every_size(device):
         lambda x, w, c: gemm(x, w.T, c, 2, 3).relu(), fullgraph=True, dynamic=True, backend=backend
     )
     for turn, (m, n, k) in enumerate([(24, 105, 16), (37, 64, 50)]):
-        inputs = [integers(*s, device=device).clone().requires_grad_() for s in [(m, k), (n, k), (n,)]]
+        inputs = [
+            integers(*s, device=device).clone().requires_grad_() for s in [(m, k), (n, k), (n,)]
+        ]
         x, w, c = inputs
         with torch.compiler.set_stance("fail_on_recompile" if turn else "default"):
             result = layer(*inputs)

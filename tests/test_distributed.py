@@ -59,7 +59,10 @@ def tensor_parallel(mesh):
 
 def placements(mesh):
     def check(function, tensors, places):
-        spread = [distribute_tensor(t, mesh, [p]).requires_grad_() for t, p in zip(tensors, places, strict=True)]
+        spread = [
+            distribute_tensor(t, mesh, [p]).requires_grad_()
+            for t, p in zip(tensors, places, strict=True)
+        ]
         local = [t.clone().requires_grad_() for t in tensors]
         result = function(*spread)
         ours = [result, *torch.autograd.grad(result.full_tensor().square().sum(), spread)]

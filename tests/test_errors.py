@@ -4,9 +4,9 @@ import functools
 
 import pytest
 import torch
-from support import assert_exact, check, integers, reference
 
 from cutlass_ops import gemm, kernels
+from support import assert_exact, check, integers, reference
 
 BAD_CALLS = {
     r"\[3, 4\] and \[3, 4\] cannot be multiplied": lambda a, b: gemm(a, a),

@@ -4,16 +4,21 @@ import re
 
 import pytest
 import torch
+
 from support import ROOT, run_python
 
 
 def output_of(example):
-    return run_python(f"import runpy; runpy.run_path('examples/{example}.py', run_name='__main__')").stdout
+    return run_python(
+        f"import runpy; runpy.run_path('examples/{example}.py', run_name='__main__')"
+    ).stdout
 
 
 def test_the_demo_learns_as_torch_does():
     output = output_of("train")
-    rows = [tuple(map(float, row)) for row in re.findall(r"(?m)^ *\d+ +([\d.]+) +([\d.]+)$", output)]
+    rows = [
+        tuple(map(float, row)) for row in re.findall(r"(?m)^ *\d+ +([\d.]+) +([\d.]+)$", output)
+    ]
     assert rows[-1][0] < rows[0][0] / 4
     assert all(ours == pytest.approx(theirs, abs=0.05) for ours, theirs in rows)
     assert ("weight gradient" if torch.cuda.is_available() else "There is no GPU") in output

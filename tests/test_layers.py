@@ -6,11 +6,11 @@ import functools
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_exact, integers
 from torch.utils.checkpoint import checkpoint
 
 import cutlass_ops
 from cutlass_ops import linear, mlp, nn
+from support import assert_exact, integers
 
 FUNCTIONS = {
     "relu": F.relu,
@@ -29,7 +29,10 @@ def torch_mlp(x, w1, b1, w2, b2, *, activation="gelu"):
 def mlp_inputs(lead, width, hidden, dtype, device):
     shapes = [(*lead, width), (hidden, width), (hidden,), (width, hidden), (width,)]
     scales = [1, width**-0.5, 1, hidden**-0.5, 1]
-    return [(torch.randn(s, device=device) * k).to(dtype).requires_grad_() for s, k in zip(shapes, scales, strict=True)]
+    return [
+        (torch.randn(s, device=device) * k).to(dtype).requires_grad_()
+        for s, k in zip(shapes, scales, strict=True)
+    ]
 
 
 def with_gradients(function, inputs, **options):
@@ -48,7 +51,9 @@ def kernels_run_by(function):
 @pytest.mark.parametrize("lead", [(), (3,), (2, 3), (0, 2)], ids=str)
 def test_first_and_second_derivatives(device, activation, lead):
     inputs = mlp_inputs(lead, 4, 5, torch.float64, device)
-    torch.testing.assert_close(mlp(*inputs, activation=activation), torch_mlp(*inputs, activation=activation))
+    torch.testing.assert_close(
+        mlp(*inputs, activation=activation), torch_mlp(*inputs, activation=activation)
+    )
     for function, count in [(linear, 3), (mlp, 5)]:
         layer = functools.partial(function, activation=activation)
         assert torch.autograd.gradcheck(layer, inputs[:count], fast_mode=True)
@@ -65,7 +70,9 @@ def test_error_is_within_twice_torchs(device, half, activation, sizes):
     inputs = mlp_inputs((tokens,), width, hidden, half, device)
     wide = [t.detach().double().requires_grad_() for t in inputs]
     sides = [(mlp, inputs), (torch_mlp, inputs), (torch_mlp, wide)]
-    for ours, theirs, exact in zip(*(with_gradients(*side, activation=activation) for side in sides), strict=True):
+    for ours, theirs, exact in zip(
+        *(with_gradients(*side, activation=activation) for side in sides), strict=True
+    ):
         allowed = 2 * (theirs - exact).abs().max() + torch.finfo(half).eps * exact.abs().max()
         assert (ours - exact).abs().max() <= allowed
 
@@ -99,7 +106,9 @@ def test_large_layers_need_no_pointwise_kernel(half):
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("only Hopper has fused kernels")
     inputs = mlp_inputs((8192,), 768, 3072, half, "cuda")
-    assert not {name for name in kernels_run_by(lambda: with_gradients(mlp, inputs)) if "gelu" in name}
+    assert not {
+        name for name in kernels_run_by(lambda: with_gradients(mlp, inputs)) if "gelu" in name
+    }
     odd = mlp_inputs((64,), 24, 105, half, "cuda")
     assert "aten::gelu_backward" in kernels_run_by(lambda: with_gradients(mlp, odd))
 
@@ -124,7 +133,9 @@ def test_relu_comes_after_the_slices_of_k_are_summed(device):
 def test_one_gradient_alone(device, wanted):
     inputs = [t.detach() for t in mlp_inputs((6,), 4, 5, torch.float64, device)]
     leaf = inputs[wanted].requires_grad_()
-    torch.testing.assert_close(*(torch.autograd.grad(f(*inputs).sum(), leaf) for f in (mlp, torch_mlp)))
+    torch.testing.assert_close(
+        *(torch.autograd.grad(f(*inputs).sum(), leaf) for f in (mlp, torch_mlp))
+    )
 
 
 def test_autocast(device):
@@ -142,7 +153,9 @@ def test_compile(device, activation):
 
     def layers(x, w1, b1, w2, b2):
         with torch.autocast(device, torch.bfloat16):
-            return linear(mlp(x, w1, b1, w2, None, activation=activation) + b2, w1, b1, activation=activation)
+            return linear(
+                mlp(x, w1, b1, w2, None, activation=activation) + b2, w1, b1, activation=activation
+            )
 
     compiled = torch.compile(layers, fullgraph=True, dynamic=True, backend="aot_eager")
     for lead in [(2, 24), (3, 700)]:
@@ -177,7 +190,11 @@ def test_a_cuda_graph_of_forward_and_backward():
 
 @pytest.mark.parametrize("bias", [False, True])
 def test_linear_shares_torchs_state_dict(bias):
-    theirs, ours, again = torch.nn.Linear(4, 5, bias), nn.Linear(4, 5, bias, activation="relu"), torch.nn.Linear(4, 5, bias)
+    theirs, ours, again = (
+        torch.nn.Linear(4, 5, bias),
+        nn.Linear(4, 5, bias, activation="relu"),
+        torch.nn.Linear(4, 5, bias),
+    )
     ours.load_state_dict(theirs.state_dict())
     again.load_state_dict(copy.deepcopy(ours).state_dict())
     x = torch.randn(3, 4)
@@ -196,7 +213,9 @@ def test_bad_input():
     x, w1, b1, w2, b2 = mlp_inputs((3,), 4, 5, torch.float32, "cpu")
     with pytest.raises(ValueError, match=r"'gelu_tanh'.*not 'tanh'"):
         nn.Linear(4, 5, activation="tanh")
-    with pytest.raises(RuntimeError, match=r"weight of shape \[4, 5\] does not suit inputs of shape \[3, 4\]"):
+    with pytest.raises(
+        RuntimeError, match=r"weight of shape \[4, 5\] does not suit inputs of shape \[3, 4\]"
+    ):
         linear(x, w2)
     with pytest.raises(RuntimeError, match=r"b2 has shape \[5\]"):
         mlp(x, w1, b1, w2, b1)
@@ -209,7 +228,10 @@ def test_training_follows_torch_within_the_spread_of_two_seeds():
     def losses(seed, ours):
         torch.manual_seed(seed)
         model = torch.nn.Sequential(nn.MLP(256, 1024), torch.nn.Linear(256, 10)).cuda()
-        teacher, optimizer = torch.randn(256, 10, device="cuda"), torch.optim.Adam(model.parameters(), 1e-3)
+        teacher, optimizer = (
+            torch.randn(256, 10, device="cuda"),
+            torch.optim.Adam(model.parameters(), 1e-3),
+        )
         history = []
         for _ in range(200):
             x = torch.randn(4096, 256, device="cuda")

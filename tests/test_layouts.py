@@ -6,6 +6,8 @@ import math
 
 import pytest
 import torch
+
+from cutlass_ops import gemm
 from support import (
     SENTINEL,
     assert_exact,
@@ -17,8 +19,6 @@ from support import (
     reference,
     surrounded,
 )
-
-from cutlass_ops import gemm
 
 M, N, K = 40, 72, 88
 PLACEMENTS = [{"offset": 1}, {"offset": 2}, {"offset": 4}, {"pad": 1}, {"pad": 8}, {"step": 2}]
@@ -54,7 +54,9 @@ def test_odd_batch_stride(make):
 def test_the_stride_of_a_size_of_one_means_nothing(make, shape):
     def with_odd_strides(*sizes):
         tensor = make(*sizes)
-        strides = [3 if size == 1 else step for size, step in zip(sizes, tensor.stride(), strict=True)]
+        strides = [
+            3 if size == 1 else step for size, step in zip(sizes, tensor.stride(), strict=True)
+        ]
         return tensor.as_strided(sizes, strides)
 
     batch, m, n, k = shape
@@ -104,7 +106,9 @@ def test_negative_views(make, dtype, device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("shape", [(65537, 3, 5, 8), (1, 2, 8388616, 8), (1, 8388616, 2, 8)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(65537, 3, 5, 8), (1, 2, 8388616, 8), (1, 8388616, 2, 8)], ids=str
+)
 def test_extents_past_a_grid_axis(dtype, shape):
     needs_memory(8)
     batch, m, n, k = shape

@@ -7,15 +7,17 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from menu.rows import MENU, RETIRED
-from support import run_python
 
 import cutlass_ops
 from cutlass_ops._native import native
+from menu.rows import MENU, RETIRED
+from support import run_python
 
 
 def output_of(*command):
-    return subprocess.run([*command, native.__file__], capture_output=True, text=True, check=True).stdout
+    return subprocess.run(
+        [*command, native.__file__], capture_output=True, text=True, check=True
+    ).stdout
 
 
 def cuobjdump():

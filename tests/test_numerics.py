@@ -5,9 +5,9 @@ import math
 
 import pytest
 import torch
-from support import assert_exact, check, check_each_plan, each_plan, integers, reference
 
 from cutlass_ops import explain, gemm
+from support import assert_exact, check, check_each_plan, each_plan, integers, reference
 
 
 @pytest.fixture
@@ -65,7 +65,10 @@ def test_error_is_within_twice_torchs(dtype, shape):
     if dtype == torch.float64:
         pytest.skip("there is no wider reference")
     m, n, k = shape
-    a, b = torch.randn(m, k, dtype=dtype, device="cuda"), torch.randn(k, n, dtype=dtype, device="cuda")
+    a, b = (
+        torch.randn(m, k, dtype=dtype, device="cuda"),
+        torch.randn(k, n, dtype=dtype, device="cuda"),
+    )
     exact = a.double() @ b.double()
     allowed = 2 * (a @ b - exact).abs().max() + torch.finfo(dtype).eps * exact.abs().max()
     assert (gemm(a, b) - exact).abs().max() <= allowed

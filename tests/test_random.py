@@ -5,6 +5,8 @@ import random
 
 import pytest
 import torch
+
+from cutlass_ops import gemm, kernels
 from support import (
     SENTINEL,
     assert_only_out_written,
@@ -14,8 +16,6 @@ from support import (
     runs_here,
     surrounded,
 )
-
-from cutlass_ops import gemm, kernels
 
 pytestmark = pytest.mark.gpu
 
@@ -51,7 +51,11 @@ def check_a_problem(rng):
     check_each_plan(a, b, c, *scalars, **options)
 
     expected = reference(a, b, c, *scalars, out_dtype)
-    strided = [row.name for row in kernels() if runs_here(row) and row.dtype == dtype and row.kind in ("packed", "streaming")]
+    strided = [
+        row.name
+        for row in kernels()
+        if runs_here(row) and row.dtype == dtype and row.kind in ("packed", "streaming")
+    ]
     for kernel in [None, *(name for name in strided if k <= 256 or "packed" not in name)]:
         out = surrounded(expected.shape, out_dtype, "cuda", SENTINEL, **placement(rng))
         gemm(a, b, c, *scalars, kernel=kernel, out=out, **options)

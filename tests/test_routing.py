@@ -4,10 +4,10 @@ import threading
 
 import pytest
 import torch
-from support import assert_exact, integers, reference, run_python
 
 from cutlass_ops import disable, enable, enabled, explain, routed
 from cutlass_ops._native import BUILD
+from support import assert_exact, integers, reference, run_python
 
 pytestmark = pytest.mark.skipif(BUILD["cuda"] is None, reason="needs a build with kernels")
 
@@ -31,7 +31,8 @@ def calls():
 def test_import_changes_nothing_and_disable_restores_torch_in_silence():
     done = run_python("""
         import torch
-        def dump(): return [torch._C._dispatch_dump(f"aten::{op}") for op in ("mm", "addmm.out", "baddbmm_")]
+        def dump():
+            return [torch._C._dispatch_dump(f"aten::{op}") for op in ("mm", "bmm.out", "addmm_")]
         before = dump()
         import cutlass_ops
         assert dump() == before
@@ -77,7 +78,9 @@ def test_each_overload(dtype, batch):
             assert_exact(mm(a, b, **option), products)
             assert_exact(mm(a, b, out=torch.empty_like(products), **option), products)
             assert_exact(addmm(c, a, b, alpha=2, beta=3, **option), sums)
-            assert_exact(addmm(c, a, b, alpha=2, beta=3, out=torch.empty_like(sums), **option), sums)
+            assert_exact(
+                addmm(c, a, b, alpha=2, beta=3, out=torch.empty_like(sums), **option), sums
+            )
         assert calls() == 4
     with enabled():
         result = in_place(c.clone(), a, b, alpha=2, beta=3)
@@ -110,7 +113,14 @@ def test_the_record_names_shape_count_and_kernel_from_any_thread():
         thread.join()
     a @ b
     (route,) = routed()
-    assert (route.op, route.dtype, route.batch, route.m, route.n, route.k) == ("mm", torch.float32, 1, 40, 24, 72)
+    assert (route.op, route.dtype, route.batch, route.m, route.n, route.k) == (
+        "mm",
+        torch.float32,
+        1,
+        40,
+        24,
+        72,
+    )
     assert (route.kernel, route.calls) == (explain(a, b).kernel, 2)
 
 

@@ -4,6 +4,8 @@ import functools
 
 import pytest
 import torch
+
+import cutlass_ops
 from support import (
     SENTINEL,
     assert_only_out_written,
@@ -14,8 +16,6 @@ from support import (
     runs_here,
     surrounded,
 )
-
-import cutlass_ops
 
 pytestmark = pytest.mark.gpu
 
@@ -37,7 +37,9 @@ def operands(kernel, m, n, k, batch=(), **placement):
 
     def operand(rows, cols, order):
         aligned = {"pad": -(rows if order == "col" else cols) % 8}
-        return integers(*batch, rows, cols, dtype=kernel.dtype, order=order, **(placement or aligned))
+        return integers(
+            *batch, rows, cols, dtype=kernel.dtype, order=order, **(placement or aligned)
+        )
 
     return operand(m, k, kernel.layouts[0]), operand(k, n, kernel.layouts[1])
 
@@ -70,13 +72,17 @@ def test_more_tiles_than_the_gpu_has_room_for(kernel):
     check_each_plan(a, b, c, 2, -3, kernel=kernel.name)
 
 
-@pytest.mark.parametrize("shape", [(264, 520, 4104), (1288, 2056, 1000), (2568, 2568, 520)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(264, 520, 4104), (1288, 2056, 1000), (2568, 2568, 520)], ids=str
+)
 @for_rows("streamk")
 def test_a_partial_last_wave(kernel, shape):
     a, b = operands(kernel, *shape)
     assert cutlass_ops.explain(a, b, kernel=kernel.name).stream_k > 0
     for split_k in (1, 2):
-        check_each_plan(a, b, integers(shape[1], dtype=kernel.dtype), kernel=kernel.name, split_k=split_k)
+        check_each_plan(
+            a, b, integers(shape[1], dtype=kernel.dtype), kernel=kernel.name, split_k=split_k
+        )
 
 
 @for_rows()

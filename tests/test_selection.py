@@ -14,12 +14,16 @@ BY_NAME = {kernel.name: kernel for kernel in kernels()}
 DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 
 meta = functools.partial(torch.empty, device="meta", dtype=torch.bfloat16)
-extents = st.one_of(st.integers(1, 300), st.integers(1, 1024).map(lambda x: 64 * x), st.integers(1, 2**24))
+extents = st.one_of(
+    st.integers(1, 300), st.integers(1, 1024).map(lambda x: 64 * x), st.integers(1, 2**24)
+)
 
 
 @st.composite
 def matrices(draw, batch, rows, cols, dtype):
-    step, pad, offset = (draw(st.sampled_from(values)) for values in [(1, 1, 1, 2, 0), (0, 0, 1, 8), (0, 0, 1, 4)])
+    step, pad, offset = (
+        draw(st.sampled_from(values)) for values in [(1, 1, 1, 2, 0), (0, 0, 1, 8), (0, 0, 1, 4)]
+    )
     by_column = draw(st.booleans())
     lines, length = (cols, rows) if by_column else (rows, cols)
     pitch = length * step + pad
@@ -30,10 +34,14 @@ def matrices(draw, batch, rows, cols, dtype):
 
 @pytest.mark.parametrize("arch", SHARED_KB)
 @settings(max_examples=300)
-@given(st.data(), st.sampled_from(DTYPES), st.sampled_from([1, 1, 3, 300]), extents, extents, extents)
+@given(
+    st.data(), st.sampled_from(DTYPES), st.sampled_from([1, 1, 3, 300]), extents, extents, extents
+)
 def test_every_problem_gets_a_kernel_that_fits(arch, data, dtype, batch, m, n, k):
     a, b = data.draw(matrices(batch, m, k, dtype)), data.draw(matrices(batch, k, n, dtype))
-    precision = data.draw(st.sampled_from(["ieee", "tf32", "tf32x3"])) if dtype == torch.float32 else None
+    precision = (
+        data.draw(st.sampled_from(["ieee", "tf32", "tf32x3"])) if dtype == torch.float32 else None
+    )
     plan = explain(a, b, arch=arch, precision=precision)
     kernel = BY_NAME[plan.kernel]
 

@@ -4,9 +4,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import assert_exact, integers, reference, run_python
 
 from cutlass_ops import gemm
+from support import assert_exact, integers, reference, run_python
 
 pytestmark = pytest.mark.gpu
 

@@ -4,10 +4,10 @@ import itertools
 
 import pytest
 import torch
-from support import assert_exact, integers, reference, run_python
 from torch.utils.flop_counter import FlopCounterMode
 
 from cutlass_ops import gemm, mlp
+from support import assert_exact, integers, reference, run_python
 
 MAPPED = [dims for dims in itertools.product([None, 0, -1], repeat=3) if dims != (None,) * 3]
 
@@ -16,15 +16,22 @@ MAPPED = [dims for dims in itertools.product([None, 0, -1], repeat=3) if dims !=
 def test_vmap(device, shapes):
     for dims in MAPPED:
         inputs = [
-            integers(*shape, device=device) if dim is None else integers(6, *shape, device=device).movedim(0, dim)
+            integers(*shape, device=device)
+            if dim is None
+            else integers(6, *shape, device=device).movedim(0, dim)
             for shape, dim in zip(shapes, dims, strict=True)
         ]
-        assert_exact(*(torch.vmap(f, dims)(*inputs, alpha=2, beta=3) for f in (gemm, reference)), dims)
+        assert_exact(
+            *(torch.vmap(f, dims)(*inputs, alpha=2, beta=3) for f in (gemm, reference)), dims
+        )
 
 
 def test_vmap_without_c_and_of_gradients(device):
     a, b = integers(6, 3, 4, device=device), integers(4, 5, device=device)
-    per_sample = [torch.vmap(torch.func.grad(lambda w, x, f=f: f(x, w).square().sum()), (None, 0)) for f in (gemm, torch.mm)]
+    per_sample = [
+        torch.vmap(torch.func.grad(lambda w, x, f=f: f(x, w).square().sum()), (None, 0))
+        for f in (gemm, torch.mm)
+    ]
     assert_exact(*(function(b, a) for function in per_sample))
     assert_exact(*(torch.func.jacfwd(f)(a[0].clone(), b) for f in (gemm, torch.mm)))
 

@@ -5,10 +5,11 @@ import os
 from pathlib import Path
 
 import torch
-from menu import generate
-from menu.rows import MENU, RETIRED
 from setuptools import Extension
 from torch.utils import cpp_extension
+
+from menu import generate
+from menu.rows import MENU, RETIRED
 
 from . import ROOT, kernels, say, targets, toolkit
 
@@ -26,6 +27,8 @@ def extension() -> Extension:
 
 class Build(cpp_extension.BuildExtension):
     """Generates the menu, compiles its kernels, and links them with the binding."""
+
+    build_temp: str
 
     def run(self) -> None:
         os.environ["MAX_JOBS"] = str(kernels.job_count())

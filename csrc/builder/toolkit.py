@@ -49,10 +49,11 @@ def find(torch_cuda: str) -> Toolkit:
             if _major(toolkit.version) == _major(torch_cuda):
                 return toolkit
             mismatched = f" ({nvcc} is version {toolkit.version})"
-    from_pypi = f", or run `pip install '{requirement(torch_cuda)}'`"
+    on_pypi = _major(torch_cuda) >= _FIRST_ON_PYPI
+    from_pypi = f", or run `pip install '{requirement(torch_cuda)}'`" if on_pypi else ""
     raise BuildError(
         f"this torch needs nvcc {_major(torch_cuda)}.x and none was found{mismatched}. Install "
-        f"that CUDA toolkit and set CUDA_HOME{from_pypi if _major(torch_cuda) >= _FIRST_ON_PYPI else ''}. "
+        f"that CUDA toolkit and set CUDA_HOME{from_pypi}. "
         "For a build that runs on the CPU alone, set CUTLASS_OPS_KERNELS=none."
     )
 

@@ -114,56 +114,89 @@ class Product {
     return (layout == Layout::row ? rows : cols) * std::max(length * straddle, kShortLineBytes);
   }
 
+  // Memory serves greedy SMs unevenly, which shows unless later blocks take up the slack.
+  double unfairness(double bytes_in_flight, double waves) const {
+    const double read = problem.batch * double(problem.m + problem.n) * problem.k /
+                        (tiles * steps * (rows + cols) * depth);
+    return 1 + kUnfairness * read * bytes_in_flight / device.l2_bytes / waves;
+  }
+
   // A warp stages patches of 16 rows of 128 bytes, and each way in or out has its price.
   double wgmma_store() const {
-    const bool aligned = lines_aligned(out, kVectorBytes);
-    const bool whole_vectors = problem.n * size_of(out.dtype) % kVectorBytes == 0;
-    double patch = kPatchElements;
-    if (out.col_stride == 1) patch = aligned && whole_vectors ? kPatchTma : kPatchRows;
+    const double bytes = size_of(out.dtype);
+    const bool pingpong = kernel.kind == Kind::pingpong, aligned = lines_aligned(out, kVectorBytes);
+    const bool by_tma = out.col_stride == 1 && aligned &&
+                        int64_t(problem.n * bytes) % kVectorBytes == 0 && tile.n * bytes >= 128;
+    const bool plain = by_tma && (!has_c || (kernel.fuses && problem.c.row_stride == 0));
+    const double strip = pingpong ? 64 : 128, scale = pingpong ? 1 : kCooperativePatch;
+    const double all = tile.m / strip * std::ceil(tile.n * bytes / 128);
+    const double inside = std::ceil(rows / strip) * std::max(kNarrowPatch, cols * bytes / 128);
+    if (plain)
+      return kWgmmaTile + scale * (all * kPatchPlain +
+                                   inside * (lines_aligned(out, 128) ? kPatchTma : kPatchOffLine));
+
+    double patch = by_tma ? kPatchTma : kPatchElements;
+    if (!by_tma && out.col_stride == 1) patch = aligned ? kPatchAlignedRows : kPatchRows;
     if (out.row_stride == 1 && aligned) patch = kPatchColumns;
-    if (has_c && !(kernel.fuses && problem.c.row_stride == 0 && patch == kPatchTma)) {
+    if (has_c) {
       const bool by_rows = problem.c.col_stride == 1 && problem.c.dtype == out.dtype;
       patch += !by_rows                                 ? kFetchElements
                : lines_aligned(problem.c, kVectorBytes) ? kFetchAsync
                                                         : kFetchRows;
     }
-    const bool pingpong = kernel.kind == Kind::pingpong;
-    const double across = std::max(kNarrowPatch, cols * size_of(out.dtype) / 128);
-    return kWgmmaTile + std::ceil(rows / (pingpong ? 64 : 128)) * across * patch *
-                            (pingpong ? 1 : kCooperativePatch);
+    if (pingpong && tile.m * tile.n > 128 * 128) patch *= kFewRegisters;
+    if (has_c && tile.n == 256) patch *= kShortRing;
+    return kWgmmaTile + scale * (all * kPatchRolled + inside * patch);
   }
 
   double wgmma() const {
     const double a = load_bytes(plan.a, kernel.layout_a, rows, depth);
     const double b = load_bytes(plan.b, kernel.layout_b, depth, cols);
+    const bool clustered = kernel.cluster_size() > 1;
     const double fetched = a / kernel.cluster_n + b / kernel.cluster_m;
     // Requests that are not multicast merge with those of the blocks that follow in the band.
-    const double merging = plan.raster == Raster::along_m ? a : b;
-    const double merged =
-        kMergedShare * merging * (1 - 1 / std::min<double>(plan.swizzle, kMergedRun));
-    const double filled = (tile.m + tile.n) * tile.k * size;
-    const double loop = steps * slowest(step_math, fetched / kSmBytesPerCycle,
-                                        filled / kFillBytesPerCycle, kStepLatency / kernel.stages);
-    const double store = wgmma_store();
+    const double merged = (clustered ? kMergedInClusters : kMergedAlone) *
+                          (plan.raster == Raster::along_m ? a : b) *
+                          (1 - 1 / std::min<double>(plan.swizzle, kMergedRun));
+    // TMA moves a line of up to 128 bytes at a time, also outside the matrix.
+    const auto lines = [&](int extent, bool along_k) {
+      return (along_k ? extent : tile.k) * std::ceil((along_k ? tile.k : extent) * size / 128);
+    };
+    const double issue =
+        kTmaLine * (lines(tile.m, kernel.layout_a == Layout::row) / kernel.cluster_n +
+                    lines(tile.n, kernel.layout_b == Layout::col) / kernel.cluster_m);
+    const bool from_registers = size == 4 && kernel.layout_a == Layout::col;
+    const double math = step_math * (from_registers ? kRegisterFed : 1);
+    const double step =
+        slowest(math, fetched / kSmBytesPerCycle, issue, kStepLatency / kernel.stages);
+    const double loop = steps * step, store = wgmma_store();
     double cycles = turns * (loop + store);
     if (kernel.kind == Kind::pingpong)
       cycles = loop + store + (turns - 1) * slowest(loop, store * kHiddenStore);
-    double memory = dram();
+
+    const double blocks = std::min<double>(tiles, device.sm_count);
+    double memory = kWgmmaDram * dram() *
+                    unfairness(blocks * std::min<double>(kernel.stages, steps * turns) *
+                                   (rows + cols) * depth * size,
+                               1);
     if (const auto& [shared, sharers] = plan.stream_k; shared > 0) {
       const double sums = tile.m * tile.n * sizeof(float);
-      cycles += kStreamKStart - loop * (1 - double(shared) / sharers) +
-                kStreamKByte * sums * ceil_div(sharers, shared);
+      cycles += kStreamKStart + kStreamKByte * sums * ceil_div(sharers, shared) -
+                loop * (1 - double(shared) / sharers);
       // Sharers that are not in step cannot share what they read.
       if (sharers % shared != 0)
         memory += kOutOfStep * shared * kernel.cluster_size() * steps * fetched /
                   device.dram_bytes_per_us;
     }
     // The card throttles on power, which the math and the traffic of all SMs set.
-    const double throttled =
-        kThrottle * tiles * steps * (step_math + fetched * kThrottleByte) / device.sm_count;
-    return kWgmmaStart + (kernel.cluster_size() > 1 ? kClusterStart : 0) +
-           slowest(kWgmmaScale * cycles * cycle, memory, l2(steps * (fetched - merged)),
-                   throttled * cycle);
+    const double throttled = kThrottle * tiles * steps *
+                             (step_math * kernel.efficiency + (fetched - merged) * kThrottleByte) /
+                             device.sm_count;
+    // With half the SMs free, the next kernel can set itself up meanwhile.
+    const double start = kWgmmaStart + (clustered ? kClusterStart : 0) +
+                         kFullStart * std::clamp(2 * blocks / device.sm_count - 1, 0.0, kFullShare);
+    return start + slowest(kWgmmaScale * (cycles + kFirstStep * step) * cycle, memory,
+                           l2(steps * (fetched - merged)), throttled * cycle);
   }
 
   // Blocks that share an SM share its math, and hide each other's latency.
@@ -172,17 +205,22 @@ class Product {
                               : kernel.kind == Kind::sliced ? kSliced
                               : kernel.kind == Kind::dmma   ? kDmma
                                                             : kSimt;
-    const double fetched = steps * (rows + cols) * depth * size;
+    const double fetched = steps * (load_bytes(plan.a, kernel.layout_a, rows, depth) +
+                                    load_bytes(plan.b, kernel.layout_b, depth, cols));
+    const double waves = std::ceil(turns / kernel.blocks_per_sm);
+    const double in_flight =
+        tiles / waves * std::min<double>(kernel.stages, steps) * (rows + cols) * depth * size;
     const double store = (rows * cols * (out.col_stride == 1 ? 1 : costs.scatter) +
                           costs.idle_share * tile.m * tile.n) *
                          (has_c ? costs.with_c : 1) * costs.store;
     const double busy = turns * (steps * step_math + store);
-    const double waiting =
-        std::ceil(turns / kernel.blocks_per_sm) *
-        (costs.block + steps * (costs.step + costs.alone * step_math) + costs.store_alone * store);
+    const double waiting = waves * (costs.block + steps * (costs.step + costs.alone * step_math) +
+                                    costs.store_alone * store);
     const double launches = kernel.kind == Kind::simt3x ? plan.slices : 1;
     return launches * (costs.start + slowest(busy * cycle, waiting * cycle,
-                                             costs.dram * dram() / launches, l2(fetched)));
+                                             costs.dram * dram() *
+                                                 unfairness(in_flight, waves * waves) / launches,
+                                             costs.l2 * l2(fetched)));
   }
 
   // Counts the instructions of a block: copies, the steps of each unit, and its sums.
@@ -200,7 +238,9 @@ class Product {
     const double unit_steps = std::ceil(depth / unit.k / groups);
     const double reads = tensor ? (unit.m + unit.n) / 4.0
                                 : 8 + costs.by_size * (size - 4) * (size - 4) / (size > 4 ? 4 : 1);
-    const double math = tensor ? 0 : 16 * 32 / peak_rate(kernel, device);
+    const double math = unit.m * unit.n * unit.k * (32 / lanes) /
+                        (tensor ? device.f16_mma_rate : peak_rate(kernel, device)) /
+                        kStagedEfficiency;
     const double sums = unit.m * unit.n / lanes * (has_c ? costs.with_c : 1);
     const auto vectors = [](const Image& image) {
       return double(image.runs) * image.vectors_per_run;
@@ -209,20 +249,23 @@ class Product {
                           costs.store_copy * vectors(plan.staging.d);
 
     const double work = steps * unit_steps * std::max(reads * costs.read, math) + sums * costs.sum;
-    const double busy = turns * (steps * (costs.step + copies * costs.copy) + warps * work);
+    const double busy =
+        turns * (costs.setup + steps * (costs.step + copies * costs.copy) + warps * work);
     const int resident = packed
                              ? std::clamp(device.shared_bytes / (plan.staging.bytes() + 1024), 1,
                                           kernel.blocks_per_sm)
                              : std::min(kernel.blocks_per_sm, device.shared_bytes / kStagedBytes);
-    const double waiting = std::max(1.0, turns / resident) *
-                           (costs.block + steps * (costs.step_latency + copies * costs.copy_alone) +
-                            passes * work * costs.alone);
+    const double waiting =
+        (packed ? std::max(1.0, turns / resident) : std::ceil(turns / resident)) *
+        (costs.block + steps * (costs.step_latency + copies * costs.copy_alone) +
+         passes * work * costs.alone + (packed ? 0 : rows * cols * groups * costs.meet));
     const auto gapped = [&](const Image& image) {
       return image.bytes * (1 + costs.run_gap / image.vectors_per_run * !image.lines_join);
     };
     const double spread = (gapped(plan.staging.a) + gapped(plan.staging.b)) /
                           (plan.staging.a.bytes + plan.staging.b.bytes);
-    return costs.start + slowest(busy * cycle, waiting * cycle, costs.dram * dram() * spread,
+    return costs.start + slowest(busy * cycle, waiting * cycle,
+                                 costs.dram * dram() * spread * (1 + costs.few_blocks / resident),
                                  l2(steps * copies * kVectorBytes));
   }
 
@@ -243,7 +286,9 @@ class Product {
         warps * (kDirectWarp + scatter + rounds * kDirectRound +
                  loads * std::max(touched * kDirectLine, 32 / peak_rate(kernel, device)));
     const double waiting =
-        std::max(1.0, warps / 48) * (kDirectLatency + rounds * kDirectRoundLatency);
+        std::max(1.0, warps / 48) *
+        (kDirectLatency + rounds * kDirectRoundLatency +
+         std::min(loads, 8.0) * touched * kDirectLineLatency + std::log2(lanes) * kDirectShuffle);
     return kDirectStart + slowest(busy * cycle, waiting * cycle, kDirectDram * dram());
   }
 };
@@ -267,7 +312,8 @@ double estimate_microseconds(const Plan& plan, const Problem& problem, const Dev
     const double sums = plan.partials.bytes / plan.slices;
     const double result =
         sums * (problem.d.col_stride == 1 ? kReduceWrite : kReduceScatter) * (1 + problem.has_c);
-    time += kReduceStart + (kReduceRead * plan.partials.bytes + result) / device.dram_bytes_per_us;
+    time += kReduceStart + kReduceLevel * std::log2(plan.slices) +
+            (kReduceRead * plan.partials.bytes + result) / device.dram_bytes_per_us;
   }
   return time;
 }

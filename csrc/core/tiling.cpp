@@ -98,7 +98,12 @@ std::vector<Tile> tile_choices(const Plan& plan, const Problem& problem, const D
     case Kind::direct:
       return {direct_tile(problem, device)};
     case Kind::packed:
-      for (const int room : {kStagedBytes, kStagedBytes / 2}) {
+      // Small blocks overlap each other better, so only one whole matrix is worth all the room.
+      if (const Tile tile = packed_tile(plan, problem, device, kStagedBytes);
+          tile.matrices == 1 && tile.m == problem.m && tile.n == problem.n) {
+        tiles.push_back(tile);
+      }
+      for (const int room : {kStagedBytes / 2, kStagedBytes / 4}) {
         add_if_new(tiles, packed_tile(plan, problem, device, room));
       }
       return tiles;

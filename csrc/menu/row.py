@@ -53,14 +53,14 @@ class Row:
     layouts: str = ""
     """The memory orders of a and b, as in "rc" for row and column. Empty takes every order."""
     tile: Shape = (1, 1, 1)
-    """Streaming and packed rows choose their tile at run time; this is a thread's or warp's part."""
+    """Streaming and packed rows choose a tile at run time; this is a thread's or warp's part."""
     warp: Shape | None = None
     cluster: tuple[int, int] = (1, 1)
     depth: int = 2
     """Pipeline stages. wgmma rows ignore it and take all that fit."""
     blocks_per_sm: int = 1
     efficiency: float = 1.0
-    """The share of its instruction's peak rate that the main loop reaches."""
+    """The main loop's rate over the cost model's peak for it. Fitted, so it may pass 1."""
 
     @property
     def family(self) -> Family:

@@ -105,8 +105,10 @@ class Case:
 
 def suite() -> list[Case]:
     lines = resources.files(__package__).joinpath("shapes.csv").read_text().splitlines()
-    rows: list[list[Any]] = list(csv.reader(lines[1:]))
-    return [Case(*(int(cell) if cell.isdigit() else cell for cell in row)) for row in rows]
+    rows: list[list[Any]] = [
+        [int(cell) if cell.isdigit() else cell for cell in row] for row in csv.reader(lines[1:])
+    ]
+    return [Case(*row) for row in rows]
 
 
 # The ranges of batch, M, N and K, each drawn evenly in its logarithm.

@@ -38,14 +38,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="suite",
         help="suite: the shipped shapes against torch (the default); random: random shapes against "
         "torch; selection: the chosen plan against every other, on random shapes; host: the "
-        "host's time for a call; wmma: a naive WMMA kernel beside the mma and wgmma kernels; models: training steps and fused layers",
+        "host's time for a call; wmma: a naive WMMA kernel beside the mma and wgmma kernels; "
+        "models: training steps and fused layers",
     )
     add("--only", nargs="+", metavar="PATTERN", help="groups or names, as in: large 'tiny/cube*'")
     add("--peers", nargs="+", choices=list(PEERS), default=[], help="also race these")
     add("--count", type=_positive, default=200, help="how many random shapes (default: 200)")
     add("--seed", type=int, default=0, help="of the random shapes (default: 0)")
     add("--quick", action="store_true", help="take fewer or shorter samples, with more noise")
-    add("--json", nargs="?", const="-", metavar="FILE", help="write JSON to FILE or standard output")
+    add(
+        "--json", nargs="?", const="-", metavar="FILE", help="write JSON to FILE or standard output"
+    )
     add("--chart", type=Path, metavar="FILE", help="draw a .png or .svg; needs matplotlib")
 
 
@@ -89,7 +92,10 @@ def _work(arguments: argparse.Namespace) -> tuple[Sequence[Subject], Measure]:
         "random": (drawn, against_torch),
         "selection": (drawn, selection.measure),
         "wmma": (instructions.CASES, partial(instructions.measure, graph_us=graph_us)),
-        "models": (models.WORK, partial(models.measure, rounds=2 if arguments.quick else timing.ROUNDS)),
+        "models": (
+            models.WORK,
+            partial(models.measure, rounds=2 if arguments.quick else timing.ROUNDS),
+        ),
         "host": (host.CASES, host.measure),
     }
     available, measure = modes[arguments.mode]

@@ -25,7 +25,7 @@ def measure(case: Case) -> dict[str, Any]:
     a, b, c = operands = case.operands()
     assert c is not None
     op = torch.ops.cutlass_ops.gemm
-    sides = [
+    sides: list[Callable[[], torch.Tensor]] = [
         lambda: torch.addmm(c, a, b, alpha=ALPHA, beta=BETA),
         lambda: op(a, b, c, ALPHA, BETA),
     ]

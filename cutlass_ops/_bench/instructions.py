@@ -31,7 +31,7 @@ def measure(case: Case, graph_us: float) -> dict[str, Any]:
 
     inputs = timing.rotation(case)
     kernel = _kernel_for(case)
-    ours = partial(gemm, kernel=kernel, **case.options) if kernel else naive
+    ours: timing.Contender = partial(gemm, kernel=kernel, **case.options) if kernel else naive
     # On signs, even float16 sums are exact, so every element of every contender can be checked.
     signs = Operands(inputs[0].a.sign(), inputs[0].b.sign(), inputs[0].c)
     torch_us, ours_us = timing.race(case.with_torch, ours, inputs, graph_us)

@@ -37,7 +37,9 @@ def _language_model(family: str, batch: int, length: int, **sizes: Any) -> tuple
     try:
         import transformers
     except ImportError:
-        raise SystemExit("bench: this needs transformers. Run `pip install transformers`.") from None
+        raise SystemExit(
+            "bench: this needs transformers. Run `pip install transformers`."
+        ) from None
 
     config = transformers.AutoConfig.for_model(family, use_cache=False, **sizes)
     with torch.device("cuda"):
@@ -76,8 +78,16 @@ def _linear(fused_peer: bool) -> tuple[Step, Step]:
 
 
 def _mlp() -> tuple[Step, Step]:
-    w1, w2 = _random(_HIDDEN, _WIDTH, scale=_WIDTH**-0.5), _random(_WIDTH, _HIDDEN, scale=_HIDDEN**-0.5)
-    x, b1, b2, grad = _random(_TOKENS, _WIDTH), _random(_HIDDEN), _random(_WIDTH), _random(_TOKENS, _WIDTH)
+    w1, w2 = (
+        _random(_HIDDEN, _WIDTH, scale=_WIDTH**-0.5),
+        _random(_WIDTH, _HIDDEN, scale=_HIDDEN**-0.5),
+    )
+    x, b1, b2, grad = (
+        _random(_TOKENS, _WIDTH),
+        _random(_HIDDEN),
+        _random(_WIDTH),
+        _random(_TOKENS, _WIDTH),
+    )
     inputs = [tensor.requires_grad_() for tensor in (x, w1, b1, w2, b2)]
 
     def step(forward: Step) -> Step:

@@ -27,7 +27,9 @@ _COLUMNS = {
 
 
 def heading(record: Record) -> str:
-    return "  ".join(f"{title:{width}}" for key, (title, width, _) in _COLUMNS.items() if key in record)
+    return "  ".join(
+        f"{title:{width}}" for key, (title, width, _) in _COLUMNS.items() if key in record
+    )
 
 
 def line(record: Record) -> str:

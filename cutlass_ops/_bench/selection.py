@@ -42,7 +42,8 @@ def measure(case: Case) -> dict[str, Any]:
     yardstick = Yardstick(case, inputs[0])
     candidates = call_of(*inputs[0], **case.options).candidates_on_gpu(out.device.index)
     limit = _HOPELESS * candidates[0].fields()["estimated_us"]
-    plans, contenders = [], []
+    plans: list[dict[str, Any]] = []
+    contenders = []
     for candidate in candidates:
         fields = candidate.fields()
         if fields["estimated_us"] <= limit:

@@ -16,7 +16,7 @@ from .peers import PEERS
 def measure(case: Case, peers: Sequence[str], graph_us: float) -> dict[str, Any]:
     """A ratio is the other side's time over ours, both from one race."""
     inputs = timing.rotation(case)
-    ours = partial(gemm, **case.options)
+    ours: timing.Contender = partial(gemm, **case.options)
     plan = explain(*inputs[0], **case.options)
     yardstick = Yardstick(case, inputs[0])
     correct = yardstick.accepts(ours(*inputs[0]))

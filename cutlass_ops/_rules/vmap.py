@@ -8,7 +8,9 @@ from torch import Tensor
 from .. import _native  # noqa: F401
 
 
-def _batched_gemm(info: Any, dims: tuple[int | None, ...], *arguments: Any, **options: Any) -> tuple[Tensor, int]:
+def _batched_gemm(
+    info: Any, dims: tuple[int | None, ...], *arguments: Any, **options: Any
+) -> tuple[Tensor, int]:
     operands = list(zip(arguments[:3], dims, strict=False))
     ranks = [0 if t is None else t.dim() - (dim is not None) for t, dim in operands]
     rank = max(ranks[:2])
