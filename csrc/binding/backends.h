@@ -26,8 +26,8 @@ struct Fused {
 
 // The product with an activation in its epilogue (see Fusion), unless no kernel fits or it would be
 // slower than two steps. The arguments need not be checked.
-std::optional<Fused> gemm_fused(const Arguments& arguments, Activation activation, bool backward,
-                                bool keep_inputs);
+std::optional<Fused> gemm_fused(const Arguments& arguments, Activation activation,
+                                Direction direction, bool keep_inputs);
 
 // For the benchmark alone.
 Tensor wmma_baseline(const Arguments& arguments);

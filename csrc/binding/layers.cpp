@@ -31,16 +31,17 @@ Tensor plain_product(const Tensor& a, const Tensor& b, const OptionalTensor& c) 
 }
 
 std::optional<cuda::Fused> fused_product(const Tensor& a, const Tensor& b, const OptionalTensor& c,
-                                         Activation activation, bool backward, bool keep_inputs) {
+                                         Activation activation, Direction direction,
+                                         bool keep_inputs) {
   if (!a.is_cuda()) return std::nullopt;
-  return cuda::gemm_fused({a, b, c, 1, 1}, activation, backward, keep_inputs);
+  return cuda::gemm_fused({a, b, c, 1, 1}, activation, direction, keep_inputs);
 }
 
 // activation(a @ b + bias) and, if they are to be kept, the activation's inputs.
 std::tuple<Tensor, Tensor> activated(const Tensor& a, const Tensor& b, const OptionalTensor& bias,
                                      std::string_view name, bool keep_inputs) {
   const Activation activation = activation_named(name);
-  auto fused = fused_product(a, b, bias, activation, false, keep_inputs);
+  auto fused = fused_product(a, b, bias, activation, Direction::forward, keep_inputs);
   if (!fused) {
     const Tensor inputs = plain_product(a, b, bias);
     fused = {activation == Activation::relu   ? inputs.relu()
@@ -55,7 +56,8 @@ std::tuple<Tensor, Tensor> activated(const Tensor& a, const Tensor& b, const Opt
 Tensor backpropagated(const Tensor& a, const Tensor& b, const Tensor& inputs,
                       std::string_view name) {
   const Activation activation = activation_named(name);
-  if (const auto fused = fused_product(a, b, inputs, activation, true, false)) return fused->result;
+  if (const auto fused = fused_product(a, b, inputs, activation, Direction::backward, false))
+    return fused->result;
   const Tensor gradient = plain_product(a, b, std::nullopt);
   if (activation == Activation::relu) return at::threshold_backward(gradient, inputs, 0);
   if (activation == Activation::silu) return at::silu_backward(gradient, inputs);

@@ -32,7 +32,10 @@ struct Plan {
   int64_t workspace_bytes = 0;
   double microseconds = 0;  // the cost model's estimate
 
-  bool can_fuse() const { return kernel && kernel->fuses && !swap && slices == 1; }
+  bool can_fuse(Direction direction) const {
+    return kernel && kernel->fuses && !swap && slices == 1 &&
+           (kernel->layout_b == Layout::row) == (direction == Direction::backward);
+  }
 };
 
 // The plans of `kernel`, one for each choice of tile, with K in one slice. The problem is already

@@ -18,7 +18,7 @@ const Plan& PlanCache::select(const Problem& problem, const Device& device,
 bool PlanCache::Key::operator==(const Key& other) const {
   return problem == other.problem && device == other.device &&
          request.kernel == other.request.kernel && request.slices == other.request.slices &&
-         request.prefers_fusion == other.request.prefers_fusion;
+         request.fusion == other.request.fusion;
 }
 
 size_t PlanCache::Hash::operator()(const Key& key) const {

@@ -78,8 +78,9 @@ void for_each_plan(const Menu& menu, const Problem& problem, const Device& devic
       const auto weigh = [&](Plan plan) {
         if (!fits_grid(plan, seen)) return;
         plan.microseconds = estimate_microseconds(plan, seen, device);
-        if (request.prefers_fusion && !plan.can_fuse())
+        if (request.fusion && !plan.can_fuse(*request.fusion)) {
           plan.microseconds += pointwise_microseconds(problem, device);
+        }
         found = true;
         visit(plan);
       };

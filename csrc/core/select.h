@@ -12,7 +12,7 @@ struct Request {
   const Kernel* kernel = nullptr;
   int64_t slices = 0;  // 0 leaves it open
   // Takes a plan that can apply an activation, if that beats a separate pass over the result.
-  bool prefers_fusion = false;
+  std::optional<Direction> fusion;
 };
 
 // Both throw std::runtime_error, with the reason, when no kernel can run the problem.

@@ -10,6 +10,8 @@ enum class DType { f16, bf16, f32, f64 };
 // `either` needs contiguous rows or contiguous columns; `any` takes any strides.
 enum class Layout { row, col, either, any };
 
+enum class Direction { forward, backward };
+
 enum class Activation { none, relu, gelu, gelu_tanh, silu };
 
 // Tiles are visited in bands that are `swizzle` tiles wide; this is the direction of a band.

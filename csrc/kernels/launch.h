@@ -20,11 +20,11 @@ struct Output {
   double alpha = 1, beta = 0;
 };
 
-// An activation in the epilogue of a kernel that fuses. Forward, c is a bias and d = f(sum + c).
-// Backward, c holds the activation's inputs and d = sum * f'(c).
+// An activation in the epilogue of a kernel that fuses. A layer's weight is a column-major b
+// going forward and a row-major one going backward, which decides the direction. Forward, c is a
+// bias and d = f(sum + c). Backward, c holds the activation's inputs and d = sum * f'(c).
 struct Fusion {
   Activation activation = Activation::none;
-  bool backward = false;
   void* inputs = nullptr;  // if not null, receives sum + c, laid out like d
 };
 

@@ -12,6 +12,7 @@ def batches(rows: Iterable[Row]) -> dict[str, list[Row]]:
     groups: dict[str, list[Row]] = {}
     for row in rows:
         per_dtype = f"_{row.dtype}" if row.family is WGMMA else ""
+        per_dtype = "_rare" if row.has_rare_width else per_dtype
         groups.setdefault(f"{row.family.namespace}_sm{row.arch}{per_dtype}", []).append(row)
     files = {}
     for name, group in groups.items():
@@ -29,7 +30,9 @@ def instantiations(rows: Sequence[Row]) -> str:
         f"  return {row.family.namespace}::launch<{row.name}>(launch);\n}}\n"
         for row in rows
     )
-    return _source(rows[0].family.header, body)
+    # These take long to parse, so only the files that need them ask.
+    more_shapes = "#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED\n" * rows[0].has_rare_width
+    return more_shapes + _source(rows[0].family.header, body)
 
 
 def table(

@@ -91,8 +91,13 @@ class Row:
     @property
     def fuses(self) -> bool:
         """Whether its epilogue can apply an activation. A layer's b is rc forward, rr backward."""
-        halves = ELEMENT_BYTES[self.dtype] == 2
-        return halves and self.kind == "pingpong" and self.tile[1] >= 128 and self.layouts[0] == "r"
+        halves, wide = ELEMENT_BYTES[self.dtype] == 2, self.tile[1] in (128, 192)
+        return halves and wide and self.kind == "pingpong" and self.layouts[0] == "r"
+
+    @property
+    def has_rare_width(self) -> bool:
+        """Whether its wgmma is one that CUTLASS leaves out by default."""
+        return self.family is WGMMA and self.tile[1] not in (8, 16, 32, 64, 96, 128, 192, 256)
 
     @property
     def instruction(self) -> Shape:

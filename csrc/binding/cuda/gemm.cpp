@@ -71,13 +71,14 @@ const Plan& cached_plan(const Problem& problem, at::Device device, const Request
 }
 
 // A fusing epilogue moves whole aligned vectors of contiguous rows.
-bool suits_fusion(const Arguments& arguments, bool backward) {
+bool suits_fusion(const Arguments& arguments, Direction direction) {
   const Tensor &a = arguments.a, &b = arguments.b;
   if (a.dim() != 2 || b.dim() != 2 || a.element_size() != 2 || b.size(1) % 8 != 0) return false;
   if (!arguments.has_c()) return true;
   const Tensor& c = *arguments.c;
-  return c.is_contiguous() && c.numel() == b.size(1) * (backward ? a.size(0) : 1) && c.dim() > 0 &&
-         c.size(-1) == b.size(1) &&
+  return c.is_contiguous() &&
+         c.numel() == b.size(1) * (direction == Direction::backward ? a.size(0) : 1) &&
+         c.dim() > 0 && c.size(-1) == b.size(1) &&
          reinterpret_cast<uintptr_t>(c.const_data_ptr()) % kVectorBytes == 0;
 }
 
@@ -109,19 +110,19 @@ const Kernel* gemm_into(const Arguments& arguments, const Tensor& out, const Pla
   return plan->kernel;
 }
 
-std::optional<Fused> gemm_fused(const Arguments& arguments, Activation activation, bool backward,
-                                bool keep_inputs) {
+std::optional<Fused> gemm_fused(const Arguments& arguments, Activation activation,
+                                Direction direction, bool keep_inputs) {
   const c10::SymDimVector shape = result_shape(arguments);
-  if (!suits_fusion(arguments, backward)) return std::nullopt;
+  if (!suits_fusion(arguments, direction)) return std::nullopt;
   const c10::cuda::CUDAGuard guard(arguments.a.device());
   Fused fused{empty_result(arguments, C10_AS_INTARRAYREF_SLOW(shape))};
-  const Request request{nullptr, 0, /*prefers_fusion=*/true};
+  const Request request{nullptr, 0, direction};
   const Problem problem = problem_of(arguments, request, fused.result);
   const Plan& plan = cached_plan(problem, arguments.a.device(), request);
-  if (!plan.can_fuse()) return std::nullopt;
+  if (!plan.can_fuse(direction)) return std::nullopt;
   if (keep_inputs) fused.inputs = empty_result(arguments, fused.result.sizes());
   run(plan, problem, arguments, fused.result,
-      {activation, backward, keep_inputs ? fused.inputs.mutable_data_ptr() : nullptr});
+      {activation, keep_inputs ? fused.inputs.mutable_data_ptr() : nullptr});
   return fused;
 }
 

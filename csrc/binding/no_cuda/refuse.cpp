@@ -16,7 +16,7 @@ Tensor empty_result(const Arguments&, at::IntArrayRef) { refuse(); }
 
 const Kernel* gemm_into(const Arguments&, const Tensor&, const Plan*) { refuse(); }
 
-std::optional<Fused> gemm_fused(const Arguments&, Activation, bool, bool) { refuse(); }
+std::optional<Fused> gemm_fused(const Arguments&, Activation, Direction, bool) { refuse(); }
 
 Tensor wmma_baseline(const Arguments&) { refuse(); }
 

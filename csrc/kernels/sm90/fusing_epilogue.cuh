@@ -1,5 +1,5 @@
-// An epilogue that can also apply an activation, or its derivative. Sums are rounded first, as they
-// would be between two kernels, so the result is the same with and without fusion.
+// An epilogue that can also apply a bias and an activation or, if kBackward, its derivative. It
+// must end within the next tile's main loop, so each activation has straight code of its own.
 #pragma once
 
 #include "kernels/activation.cuh"
@@ -7,10 +7,10 @@
 
 namespace cutlass_ops::sm90 {
 
-template <class T, int kTileM, int kTileN, int kWarps, int kRing>
+template <class T, int kTileM, int kTileN, int kWarps, int kRing, bool kBackward>
 class FusingEpilogue : public Epilogue<T, kTileM, kTileN, kWarps, kRing> {
   using Base = Epilogue<T, kTileM, kTileN, kWarps, kRing>;
-  using Words = typename Patch<T>::Words;
+  using Sums = typename Patch<T>::Sums;
   static constexpr int kGroups = Patch<T>::kCols / 16, kAcross = kTileN / Patch<T>::kCols;
   static constexpr int kPatches = kTileM / Base::kStripRows * kAcross;
   static_assert(kRing >= 3 && kTileN % Patch<T>::kCols == 0);
@@ -51,150 +51,142 @@ class FusingEpilogue : public Epilogue<T, kTileM, kTileN, kWarps, kRing> {
                                         const Accumulators& sums, TiledMma, int thread,
                                         TensorStorage& storage, int = -1) {
     this->release_prefetcher(pipeline, state);
+    const auto store_with = [&](auto activation) {
+      store_fused<decltype(activation)::value>(tile, sums, thread, storage);
+    };
+    const Activation activation = params_.fusion.activation;
     if (!params_.fused) {
       this->store_tile(tile, sums, thread, storage);
+    } else if (activation == Activation::none) {
+      store_with(cute::C<Activation::none>{});
+    } else if (activation == Activation::relu) {
+      store_with(cute::C<Activation::relu>{});
+    } else if (activation == Activation::gelu) {
+      store_with(cute::C<Activation::gelu>{});
+    } else if (activation == Activation::gelu_tanh) {
+      store_with(cute::C<Activation::gelu_tanh>{});
     } else {
-      store_fused(tile, sums, thread, storage);
+      store_with(cute::C<Activation::silu>{});
     }
     return cute::make_tuple(state, store_state);
   }
 
  private:
-  template <class Coord, class Accumulators>
+  template <Activation kActivation, class Coord, class Accumulators>
   __device__ __forceinline__ void store_fused(Coord tile, const Accumulators& sums, int thread,
                                               TensorStorage& storage) const {
     const int warp = __shfl_sync(~0u, thread / 32, 0);
     const auto patch_at = [&](int index) {
       return this->template patch_of<T>(tile, index, warp, thread, storage);
     };
-    const bool backward = params_.fusion.backward;
+    const auto sums_at = [&](int index, int group) {
+      Sums own;
+#pragma unroll
+      for (int i = 0; i < 8; ++i) own.values[i] = sums.data()[(index * kGroups + group) * 8 + i];
+      return own;
+    };
     cute::tma_store_wait<0>();
     __syncwarp();
+    if constexpr (kBackward && kActivation != Activation::none) {
+      store_backward<kActivation>(patch_at, sums_at);
+    } else {
+      store_forward<kActivation>(patch_at, sums_at, storage.patches[warp]);
+    }
+  }
 
+  template <Activation kActivation, class PatchAt, class SumsAt>
+  __device__ __forceinline__ void store_forward(PatchAt patch_at, SumsAt sums_at,
+                                                char (*ring)[kPatchBytes]) const {
+    uint32_t bias[kAcross][2 * kGroups];
+    const auto fetch_bias = [&](int index) {
+      const Patch<T> patch = patch_at(index);
+      const int first = patch.lane % 4 * 2, count = params_.c.data ? patch.cols : 0;
+      const T* const own = static_cast<const T*>(params_.c.data) + patch.col + first;
+#pragma unroll
+      for (int i = 0; i < 2 * kGroups; ++i) {
+        bias[index][i] = i * 8 < count ? *reinterpret_cast<const uint32_t*>(own + i * 8) : 0;
+      }
+    };
+    const bool keeps_inputs = kActivation != Activation::none && params_.fusion.inputs;
+
+    // A patch leaves only after the next one's math, so that its fence has nothing to wait for.
+    Patch<T> staged{};
+    const CUtensorMap* staged_map = nullptr;
+    const auto send_staged = [&] {
+      this->send_by_tma(staged, *staged_map);
+      cute::tma_store_arrive();
+    };
+
+    fetch_bias(0);
+#pragma unroll
+    for (int index = 0; index < kPatches; ++index) {
+      if (index + 1 < kAcross) fetch_bias(index + 1);
+      Sums values[kGroups];
+#pragma unroll
+      for (int group = 0; group < kGroups; ++group) {
+        values[group] = sums_at(index, group);
+#pragma unroll
+        for (int i = 0; i < 8; ++i) {
+          const float2 pair = Patch<T>::unpack(bias[index % kAcross][2 * group + i / 4]);
+          values[group].values[i] += i % 2 ? pair.y : pair.x;
+        }
+      }
+      const auto stage = [&](int turn, const CUtensorMap& map) {
+        if (staged_map) send_staged();
+        cute::tma_store_wait<kRing - 1>();
+        __syncwarp();
+        staged = patch_at(index);
+        staged.staging = ring[turn % kRing];
+        staged_map = &map;
+#pragma unroll
+        for (int group = 0; group < kGroups; ++group) staged.write_group(group, values[group]);
+      };
+      if (keeps_inputs) stage(2 * index, params_.inputs_map);
+      if constexpr (kActivation != Activation::none) {
+#pragma unroll
+        for (int i = 0; i < 8 * kGroups; ++i) {
+          values[i / 8].values[i % 8] = activate<kActivation>(values[i / 8].values[i % 8]);
+        }
+      }
+      stage(keeps_inputs ? 2 * index + 1 : index, params_.d_map);
+    }
+    send_staged();
+  }
+
+  // The activation's inputs arrive in the ring, and each patch of results replaces them.
+  template <Activation kActivation, class PatchAt, class SumsAt>
+  __device__ __forceinline__ void store_backward(PatchAt patch_at, SumsAt sums_at) const {
     const auto fetch_inputs = [&](int index) {
       if (index < kPatches) patch_at(index).fetch_async(params_.c);
       close_copy_group();
     };
-    if (backward) {
-#pragma unroll 1
-      for (int index = 0; index < kRing - 1; ++index) fetch_inputs(index);
-    }
-    // Rounding all at once frees half the registers for the activation.
-    Words rounded[kPatches][kGroups];
-    round_with_bias(sums, cute::get<1>(tile) * kTileN + thread % 4 * 2, rounded);
-
-    // Rolled, so that the code of each activation is compiled once.
-    const bool keeps_inputs = params_.fusion.inputs;
-#pragma unroll 1
+#pragma unroll
+    for (int index = 0; index < kRing - 1; ++index) fetch_inputs(index);
+#pragma unroll
     for (int index = 0; index < kPatches; ++index) {
-      Words words[kGroups];
-      take<0, kPatches>(index, rounded, words);
-      Patch<T> patch = patch_at(index), inputs = patch;
-      if (keeps_inputs) {
-        inputs.staging = storage.patches[warp][2 * index % kRing];
-        patch.staging = storage.patches[warp][(2 * index + 1) % kRing];
-      }
-      backward ? wait_for_copies<kRing - 2>() : cute::tma_store_wait<kRing - 2>();
+      const Patch<T> patch = patch_at(index);
+      wait_for_copies<kRing - 2>();
       __syncwarp();
-      if (keeps_inputs) {
-        inputs.write_all(words);
-        this->send_by_tma(inputs, params_.inputs_map);
-        cute::tma_store_arrive();
-      }
-      apply(patch, words);
-      this->send_by_tma(patch, params_.d_map);
-      cute::tma_store_arrive();
-      if (backward) {
-        cute::tma_store_wait<1>();
-        __syncwarp();
-        fetch_inputs(index + kRing - 1);
-      }
-    }
-  }
-
-  template <class Accumulators>
-  __device__ __forceinline__ void round_with_bias(const Accumulators& sums, int col,
-                                                  Words (&rounded)[kPatches][kGroups]) const {
-    const T* const bias = params_.fusion.backward ? nullptr : static_cast<const T*>(params_.c.data);
-    uint32_t pairs[kTileN / 8];
-#pragma unroll
-    for (int i = 0; i < kTileN / 8; ++i) {
-      pairs[i] = bias && col + i * 8 < params_.n
-                     ? *reinterpret_cast<const uint32_t*>(bias + col + i * 8)
-                     : 0;
-    }
-#pragma unroll
-    for (int i = 0; i < kPatches * kGroups * 4; ++i) {
-      const float2 added = Patch<T>::unpack(pairs[i / 2 % (kTileN / 8)]);
-      rounded[i / 4 / kGroups][i / 4 % kGroups].values[i % 4] =
-          Patch<T>::pack({sums.data()[2 * i] + added.x, sums.data()[2 * i + 1] + added.y});
-    }
-  }
-
-  // Registers take only constant indices. The moves are volatile to stay behind their branches.
-  template <int kFirst, int kEnd>
-  __device__ __forceinline__ static void take(int index, const Words (&rounded)[kPatches][kGroups],
-                                              Words (&words)[kGroups]) {
-    if constexpr (kEnd - kFirst > 1) {
-      constexpr int kMiddle = (kFirst + kEnd) / 2;
-      index < kMiddle ? take<kFirst, kMiddle>(index, rounded, words)
-                      : take<kMiddle, kEnd>(index, rounded, words);
-    } else {
-#pragma unroll
-      for (int i = 0; i < kGroups * 4; ++i) {
-        asm volatile("mov.b32 %0, %1;"
-                     : "=r"(words[i / 4].values[i % 4])
-                     : "r"(rounded[kFirst][i / 4].values[i % 4]));
-      }
-    }
-  }
-
-  __device__ __forceinline__ void apply(const Patch<T>& patch,
-                                        const Words (&words)[kGroups]) const {
-    switch (params_.fusion.activation) {
-      case Activation::none:
-        return patch.write_all(words);
-      case Activation::relu:
-        return apply<Activation::relu>(patch, words);
-      case Activation::gelu:
-        return apply<Activation::gelu>(patch, words);
-      case Activation::gelu_tanh:
-        return apply<Activation::gelu_tanh>(patch, words);
-      default:
-        return apply<Activation::silu>(patch, words);
-    }
-  }
-
-  template <Activation kActivation>
-  __device__ __forceinline__ void apply(const Patch<T>& patch,
-                                        const Words (&words)[kGroups]) const {
-    const auto transform = [&](auto function) {
-      typename Patch<T>::Sums results[kGroups];
+      Sums values[kGroups];
 #pragma unroll
       for (int group = 0; group < kGroups; ++group) {
+        const Sums inputs = patch.read_group(group);
+        values[group] = sums_at(index, group);
 #pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          const float2 pair = Patch<T>::unpack(words[group].values[i]);
-          results[group].values[2 * i] = pair.x;
-          results[group].values[2 * i + 1] = pair.y;
+        for (int i = 0; i < 8; ++i) {
+          values[group].values[i] =
+              backpropagate<kActivation>(values[group].values[i], inputs.values[i]);
         }
-        function(group, results[group].values);
       }
 #pragma unroll
-      for (int group = 0; group < kGroups; ++group) patch.write_group(group, results[group]);
-    };
-    if (params_.fusion.backward) {
-      transform([&](int group, float (&values)[8]) {
-        const auto inputs = patch.read_group(group);
-#pragma unroll
-        for (int i = 0; i < 8; ++i)
-          values[i] = backpropagate<kActivation>(values[i], inputs.values[i]);
-      });
-    } else {
-      transform([](int, float (&values)[8]) {
-#pragma unroll
-        for (float& value : values) value = activate<kActivation>(value);
-      });
+      for (int group = 0; group < kGroups; ++group) patch.write_group(group, values[group]);
+      this->send_by_tma(patch, params_.d_map);
+      cute::tma_store_arrive();
+      if (index + kRing - 1 < kPatches) {
+        cute::tma_store_wait<1>();
+        __syncwarp();
+      }
+      fetch_inputs(index + kRing - 1);
     }
   }
 

@@ -49,7 +49,8 @@ struct Gemm {
   using Kernel = cutlass::gemm::kernel::GemmUniversal<
       cute::Shape<int, int, int, int>, Mainloop,
       std::conditional_t<Row::kFuses,
-                         FusingEpilogue<T, Row::kTileM, Row::kTileN, kWarps, Row::kRing>,
+                         FusingEpilogue<T, Row::kTileM, Row::kTileN, kWarps, Row::kRing,
+                                        Row::kLayoutB == Layout::row>,
                          Epilogue<T, Row::kTileM, Row::kTileN, kWarps, Row::kRing>>,
       SchedulerTag<Scheduler>>;
 

@@ -17,7 +17,6 @@ struct Patch {
   static constexpr int kCols = kPatchRowBytes / sizeof(Out);
   static constexpr int kVector = kVectorBytes / sizeof(Out);
   using Sums = Vector<float, 8>;
-  using Words = Vector<uint32_t, 4>;  // the same, rounded to 16 bits
 
   char* staging;
   int matrix, row, col;
@@ -133,21 +132,12 @@ struct Patch {
   __device__ void write_group(int group, const Sums& sums) const {
     const auto* pairs = reinterpret_cast<const float2*>(&sums);
     if constexpr (sizeof(Out) == 2) {
-      write_words(group, {{pack(pairs[0]), pack(pairs[1]), pack(pairs[2]), pack(pairs[3])}});
+      cute::SM90_U32x4_STSM_N::copy(pack(pairs[0]), pack(pairs[1]), pack(pairs[2]), pack(pairs[3]),
+                                    matrix_row(group));
     } else {
 #pragma unroll
       for (int i = 0; i < 4; ++i) pair(group, i) = pairs[i];
     }
-  }
-
-  __device__ void write_words(int group, const Words& words) const {
-    const auto& w = words.values;
-    cute::SM90_U32x4_STSM_N::copy(w[0], w[1], w[2], w[3], matrix_row(group));
-  }
-
-  __device__ void write_all(const Words (&groups)[kCols / 16]) const {
-#pragma unroll
-    for (int group = 0; group < kCols / 16; ++group) write_words(group, groups[group]);
   }
 
   __device__ static uint32_t pack(float2 values) {
