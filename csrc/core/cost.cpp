@@ -114,12 +114,14 @@ class Product {
     return (layout == Layout::row ? rows : cols) * std::max(length * straddle, kShortLineBytes);
   }
 
-  // Memory serves greedy SMs unevenly, which shows unless later blocks take up the slack.
-  double unfairness(double bytes_in_flight, double waves) const {
-    const double read = problem.batch * double(problem.m + problem.n) * problem.k /
-                        (tiles * steps * (rows + cols) * depth);
-    return 1 + kUnfairness * read * bytes_in_flight / device.l2_bytes / waves;
+  // Memory serves slices that share nothing unevenly, and the slowest sets the time.
+  double unfairness(double cost) const {
+    const double own = problem.batch * plan.slices / tiles;
+    return plan.slices > 1 ? 1 + cost * own * own * crowding(1) : 1;
   }
+
+  // While SMs have room, the next kernel can set itself up beside this one.
+  double crowding(double full) const { return std::min(1.0, tiles / (device.sm_count * full)); }
 
   // A warp stages patches of 16 rows of 128 bytes, and each way in or out has its price.
   double wgmma_store() const {
@@ -175,10 +177,9 @@ class Product {
       cycles = loop + store + (turns - 1) * slowest(loop, store * kHiddenStore);
 
     const double blocks = std::min<double>(tiles, device.sm_count);
-    double memory = kWgmmaDram * dram() *
-                    unfairness(blocks * std::min<double>(kernel.stages, steps * turns) *
-                                   (rows + cols) * depth * size,
-                               1);
+    double memory = kWgmmaDram * dram() * unfairness(kWgmmaUnfairness);
+    if (kernel.kind != Kind::pingpong)
+      memory += kExposedMath * turns * step * std::min(steps, 2.0) * cycle;
     if (const auto& [shared, sharers] = plan.stream_k; shared > 0) {
       const double sums = tile.m * tile.n * sizeof(float);
       cycles += kStreamKStart + kStreamKByte * sums * ceil_div(sharers, shared) -
@@ -208,8 +209,6 @@ class Product {
     const double fetched = steps * (load_bytes(plan.a, kernel.layout_a, rows, depth) +
                                     load_bytes(plan.b, kernel.layout_b, depth, cols));
     const double waves = std::ceil(turns / kernel.blocks_per_sm);
-    const double in_flight =
-        tiles / waves * std::min<double>(kernel.stages, steps) * (rows + cols) * depth * size;
     const double store = (rows * cols * (out.col_stride == 1 ? 1 : costs.scatter) +
                           costs.idle_share * tile.m * tile.n) *
                          (has_c ? costs.with_c : 1) * costs.store;
@@ -217,10 +216,11 @@ class Product {
     const double waiting = waves * (costs.block + steps * (costs.step + costs.alone * step_math) +
                                     costs.store_alone * store);
     const double launches = kernel.kind == Kind::simt3x ? plan.slices : 1;
-    return launches * (costs.start + slowest(busy * cycle, waiting * cycle,
-                                             costs.dram * dram() *
-                                                 unfairness(in_flight, waves * waves) / launches,
-                                             costs.l2 * l2(fetched)));
+    return launches *
+           (costs.start + costs.full_start * crowding(costs.full * kernel.blocks_per_sm) +
+            slowest(busy * cycle, waiting * cycle,
+                    costs.dram * dram() * unfairness(kUnfairness / (waves * waves)) / launches,
+                    costs.l2 * l2(fetched)));
   }
 
   // Counts the instructions of a block: copies, the steps of each unit, and its sums.
@@ -264,9 +264,10 @@ class Product {
     };
     const double spread = (gapped(plan.staging.a) + gapped(plan.staging.b)) /
                           (plan.staging.a.bytes + plan.staging.b.bytes);
-    return costs.start + slowest(busy * cycle, waiting * cycle,
-                                 costs.dram * dram() * spread * (1 + costs.few_blocks / resident),
-                                 l2(steps * copies * kVectorBytes));
+    return costs.start + costs.full_start * crowding(costs.full * resident) +
+           slowest(busy * cycle, waiting * cycle,
+                   costs.dram * dram() * spread * (1 + costs.few_blocks / resident),
+                   l2(steps * copies * kVectorBytes));
   }
 
   // A warp's load takes a cycle for each cache line that it touches.
@@ -287,9 +288,11 @@ class Product {
                  loads * std::max(touched * kDirectLine, 32 / peak_rate(kernel, device)));
     const double waiting =
         std::max(1.0, warps / 48) *
-        (kDirectLatency + rounds * kDirectRoundLatency +
+        (kDirectLatency +
+         rounds * (kDirectRoundLatency + kDirectMiss * std::min(1.0, dram() / kDirectCached)) +
          std::min(loads, 8.0) * touched * kDirectLineLatency + std::log2(lanes) * kDirectShuffle);
-    return kDirectStart + slowest(busy * cycle, waiting * cycle, kDirectDram * dram());
+    return kDirectStart + kDirectFullStart * std::min(1.0, warps / kDirectFullWarps) +
+           slowest(busy * cycle, waiting * cycle, kDirectDram * dram());
   }
 };
 
