@@ -29,7 +29,9 @@ def call_of(
 
 
 @torch.library.register_fake("cutlass_ops::gemm")
+@torch.library.register_fake("cutlass_ops::_gemm")
 def _gemm(a: Tensor, b: Tensor, c: Tensor | None = None, *scalars: Any, **options: Any) -> Tensor:
+    options.pop("kernel_name", None)
     shape = call_of(a, b, c, **options).result_shape()
     return a.new_empty(shape, dtype=options.get("out_dtype") or a.dtype)
 
@@ -38,6 +40,7 @@ def _gemm(a: Tensor, b: Tensor, c: Tensor | None = None, *scalars: Any, **option
 def _gemm_out(
     out: Tensor, a: Tensor, b: Tensor, c: Tensor | None = None, *scalars: Any, **options: Any
 ) -> None:
+    options.pop("kernel_name", None)
     options["out_dtype"] = options.get("out_dtype") or out.dtype
     call_of(a, b, c, **options).check_out(out)
 

@@ -39,14 +39,10 @@ def gemm(
     """
     if stream is not None and not isinstance(stream, torch.Stream):
         raise TypeError(f"gemm: stream must be a torch.cuda.Stream, not {type(stream).__name__}")
-    operands = (a, b, c, alpha, beta) if out is None else (out, a, b, c, alpha, beta)
+    options = {"out_dtype": out_dtype, "precision": precision, "split_k": split_k, "stream": stream}
     ops = torch.ops.cutlass_ops
-    result: Tensor = (ops.gemm if out is None else ops._gemm_out).default(
-        *operands,
-        out_dtype=out_dtype,
-        precision=precision,
-        kernel=kernel,
-        split_k=split_k,
-        stream=stream,
-    )
-    return result if out is None else out
+    if out is not None:
+        ops._gemm_out.default(out, a, b, c, alpha, beta, kernel_name=kernel, **options)
+        return out
+    result: Tensor = ops.gemm.default(a, b, c, alpha, beta, kernel=kernel, **options)
+    return result

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from cutlass_ops import gemm
+from cutlass_ops import explain, gemm
 from support import assert_exact, integers, reference
 
 
@@ -46,10 +46,12 @@ def test_one_graph_serves_every_size(device):
         assert_exact(*(torch.autograd.grad(y.sum(), inputs) for y in (result, expected)))
 
 
-def test_out_compiles(device):
+def test_inductor_takes_every_option_and_out(device):
     a, b, c = (integers(*shape, device=device).clone() for shape in [(24, 16), (16, 8), (24, 8)])
+    options = {"precision": "ieee", "split_k": 2, "kernel": explain(a, b).kernel}
     expected = reference(a, b, c)
-    torch.compile(lambda: gemm(a, b, c, out=c), fullgraph=True, backend="aot_eager")()
+    assert_exact(torch.compile(lambda: gemm(a, b, c, **options), fullgraph=True)(), expected)
+    torch.compile(lambda: gemm(a, b, c, out=c, **options), fullgraph=True)()
     assert_exact(c, expected)
 
 

@@ -70,7 +70,7 @@ def test_every_problem_gets_a_kernel_that_fits(arch, data, dtype, batch, m, n, k
         (89, torch.float16, "sm80_f16_mma"),
         (89, torch.float64, "sm70_f64_simt3x"),
         (90, torch.bfloat16, "sm90_bf16"),
-        (90, torch.float64, "sm90_f64_mma"),
+        (90, torch.float64, "sm90_f64_dmma"),
         (120, torch.bfloat16, "sm80_bf16_mma"),
     ],
 )
@@ -91,7 +91,8 @@ def test_only_the_unaligned_operand_is_repacked_and_only_once():
     a = meta(8192, 50257)
     plan = explain(a, meta(50257, 768), arch=90, split_k=1)
     assert plan.repack == ("a",)
-    assert a.nbytes <= plan.workspace_bytes <= 1.01 * a.nbytes
+    partial_sums = plan.stream_k * plan.tile[0] * plan.tile[1] * 4
+    assert a.nbytes <= plan.workspace_bytes - partial_sums <= 1.01 * a.nbytes
 
 
 def test_ten_times_the_rows_take_ten_times_the_memory():

@@ -67,19 +67,25 @@ const c10::TypedOperatorHandle<GemmOp>& gemm_op() {
 }
 
 TORCH_LIBRARY(cutlass_ops, library) {
-  const std::string arguments =
-      "Tensor a, Tensor b, Tensor? c=None, Scalar alpha=1, Scalar beta=1, *, "
-      "ScalarType? out_dtype=None, str? precision=None, str? kernel=None, int? split_k=None, "
-      "Stream? stream=None";
+  const auto arguments = [](const std::string& kernel) {
+    return "Tensor a, Tensor b, Tensor? c=None, Scalar alpha=1, Scalar beta=1, *, "
+           "ScalarType? out_dtype=None, str? precision=None, str? " +
+           kernel + "=None, int? split_k=None, Stream? stream=None";
+  };
+  const auto define = [&](const std::string& schema) {
+    library.def(schema.c_str(), {at::Tag::pt2_compliant_tag});
+  };
   library.set_python_module("cutlass_ops._fake");
-  library.def(("gemm(" + arguments + ") -> Tensor").c_str(), {at::Tag::pt2_compliant_tag});
-  library.def(("_gemm_out(Tensor(a!) out, " + arguments + ") -> ()").c_str(),
-              {at::Tag::pt2_compliant_tag});
+  define("gemm(" + arguments("kernel") + ") -> Tensor");
+  // Inductor cannot pass an argument named `kernel`, so it calls these.
+  define("_gemm(" + arguments("kernel_name") + ") -> Tensor");
+  define("_gemm_out(Tensor(a!) out, " + arguments("kernel_name") + ") -> ()");
 }
 
 // This key covers every backend, so that a sparse tensor meets our checks and their message.
 TORCH_LIBRARY_IMPL(cutlass_ops, CompositeExplicitAutograd, library) {
   library.impl("gemm", TORCH_FN(gemm));
+  library.impl("_gemm", TORCH_FN(gemm));
   library.impl("_gemm_out", TORCH_FN(gemm_out));
 }
 

@@ -94,7 +94,9 @@ def _run_ninja(folder: Path, jobs: int) -> None:
     if not shutil.which("ninja"):
         raise BuildError("ninja is not on PATH. Run `pip install ninja`.")
     # ccache's depend mode needs no preprocessor run, which nvcc refuses for several targets.
-    environment = os.environ | {"CCACHE_DEPEND": "1", "NINJA_STATUS": "[%f/%t, %es] "}
+    # It also takes -gencode for a debug flag, and would then tie each object to this folder.
+    ccache = {"CCACHE_DEPEND": "1", "CCACHE_NOHASHDIR": "1"}
+    environment = os.environ | ccache | {"NINJA_STATUS": "[%f/%t, %es] "}
     command = ["ninja", "-C", str(folder), f"-j{jobs}"]
     with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as ninja:
         for line in ninja.stdout or ():

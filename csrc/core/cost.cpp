@@ -303,6 +303,12 @@ double repack_microseconds(const Source& source, const Matrix& original, const D
          device.dram_bytes_per_us;
 }
 
+// Whether a view that is aligned as it lies would be copied just to change its order.
+bool is_needless_copy(const Source& source, const Matrix& original) {
+  return source.repacked() && !original.scattered && lines_aligned(original, kVectorBytes) &&
+         (source.matrix.col_stride == 1 ? original.row_stride : original.col_stride) == 1;
+}
+
 }  // namespace
 
 double estimate_microseconds(const Plan& plan, const Problem& problem, const Device& device) {
@@ -318,7 +324,10 @@ double estimate_microseconds(const Plan& plan, const Problem& problem, const Dev
     time += kReduceStart + kReduceLevel * std::log2(plan.slices) +
             (kReduceRead * plan.partials.bytes + result) / device.dram_bytes_per_us;
   }
-  return time;
+  // Such a copy can be a little faster, but is not worth the memory. TF32 wgmma has no other way.
+  const bool takes_any_order = !plan.kernel->uses_tma() || plan.kernel->dtype != DType::f32;
+  const bool needless = is_needless_copy(plan.a, problem.a) || is_needless_copy(plan.b, problem.b);
+  return takes_any_order && needless ? 4 * time : time;
 }
 
 double pointwise_microseconds(const Problem& problem, const Device& device) {

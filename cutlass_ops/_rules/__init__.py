@@ -3,6 +3,7 @@
 from . import vmap  # noqa: F401
 from .deferred import import_after
 
-# Both take seconds to import, and most programs use neither.
+# These take seconds to import, and many programs use none of them.
+import_after("torch._inductor.decomposition", f"{__name__}.inductor")
 import_after("torch.utils.flop_counter", f"{__name__}.flops")
 import_after("torch.distributed.tensor", f"{__name__}.sharding")

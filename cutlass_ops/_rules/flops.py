@@ -18,5 +18,5 @@ def _of_product_into(out: torch.Size, *operands: Any, **options: Any) -> int:
     return _of_product(*operands)
 
 
-register_flop_formula([_ops.gemm, _ops._activated, _ops._backpropagated])(_of_product)
+register_flop_formula([_ops.gemm, _ops._gemm, _ops._activated, _ops._backpropagated])(_of_product)
 register_flop_formula(_ops._gemm_out)(_of_product_into)

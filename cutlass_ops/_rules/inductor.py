@@ -1,0 +1,13 @@
+"""Renames the `kernel` argument, which clashes with a parameter of Inductor's own functions."""
+
+from typing import Any
+
+import torch
+from torch._inductor.decomposition import register_decomposition
+
+_ops = torch.ops.cutlass_ops
+
+
+@register_decomposition(_ops.gemm.default)
+def _renamed(*arguments: Any, kernel: str | None = None, **options: Any) -> Any:
+    return _ops._gemm.default(*arguments, kernel_name=kernel, **options)
