@@ -5,56 +5,56 @@
 namespace cutlass_ops::cost {
 
 // Memory. Costs are relative to reading a byte once from an aligned line.
-constexpr double kL2Share = 0.178;         // of L2, that keeps an operand between waves
-constexpr double kL2BytesPerCycle = 65.1;  // for each SM, with all of them reading
-constexpr double kUnfairness = 0.1;
+constexpr double kL2Share = 0.266;         // of L2, that keeps an operand between waves
+constexpr double kL2BytesPerCycle = 55.1;  // for each SM, with all of them reading
+constexpr double kUnfairness = 0.101;
 constexpr double kWgmmaUnfairness = 0.1;
-constexpr double kMergedInClusters = 0.242;
-constexpr double kMergedAlone = 0.0562;
-constexpr double kMergedRun = 8.85;
-constexpr double kRereadCost = 0.277;
-constexpr double kWriteCost = 1.23;
-constexpr double kOffLineCost = 1.41;
-constexpr double kOffSectorCost = 3.12;
-constexpr double kShortLineBytes = 126;
+constexpr double kMergedInClusters = 0.241;
+constexpr double kMergedAlone = 0.0619;
+constexpr double kMergedRun = 8;
+constexpr double kRereadCost = 0.371;
+constexpr double kWriteCost = 0.921;
+constexpr double kOffLineCost = 2.24;
+constexpr double kOffSectorCost = 3.25;
+constexpr double kShortLineBytes = 141;
 
 // wgmma main loops.
-constexpr double kWgmmaStart = 0.842;
-constexpr double kFullStart = 17.7;
-constexpr double kFullShare = 0.0586;
-constexpr double kClusterStart = 0.0681;
-constexpr double kWgmmaScale = 0.481;
-constexpr double kSmBytesPerCycle = 66.1;
-constexpr double kTmaLine = 2.74;
-constexpr double kRegisterFed = 2.21;
-constexpr double kFirstStep = 0.969;
-constexpr double kWgmmaDram = 0.991;
-constexpr double kStepLatency = 5850;
-constexpr double kThrottle = 1.24;
-constexpr double kThrottleByte = 0.000558;
-constexpr double kExposedMath = 0.0741;
-constexpr double kStreamKStart = 15300;
-constexpr double kStreamKByte = 0.113;
-constexpr double kOutOfStep = 0.175;
+constexpr double kWgmmaStart = 0.834;
+constexpr double kFullStart = 7.07;
+constexpr double kFullShare = 0.0856;
+constexpr double kClusterStart = 0.108;
+constexpr double kWgmmaScale = 0.605;
+constexpr double kSmBytesPerCycle = 76.2;
+constexpr double kTmaLine = 2.82;
+constexpr double kRegisterFed = 2.38;
+constexpr double kFirstStep = 0.534;
+constexpr double kWgmmaDram = 0.933;
+constexpr double kStepLatency = 6820;
+constexpr double kThrottle = 0.609;
+constexpr double kThrottleByte = 0.00134;
+constexpr double kExposedMath = 0.404;
+constexpr double kStreamKStart = 13100;
+constexpr double kStreamKByte = 0.0835;
+constexpr double kOutOfStep = 0.17;
 
 // wgmma epilogues: a tile, and a patch by each way out and each way that c comes in.
-constexpr double kWgmmaTile = 722;
-constexpr double kPatchPlain = 992;
-constexpr double kPatchRolled = 1210;
-constexpr double kPatchTma = 71;
-constexpr double kPatchOffLine = 49.9;
-constexpr double kPatchAlignedRows = 2680;
-constexpr double kFewRegisters = 1.98;
-constexpr double kShortRing = 1.52;
-constexpr double kPatchRows = 1690;
-constexpr double kPatchColumns = 1440;
-constexpr double kPatchElements = 6690;
-constexpr double kFetchAsync = 1610;
-constexpr double kFetchRows = 2920;
-constexpr double kFetchElements = 13200;
-constexpr double kNarrowPatch = 0.387;  // the least share of a patch's time
-constexpr double kCooperativePatch = 1.77;
-constexpr double kHiddenStore = 0.911;
+constexpr double kWgmmaTile = 788;
+constexpr double kPatchPlain = 882;
+constexpr double kPatchRolled = 1080;
+constexpr double kPatchTma = 95.5;
+constexpr double kPatchOffLine = 49.6;
+constexpr double kPatchAlignedRows = 2290;
+constexpr double kFewRegisters = 1.73;
+constexpr double kShortRing = 1.66;
+constexpr double kPatchRows = 1480;
+constexpr double kPatchColumns = 1380;
+constexpr double kPatchElements = 5480;
+constexpr double kFetchAsync = 1150;
+constexpr double kFetchRows = 2000;
+constexpr double kFetchElements = 10800;
+constexpr double kNarrowPatch = 0.394;  // the least share of a patch's time
+constexpr double kCooperativePatch = 1.27;
+constexpr double kHiddenStore = 1.14;
 
 struct TiledCosts {
   double start, block, step;
@@ -64,10 +64,10 @@ struct TiledCosts {
   double dram, l2;
   double full_start, full;  // the added start once this share of the GPU's room is taken
 };
-constexpr TiledCosts kMma{0.45, 5530, 82.3, 1.46, 1.01, 0.377, 0.136, 4.06, 3, 1.08, 0.971, 1.44, 0.57};
-constexpr TiledCosts kSimt{0.363, 840, 182, 1.06, 1.5, 0.34, 0.55, 3.24, 3.01, 0.772, 0.646, 0.75, 0.655};
-constexpr TiledCosts kSliced{0.107, 4090, 111, 1.14, 0.373, 0.457, 0.328, 2.77, 2.57, 0.381, 1.2, 0.805, 0.804};
-constexpr TiledCosts kDmma{0.9, 365, 30.8, 1.83, 2.03, 0.104, 3.15, 12, 2.56, 0.875, 0.939, 2, 1.73};
+constexpr TiledCosts kMma{0.841, 6560, 137, 1.27, 0.814, 0.368, 0.134, 4.75, 3.42, 0.991, 0.939, 0.996, 0.589};
+constexpr TiledCosts kSimt{0.344, 1090, 177, 0.957, 1.68, 0.403, 0.424, 3.76, 2.8, 0.805, 0.722, 0.59, 0.56};
+constexpr TiledCosts kSliced{0.191, 3400, 112, 1.23, 0.363, 0.536, 0.303, 3.36, 2.51, 0.448, 0.88, 1.09, 0.905};
+constexpr TiledCosts kDmma{1.09, 188, 52.3, 1.43, 3.13, 0.108, 3.36, 9.93, 2.51, 0.932, 0.983, 1.53, 1.23};
 
 struct StagedCosts {
   double start, block, step, step_latency;
@@ -77,35 +77,35 @@ struct StagedCosts {
   double full_start, full;
 };
 constexpr double kStagedEfficiency = 0.5;
-constexpr StagedCosts kPackedSimt{1.19, 64.7, 83.3, 55, 0.6, 3.26, 0.682, 1.78, 0.151, 2.92, 9.93, 11, 0.749, 0.124, 0.225, 60.4, 0.05, 1.2, 0.259};
-constexpr StagedCosts kPackedMma{1.39, 31.1, 143, 29.4, 0.821, 1.45, 1.01, 3.77, 1, 2.09, 7.22, 10.4, 0.363, 6.74, 0.293, 89.4, 0.05, 0.997, 0.193};
-constexpr StagedCosts kStreamingSimt{0.203, 401, 218, 275, 0.274, 0.0666, 1, 1.25, 0.0551, 9.02, 1.31, 21.5, 0.878, 0.0408, 0.0531, 1000, 0.0609, 2.47, 0.751};
-constexpr StagedCosts kStreamingMma{0.919, 133, 35, 632, 0.619, 0.111, 1, 2.25, 1, 0.505, 1.41, 27, 0.804, 0.543, 0.0401, 2060, 1.43, 0.413, 0.233};
+constexpr StagedCosts kPackedSimt{1.15, 57.6, 70.2, 49.8, 0.667, 3.24, 0.687, 1.96, 0.216, 2.4, 10.4, 10.7, 0.822, 0.209, 0.347, 51.5, 0.05, 1.26, 0.291};
+constexpr StagedCosts kPackedMma{1.23, 36.4, 132, 34.1, 0.736, 1.26, 0.95, 3.91, 1, 2.54, 9.27, 9.77, 0.457, 4.59, 0.296, 81.7, 0.05, 1.03, 0.201};
+constexpr StagedCosts kStreamingSimt{0.261, 318, 223, 218, 0.29, 0.106, 1, 1.28, 0.0789, 7.83, 2.28, 21.4, 0.885, 0.105, 0.12, 840, 0.0519, 2.18, 0.688};
+constexpr StagedCosts kStreamingMma{0.784, 235, 41.5, 588, 0.665, 0.27, 1, 1.78, 1, 0.674, 1.59, 33.5, 0.669, 0.626, 0.072, 2370, 1.33, 0.468, 0.266};
 
-constexpr double kDirectStart = 1.05;
-constexpr double kDirectWarp = 58.6;
-constexpr double kDirectRound = 31.2;
-constexpr double kDirectLine = 0.53;
-constexpr double kDirectLatency = 11.3;
-constexpr double kDirectRoundLatency = 6.24;
-constexpr double kDirectLineLatency = 1.33;
-constexpr double kDirectShuffle = 108;
-constexpr double kDirectFullStart = 0.426;
-constexpr double kDirectFullWarps = 2.44;
-constexpr double kDirectMiss = 1760;
-constexpr double kDirectCached = 0.269;
-constexpr double kDirectDram = 1.02;
+constexpr double kDirectStart = 1.06;
+constexpr double kDirectWarp = 63;
+constexpr double kDirectRound = 25.5;
+constexpr double kDirectLine = 0.938;
+constexpr double kDirectLatency = 12.1;
+constexpr double kDirectRoundLatency = 6.47;
+constexpr double kDirectLineLatency = 1.23;
+constexpr double kDirectShuffle = 51.3;
+constexpr double kDirectFullStart = 0.395;
+constexpr double kDirectFullWarps = 2.51;
+constexpr double kDirectMiss = 1830;
+constexpr double kDirectCached = 0.317;
+constexpr double kDirectDram = 0.974;
 
 // The passes before and after a product, in trips through DRAM for each byte.
-constexpr double kRepackStart = 4.19;
-constexpr double kRepackPasses = 2.5;
-constexpr double kTransposePasses = 2.81;
-constexpr double kCachedPasses = 0.379;
+constexpr double kRepackStart = 3.5;
+constexpr double kRepackPasses = 2.16;
+constexpr double kTransposePasses = 3.85;
+constexpr double kCachedPasses = 0.413;
 constexpr double kPointwiseStart = 2;
-constexpr double kReduceStart = 1.84;
-constexpr double kReduceLevel = 0.0773;
-constexpr double kReduceRead = 1.41;
-constexpr double kReduceWrite = 0.877;
-constexpr double kReduceScatter = 21.6;
+constexpr double kReduceStart = 1.91;
+constexpr double kReduceLevel = 0.0898;
+constexpr double kReduceRead = 1.34;
+constexpr double kReduceWrite = 0.893;
+constexpr double kReduceScatter = 21.4;
 
 }  // namespace cutlass_ops::cost
