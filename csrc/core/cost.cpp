@@ -180,6 +180,8 @@ class Product {
     double memory = kWgmmaDram * dram() * unfairness(kWgmmaUnfairness);
     if (kernel.kind != Kind::pingpong)
       memory += kExposedMath * turns * step * std::min(steps, 2.0) * cycle;
+    // When writing is all that a kernel does, large tiles write in bursts that DRAM cannot absorb.
+    if (steps == 1) memory *= 1 + kBurstyWrites * rows * cols / (128 * 128);
     if (const auto& [shared, sharers] = plan.stream_k; shared > 0) {
       const double sums = tile.m * tile.n * sizeof(float);
       cycles += kStreamKStart + kStreamKByte * sums * ceil_div(sharers, shared) -

@@ -5,15 +5,15 @@
 namespace cutlass_ops::cost {
 
 // Memory. Costs are relative to reading a byte once from an aligned line.
-constexpr double kL2Share = 0.183;         // of L2, that keeps an operand between waves
+constexpr double kL2Share = 0.287;         // of L2, that keeps an operand between waves
 constexpr double kL2BytesPerCycle = 55.1;  // for each SM, with all of them reading
 constexpr double kUnfairness = 0.101;
 constexpr double kWgmmaUnfairness = 0.1;
-constexpr double kMergedInClusters = 0.241;
+constexpr double kMergedInClusters = 0.199;
 constexpr double kMergedAlone = 0.0619;
 constexpr double kMergedRun = 9.11;
 constexpr double kRereadCost = 0.304;
-constexpr double kWriteCost = 1.39;
+constexpr double kWriteCost = 1.2;
 constexpr double kOffLineCost = 2.24;
 constexpr double kOffSectorCost = 3.25;
 constexpr double kShortLineBytes = 132;
@@ -26,20 +26,21 @@ constexpr double kClusterStart = 0.0922;
 constexpr double kWgmmaScale = 0.591;
 constexpr double kSmBytesPerCycle = 76.2;
 constexpr double kTmaLine = 2.74;
-constexpr double kRegisterFed = 2.38;
-constexpr double kFirstStep = 0.651;
-constexpr double kWgmmaDram = 0.913;
+constexpr double kRegisterFed = 2.29;
+constexpr double kFirstStep = 0.558;
+constexpr double kWgmmaDram = 0.896;
 constexpr double kStepLatency = 6680;
-constexpr double kThrottle = 0.766;
+constexpr double kThrottle = 0.735;
 constexpr double kThrottleByte = 0.00134;
-constexpr double kExposedMath = 0.231;
+constexpr double kExposedMath = 0.198;
+constexpr double kBurstyWrites = 0.134;
 constexpr double kStreamKStart = 14500;
 constexpr double kStreamKByte = 0.0954;
 constexpr double kOutOfStep = 0.197;
 
 // wgmma epilogues: a tile, and a patch by each way out and each way that c comes in.
-constexpr double kWgmmaTile = 263;
-constexpr double kPatchPlain = 980;
+constexpr double kWgmmaTile = 275;
+constexpr double kPatchPlain = 1030;
 constexpr double kPatchRolled = 1270;
 constexpr double kPatchTma = 118;
 constexpr double kPatchOffLine = 49.6;
@@ -48,12 +49,12 @@ constexpr double kFewRegisters = 1.73;
 constexpr double kShortRing = 1.66;
 constexpr double kPatchRows = 1480;
 constexpr double kPatchColumns = 1490;
-constexpr double kPatchElements = 5680;
-constexpr double kFetchAsync = 1150;
+constexpr double kPatchElements = 5800;
+constexpr double kFetchAsync = 1230;
 constexpr double kFetchRows = 2000;
 constexpr double kFetchElements = 10800;
 constexpr double kNarrowPatch = 0.416;  // the least share of a patch's time
-constexpr double kCooperativePatch = 1.29;
+constexpr double kCooperativePatch = 1.24;
 constexpr double kHiddenStore = 1.14;
 
 struct TiledCosts {
@@ -112,10 +113,10 @@ constexpr double kRepackPasses = 2.16;
 constexpr double kTransposePasses = 3.59;
 constexpr double kCachedPasses = 0.507;
 constexpr double kPointwiseStart = 2;
-constexpr double kReduceStart = 1.87;
-constexpr double kReduceLevel = 0.0752;
+constexpr double kReduceStart = 1.82;
+constexpr double kReduceLevel = 0.0664;
 constexpr double kReduceRead = 1.82;
-constexpr double kReduceWrite = 1.61;
+constexpr double kReduceWrite = 1.86;
 constexpr double kReduceScatter = 24.1;
 
 }  // namespace cutlass_ops::cost

@@ -22,16 +22,16 @@ def _rows(arch: int, maths: str, kind: str, layouts: str, tile: Shape, **more: A
 MENU: tuple[Row, ...] = (
     # Hopper. Ping-pong hides a tile's epilogue behind the next tile's main loop.
     *_rows(90, HALVES, "pingpong", ALL, (128, 192, 64), cluster=(2, 1), efficiency=0.610),
-    *_rows(90, HALVES, "pingpong", ALL, (128, 128, 64), cluster=(2, 1), efficiency=0.806),
+    *_rows(90, HALVES, "pingpong", ALL, (128, 128, 64), cluster=(2, 1), efficiency=0.832),
     *_rows(90, HALVES, "cooperative", ALL, (128, 256, 64), cluster=(2, 1), efficiency=0.560),
     *_rows(90, HALVES, "cooperative", ALL, (128, 192, 64), cluster=(2, 1), efficiency=1.320),
-    *_rows(90, HALVES, "cooperative", ALL, (128, 128, 64), efficiency=0.610),
+    *_rows(90, HALVES, "cooperative", ALL, (128, 128, 64), efficiency=0.523),
     *_rows(90, HALVES, "streamk", ALL, (128, 256, 64), cluster=(2, 1), efficiency=0.560),
-    *_rows(90, HALVES, "pingpong", ALL, (64, 128, 64), efficiency=0.382),
+    *_rows(90, HALVES, "pingpong", ALL, (64, 128, 64), efficiency=0.425),
     *_rows(90, HALVES, "pingpong", "rc rr", (128, 160, 64), cluster=(2, 1), efficiency=0.695),
     *_rows(90, HALVES, "pingpong", ALL, (128, 64, 64), cluster=(2, 1), efficiency=0.916),
     *_rows(90, HALVES, "pingpong", ALL, (64, 64, 64), efficiency=0.234),
-    *_rows(90, HALVES, "pingpong", ALL, (64, 32, 128), efficiency=0.279),
+    *_rows(90, HALVES, "pingpong", ALL, (64, 32, 128), efficiency=0.298),
     *_rows(90, HALVES, "pingpong", ALL, (64, 16, 128), efficiency=0.980),
     # TF32 wgmma reads only K-major operands from shared memory; cc passes a through registers.
     *_rows(90, "tf32", "pingpong", "rc", (128, 192, 32), cluster=(2, 1), efficiency=1.160),
