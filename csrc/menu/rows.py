@@ -56,7 +56,7 @@ MENU: tuple[Row, ...] = (
     *_rows(80, HALVES, "mma", MOST, (64, 64, 64), warp=(32, 32, 64), depth=4, blocks_per_sm=3, efficiency=0.55),
     *_rows(80, HALVES, "mma", MOST, (128, 64, 64), warp=(64, 64, 32), depth=3, blocks_per_sm=2, efficiency=0.6),
     *_rows(80, "tf32", "mma", MOST, (128, 128, 16), warp=(64, 64, 16), depth=4, blocks_per_sm=2, efficiency=0.8),
-    *_rows(80, "tf32x3", "mma", MOST, (128, 128, 32), warp=(64, 32, 32), depth=3, efficiency=1.150),
+    *_rows(80, "tf32x3", "mma", MOST, (128, 128, 32), warp=(64, 32, 32), depth=3, efficiency=1.050),
     *_rows(80, "tf32", "mma", MOST, (64, 64, 32), warp=(32, 32, 32), depth=4, blocks_per_sm=3, efficiency=0.55),
     *_rows(80, "f64", "mma", MOST, (64, 64, 16), warp=(32, 32, 16), depth=4, blocks_per_sm=3, efficiency=0.9),
     *_rows(80, "f32", "simt", ALL, (256, 128, 8), warp=(64, 64, 8), depth=4, efficiency=0.980),
