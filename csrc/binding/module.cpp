@@ -6,6 +6,7 @@
 #include <map>
 
 #include "binding/backends.h"
+#include "binding/loaded_tuning.h"
 #include "binding/routing.h"
 #include "core/cost.h"
 
@@ -31,8 +32,8 @@ struct Call {
 struct Candidate {
   Problem problem;
   Plan plan;
-  double floor_microseconds;
-  bool runnable;  // planned for a real GPU, with the kernels of this build
+  Device device;
+  const Menu* menu;
 };
 
 const Menu& whole_menu_for(int arch) {
@@ -46,15 +47,49 @@ Problem problem_of_new_result(const Arguments& arguments, const Request& request
   return problem_of(arguments, request, result);
 }
 
-std::vector<Candidate> candidates_on(const Call& call, const Menu& menu, const Device& device) {
-  const Request request = request_of(call.arguments(), menu);
+std::vector<Candidate> candidates_on(const Call& call, const Menu& menu, const Device& device,
+                                     int slot) {
+  Request request = request_of(call.arguments(), menu);
+  request.tuning = loaded_tuning(slot);
   const Problem problem = problem_of_new_result(call.arguments(), request);
   std::vector<Candidate> found;
   for (const Plan& plan : candidates(menu, problem, device, request)) {
-    found.push_back(
-        {problem, plan, floor_microseconds(problem, device), &menu == &compiled_menu()});
+    found.push_back({problem, plan, device, &menu});
   }
   return found;
+}
+
+// The kernels that take the problem's dtype and yet cannot run it, each with the reason.
+std::map<std::string, std::string> obstacles_of(const Candidate& candidate) {
+  const auto& [problem, plan, device, menu] = candidate;
+  std::map<std::string, std::string> reasons;
+  for (const Kernel& kernel : menu->kernels) {
+    const Obstacle found = obstacle(*menu, kernel, problem, device);
+    if (found != Obstacle::none && found != Obstacle::dtype) {
+      reasons[kernel.name] = explain(found, kernel, problem, device);
+    }
+  }
+  return reasons;
+}
+
+// Kernel, swap, tile, matrices, cluster, K slices and stream-K blocks.
+using NamedChoice =
+    std::tuple<std::string, bool, std::array<int, 3>, int, std::array<int, 2>, int, int>;
+
+void set_tuning(const std::map<int, std::map<TuningKey, NamedChoice>>& slots) {
+  std::map<int, Tuning> tunings;
+  for (const auto& [slot, entries] : slots) {
+    const Menu& menu = slot < 0 ? whole_menu_for(-slot) : compiled_menu();
+    for (const auto& [key, named] : entries) {
+      const auto& [name, swap, tile, matrices, cluster, slices, stream_k] = named;
+      const Kernel* kernel = menu.find(name);
+      TORCH_CHECK_VALUE(kernel, "no kernel is named '", name, "'");
+      tunings[slot].choices[key] = {
+          kernel, swap,    {tile[0], tile[1], tile[2], matrices}, {cluster[0], cluster[1]},
+          slices, stream_k};
+    }
+  }
+  load_tunings(std::move(tunings));
 }
 
 Device known_device(int arch) {
@@ -68,7 +103,7 @@ void run_candidate(const Call& call, const Candidate& candidate, const Tensor& o
   check_out(arguments, out);
   check_no_overlap(arguments, out);
   TORCH_CHECK(
-      out.is_cuda() && candidate.runnable &&
+      out.is_cuda() && candidate.menu == &compiled_menu() &&
           candidate.problem == problem_of(arguments, request_of(arguments, compiled_menu()), out),
       "the plan was made for another problem or device");
   cuda::gemm_into(arguments, out, &candidate.plan);
@@ -76,19 +111,23 @@ void run_candidate(const Call& call, const Candidate& candidate, const Tensor& o
 
 py::dict fields_of(const Kernel& kernel) {
   using namespace py::literals;
+  const int side = kernel.uses_tma() ? kMaxClusterSide : 1;
   return py::dict("name"_a = kernel.name, "arch"_a = kernel.arch, "kind"_a = name_of(kernel.kind),
                   "dtype"_a = name_of(kernel.dtype), "precision"_a = name_of(kernel.precision),
                   "layouts"_a = py::make_tuple(name_of(kernel.layout_a), name_of(kernel.layout_b)),
                   "tile"_a = py::make_tuple(kernel.tile.m, kernel.tile.n, kernel.tile.k),
-                  "cluster"_a = py::make_tuple(kernel.cluster_m, kernel.cluster_n),
-                  "stages"_a = kernel.stages, "alignment"_a = kernel.alignment,
-                  "shared_bytes"_a = kernel.shared_bytes, "fuses"_a = kernel.fuses,
-                  "built"_a = kernel.built);
+                  "cluster"_a = py::make_tuple(side, side), "stages"_a = kernel.stages,
+                  "alignment"_a = kernel.alignment, "shared_bytes"_a = kernel.shared_bytes,
+                  "fuses"_a = kernel.fuses, "built"_a = kernel.built);
 }
 
 py::dict fields_of(const Candidate& candidate) {
   using namespace py::literals;
   const Plan& plan = candidate.plan;
+  const Usage usage =
+      plan.kernel ? usage_of(plan, plan.swap ? swapped(candidate.problem) : candidate.problem,
+                             candidate.device)
+                  : Usage{0, 0, ""};
   py::list repack;
   if ((plan.swap ? plan.b : plan.a).repacked()) repack.append("a");
   if ((plan.swap ? plan.a : plan.b).repacked()) repack.append("b");
@@ -97,9 +136,10 @@ py::dict fields_of(const Candidate& candidate) {
       "repack"_a = py::tuple(repack), "split_k"_a = plan.slices,
       "tile"_a = py::make_tuple(plan.tile.m, plan.tile.n, plan.tile.k),
       "raster"_a = plan.raster == Raster::along_m ? "m" : "n", "matrices"_a = plan.tile.matrices,
-      "stream_k"_a = plan.stream_k.clusters * (plan.kernel ? plan.kernel->cluster_size() : 0),
-      "swizzle"_a = plan.swizzle, "workspace_bytes"_a = plan.workspace_bytes,
-      "estimated_us"_a = plan.microseconds);
+      "stream_k"_a = plan.stream_k.clusters * plan.cluster.size(),
+      "cluster"_a = py::make_tuple(plan.cluster.m, plan.cluster.n), "swizzle"_a = plan.swizzle,
+      "workspace_bytes"_a = plan.workspace_bytes, "estimated_us"_a = plan.microseconds,
+      "tile_share"_a = usage.tile_share, "sm_share"_a = usage.sm_share, "limit"_a = usage.limit);
 }
 
 }  // namespace
@@ -111,6 +151,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
     return rows;
   });
 
+  module.def("set_tuning", set_tuning);
   module.def("set_routing", set_routing);
   module.def("routed_calls", [](bool clear) {
     py::list rows;
@@ -123,12 +164,12 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
 
   py::class_<Candidate>(module, "Candidate", py::module_local())
       .def("fields", py::overload_cast<const Candidate&>(fields_of))
-      .def_readonly("floor_us", &Candidate::floor_microseconds)
-      .def("reordered", [](Candidate other, bool along_m, int swizzle) {
-        TORCH_CHECK_VALUE(swizzle >= 1, "swizzle must be 1 or more");
-        other.plan.raster = along_m ? Raster::along_m : Raster::along_n;
-        other.plan.swizzle = swizzle;
-        return other;
+      .def("obstacles", obstacles_of)
+      .def("tuning_key", [](const Candidate& candidate) { return key_of(candidate.problem); })
+      .def_property_readonly("tuned",
+                             [](const Candidate& candidate) { return candidate.plan.tuned; })
+      .def_property_readonly("floor_us", [](const Candidate& candidate) {
+        return floor_microseconds(candidate.problem, candidate.device);
       });
 
   py::class_<Call>(module, "Call", py::module_local())
@@ -144,12 +185,12 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
            [](const Call& call, const Tensor& out) { check_out(call.arguments(), out); })
       .def("candidates_on_gpu",
            [](const Call& call, int index) {
-             return candidates_on(call, compiled_menu(), cuda::device_at(index));
+             return candidates_on(call, compiled_menu(), cuda::device_at(index), index);
            })
       .def("candidates_on_arch",
            [](const Call& call, int arch) {
              const Device device = known_device(arch);
-             return candidates_on(call, whole_menu_for(arch), device);
+             return candidates_on(call, whole_menu_for(arch), device, -arch);
            })
       .def("wmma_baseline", [](const Call& call) { return cuda::wmma_baseline(call.arguments()); })
       .def("run", run_candidate);

@@ -11,7 +11,7 @@ from torch.utils import cpp_extension
 from menu import generate
 from menu.rows import MENU, RETIRED
 
-from . import ROOT, kernels, say, targets, toolkit
+from . import ROOT, headers, kernels, say, targets, toolkit
 
 _NAME = "cutlass_ops._C"
 _GENERATED = Path("build/generated")
@@ -33,8 +33,10 @@ class Build(cpp_extension.BuildExtension):
     def run(self) -> None:
         os.environ["MAX_JOBS"] = str(kernels.job_count())
         super().run()
-        record = {"torch": str(torch.__version__), "cuda": self._toolkit_version}
-        Path(self.get_ext_fullpath(_NAME)).with_name("_build.json").write_text(json.dumps(record))
+        package = Path(self.get_ext_fullpath(_NAME)).parent
+        shipped = headers.ship(package / "_cutlass", required=bool(_CUDA))
+        record = {"torch": str(torch.__version__), "cutlass": shipped, **self._record}
+        (package / "_build.json").write_text(json.dumps(record))
 
     def build_extensions(self) -> None:
         (placeholder,) = self.extensions
@@ -48,7 +50,7 @@ class Build(cpp_extension.BuildExtension):
     def _cpu_only(self) -> Extension:
         why = "CUTLASS_OPS_KERNELS=none" if torch.version.cuda else "this torch has no CUDA"
         say(f"building for the CPU only, with no kernels: {why}")
-        self._toolkit_version: str | None = None
+        self._record: dict[str, str | None] = {"cuda": None, "targets": None}
         table = _generated("table.cpp", generate.table(MENU, [], RETIRED, [], []))
         built: Extension = cpp_extension.CppExtension(
             _NAME, [*extension().sources, *_glob("binding/no_cuda/*.cpp"), table], **_host_options()
@@ -57,10 +59,10 @@ class Build(cpp_extension.BuildExtension):
 
     def _with_kernels(self, torch_cuda: str) -> Extension:
         cuda = toolkit.find(torch_cuda)
-        self._toolkit_version = cuda.version
         capabilities = map(torch.cuda.get_device_capability, range(torch.cuda.device_count()))
         visible = [10 * major + minor for major, minor in capabilities]
         chosen = targets.choose(os.environ.get("TORCH_CUDA_ARCH_LIST", ""), visible, cuda.archs)
+        self._record = {"cuda": cuda.version, "targets": str(chosen)}
         rows = kernels.chosen_rows(_PATTERN, chosen)
         objects = kernels.build(rows, chosen, cuda, ROOT / "build/kernels")
 

@@ -1,6 +1,7 @@
 """Finds CUTLASS's headers: in the submodule, or else in NVIDIA's package of the same release."""
 
 import importlib.metadata
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -24,6 +25,20 @@ def locate() -> Path:
         if installed.version == _VERSION:
             return Path(str(installed.locate_file(_IN_PACKAGE)))
     return _download()
+
+
+def ship(target: Path, required: bool) -> str | None:
+    """Copies the headers into the package, for users' own kernels. Returns their version."""
+    try:
+        source = locate()
+    except BuildError:
+        if required:
+            raise
+        say("going on without CUTLASS's headers, which only `python -m cutlass_ops flags` needs")
+        return None
+    shutil.copytree(source, target, dirs_exist_ok=True)
+    shutil.copy(ROOT / "third_party/CUTLASS-LICENSE.txt", target / "LICENSE.txt")
+    return _VERSION.removesuffix(".0")
 
 
 def _download() -> Path:

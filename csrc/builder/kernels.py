@@ -8,7 +8,7 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
-from menu import generate
+from menu import check, generate
 from menu.row import Row
 from menu.rows import MENU
 
@@ -25,6 +25,7 @@ _FLAGS = [
     "-Xcompiler=-fPIC,-O2,-fvisibility=hidden,-fno-strict-aliasing",
     "-Xfatbin=-compress-all",
     "-Icsrc",
+    "-Iinclude",
     "-Icutlass",
 ]
 # C7509 to C7511 mean that ptxas serialized wgmma: the kernel works, at a fraction of its speed.
@@ -49,8 +50,11 @@ def chosen_rows(pattern: str, targets: Targets) -> list[Row]:
 
 def build(rows: Sequence[Row], targets: Targets, toolkit: Toolkit, folder: Path) -> list[Path]:
     """Returns the object files."""
+    if faults := check.faults(rows):
+        raise BuildError("\n  ".join(["these rows of csrc/menu/rows.py are not legal:", *faults]))
     # Every path on a command line is relative, so that ccache also hits in another clone.
     _link(folder / "csrc", ROOT / "csrc")
+    _link(folder / "include", ROOT / "cutlass_ops/include")
     _link(folder / "cutlass", headers.locate())
 
     sources = {}

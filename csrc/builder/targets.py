@@ -27,6 +27,9 @@ class Targets:
     ptx: tuple[int, ...]
     """Those that also keep their PTX, which newer GPUs compile when they load it."""
 
+    def __str__(self) -> str:
+        return " ".join(f"{arch / 10}{'+PTX' * (arch in self.ptx)}" for arch in self.archs)
+
     def serving(self, row: Row) -> list[int]:
         if row.arch == HOPPER:
             return [arch for arch in self.archs if arch == HOPPER]

@@ -8,6 +8,14 @@ namespace cutlass_ops {
 // `problem` is the one that the kernel sees.
 double estimate_microseconds(const Plan& plan, const Problem& problem, const Device& device);
 
+struct Usage {
+  double tile_share;  // of the tiles' elements, that lie inside the result
+  double sm_share;    // of the SMs' turns, that have a tile
+  const char* limit;  // what takes longest
+};
+
+Usage usage_of(const Plan& plan, const Problem& problem, const Device& device);
+
 // A separate kernel that reads and writes the result.
 double pointwise_microseconds(const Problem& problem, const Device& device);
 

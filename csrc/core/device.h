@@ -16,6 +16,12 @@ struct Device {
   double dram_bytes_per_us;
   // Multiply-adds per SM and cycle. Tensor core rates are 0 where there is no such instruction.
   double f32_rate, f64_rate, f16_mma_rate, f64_mma_rate;
+  // A cluster lies within one group of SMs, so larger ones leave some SMs out.
+  int sms_in_fours = 0, sms_in_eights = 0;
+
+  int resident_clusters(int size) const {
+    return (size == 8 ? sms_in_eights : size == 4 ? sms_in_fours : sm_count) / size;
+  }
 };
 
 // The best known card of an architecture: V100, T4, A100, RTX 3090, RTX 4090, H100 and so on.

@@ -33,7 +33,6 @@ struct Kernel {
   Precision precision;
   Layout layout_a, layout_b;
   Tile tile;
-  int cluster_m, cluster_n;
   int alignment;
   int stages;
   int shared_bytes;
@@ -47,7 +46,6 @@ struct Kernel {
   }
   // Whether it loads only whole vectors, and so needs lines that are a whole number of them.
   bool needs_whole_vectors() const { return kind == Kind::mma; }
-  int cluster_size() const { return cluster_m * cluster_n; }
 };
 
 struct Menu {

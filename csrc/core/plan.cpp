@@ -53,6 +53,7 @@ Source source_of(const Kernel& kernel, Layout layout, const Matrix& matrix, int6
   if (must_repack || matrix.scattered || (fixed_order && !readable_in_place(kernel, lines)) ||
       (layout == Layout::either && !line_layout(matrix, rows, cols))) {
     source = packed(matrix.dtype, matrix.batch_stride ? batch : 1, lines.count, lines.length);
+    source.transposes = lines.matrix.col_stride != 1 && lines.length > 1;
   } else if (fixed_order && lines.count == 1) {
     source.matrix.row_stride = round_up(lines.length, kernel.alignment);
   }
@@ -68,8 +69,7 @@ void append_to_workspace(Plan& plan, Source& source) {
 
 }  // namespace
 
-std::vector<Plan> whole_plans(const Kernel& kernel, const Problem& problem, const Device& device,
-                              bool swap) {
+Plan sourced_plan(const Kernel& kernel, const Problem& problem, bool swap) {
   Plan plan;
   plan.kernel = &kernel;
   plan.swap = swap;
@@ -85,15 +85,18 @@ std::vector<Plan> whole_plans(const Kernel& kernel, const Problem& problem, cons
       source_of(kernel, kernel.layout_b, problem.b, problem.batch, plan.padded_k, problem.n, pads);
   append_to_workspace(plan, plan.a);
   append_to_workspace(plan, plan.b);
+  return plan;
+}
 
-  std::vector<Plan> plans;
-  for (const Tile& tile : tile_choices(plan, problem, device)) {
-    plan.tile = tile;
-    if (kernel.layout_a == Layout::either) plan.staging = staging_of(plan, problem, tile);
-    choose_tile_order(plan, problem, device);
-    plans.push_back(plan);
-  }
-  return plans;
+Plan whole_plan(const Plan& sourced, const Tile& tile, const Cluster& cluster,
+                const Problem& problem, const Device& device) {
+  Plan plan = sourced;
+  plan.tile = tile;
+  plan.cluster = cluster;
+  plan.resident_clusters = device.resident_clusters(cluster.size());
+  if (plan.kernel->layout_a == Layout::either) plan.staging = staging_of(plan, problem, tile);
+  choose_tile_order(plan, problem, device);
+  return plan;
 }
 
 Plan split_plan(const Plan& whole, const Problem& problem, int64_t slices) {
@@ -108,9 +111,8 @@ Plan split_plan(const Plan& whole, const Problem& problem, int64_t slices) {
   return plan;
 }
 
-Plan stream_k_plan(const Plan& plan, const Problem& problem, const Device& device, int ways) {
-  const int size = plan.kernel->cluster_size();
-  const int clusters = std::max(1, device.sm_count / size);
+Plan stream_k_plan(const Plan& plan, const Problem& problem, int ways) {
+  const int size = plan.cluster.size(), clusters = plan.resident_clusters;
   const int tiles = tile_count(plan, problem) / size * plan.slices % clusters;
   const int64_t steps = tiles * ceil_div(plan.slice_k, plan.tile.k);
   const int sharers = std::min<int64_t>({clusters, tiles * ways, steps / 2});
@@ -123,10 +125,20 @@ Plan stream_k_plan(const Plan& plan, const Problem& problem, const Device& devic
   return shared;
 }
 
+bool copies_needlessly(const Plan& plan, const Problem& problem) {
+  const auto needless = [](const Source& source, const Matrix& original) {
+    return source.transposes && !original.scattered && lines_aligned(original, kVectorBytes) &&
+           (original.row_stride == 1 || original.col_stride == 1);
+  };
+  // TF32 wgmma has no other way.
+  return (!plan.kernel->uses_tma() || plan.kernel->dtype != DType::f32) &&
+         (needless(plan.a, problem.a) || needless(plan.b, problem.b));
+}
+
 int64_t tile_count(const Plan& plan, const Problem& problem) {
   return ceil_div(problem.batch, plan.tile.matrices) *
-         round_up(ceil_div(problem.m, plan.tile.m), plan.kernel->cluster_m) *
-         round_up(ceil_div(problem.n, plan.tile.n), plan.kernel->cluster_n);
+         round_up(ceil_div(problem.m, plan.tile.m), plan.cluster.m) *
+         round_up(ceil_div(problem.n, plan.tile.n), plan.cluster.n);
 }
 
 }  // namespace cutlass_ops

@@ -10,6 +10,7 @@ namespace cutlass_ops {
 struct Source {
   Matrix matrix;
   int64_t workspace_offset = 0, bytes = 0;
+  bool transposes = false;
 
   bool repacked() const { return bytes > 0; }
 };
@@ -21,6 +22,8 @@ struct Plan {
   Source a, b;
   int64_t padded_k = 0;
   Tile tile;
+  Cluster cluster;
+  int resident_clusters = 0;
   int slices = 1;
   int64_t slice_k = 0;
   Source partials;
@@ -31,6 +34,7 @@ struct Plan {
   int swizzle = 1;
   int64_t workspace_bytes = 0;
   double microseconds = 0;  // the cost model's estimate
+  bool tuned = false;
 
   bool can_fuse(Direction direction) const {
     return kernel && kernel->fuses && !swap && slices == 1 &&
@@ -38,16 +42,22 @@ struct Plan {
   }
 };
 
-// The plans of `kernel`, one for each choice of tile, with K in one slice. The problem is already
-// swapped, if it is to be.
-std::vector<Plan> whole_plans(const Kernel& kernel, const Problem& problem, const Device& device,
-                              bool swap);
+// How `kernel` reads the operands, with no tile yet. The problem is already swapped, if it is to
+// be.
+Plan sourced_plan(const Kernel& kernel, const Problem& problem, bool swap);
+
+// `sourced` with a tile and a cluster, and K in one slice.
+Plan whole_plan(const Plan& sourced, const Tile& tile, const Cluster& cluster,
+                const Problem& problem, const Device& device);
 
 // `whole` with K in at most `slices` slices, each a whole number of tiles and none empty.
 Plan split_plan(const Plan& whole, const Problem& problem, int64_t slices);
 
 // `plan` with the tiles of its last, partial wave shared among up to `ways` clusters each.
-Plan stream_k_plan(const Plan& plan, const Problem& problem, const Device& device, int ways);
+Plan stream_k_plan(const Plan& plan, const Problem& problem, int ways);
+
+// Whether a view that is aligned as it lies would be copied just to change its order.
+bool copies_needlessly(const Plan& plan, const Problem& problem);
 
 // Output tiles of one K slice, counting those that only fill up a cluster.
 int64_t tile_count(const Plan& plan, const Problem& problem);

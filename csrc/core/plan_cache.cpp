@@ -9,7 +9,7 @@ constexpr size_t kCapacity = 4096;
 
 const Plan& PlanCache::select(const Problem& problem, const Device& device,
                               const Request& request) {
-  const Key key{problem, &device, request};
+  const Key key{problem, &device, request, request.tuning ? request.tuning->serial : 0};
   if (const auto known = plans_.find(key); known != plans_.end()) return known->second;
   if (plans_.size() == kCapacity) plans_.clear();
   return plans_.emplace(key, cutlass_ops::select(menu_, problem, device, request)).first->second;
@@ -18,7 +18,7 @@ const Plan& PlanCache::select(const Problem& problem, const Device& device,
 bool PlanCache::Key::operator==(const Key& other) const {
   return problem == other.problem && device == other.device &&
          request.kernel == other.request.kernel && request.slices == other.request.slices &&
-         request.fusion == other.request.fusion;
+         request.fusion == other.request.fusion && tuning == other.tuning;
 }
 
 size_t PlanCache::Hash::operator()(const Key& key) const {

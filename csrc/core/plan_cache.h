@@ -20,6 +20,7 @@ class PlanCache {
     Problem problem;
     const Device* device;
     Request request;
+    uint64_t tuning;  // its serial, since another may come to have its address
 
     bool operator==(const Key& other) const;
   };

@@ -1,15 +1,22 @@
 #include "core/select.h"
 
 #include <algorithm>
+#include <cmath>
 #include <stdexcept>
 
 #include "core/cost.h"
+#include "core/cost_constants.h"
+#include "core/tiling.h"
 
 namespace cutlass_ops {
 namespace {
 
 // Tile indices are int32, with room for a persistent block to step past the end.
 constexpr int64_t kMaxTiles = kMaxExtent - (1 << 16);
+
+// A needless copy can be a little faster, but is worth its memory only if the build lacks kernels.
+constexpr double kReluctanceToCopy = 4;
+constexpr double kMostGainOfClusters = 1.35;
 
 bool has_product(const Problem& problem) {
   return problem.batch > 0 && problem.m > 0 && problem.n > 0 && problem.k > 0;
@@ -21,13 +28,12 @@ bool fits_grid(const Plan& plan, const Problem& problem) {
 
 // Splitting K pays only by filling the GPU, so the counts worth a look are those that fill waves.
 template <class Visit>
-void for_each_split(const Plan& whole, const Problem& problem, const Device& device, int64_t forced,
-                    Visit visit) {
+void for_each_split(const Plan& whole, const Problem& problem, int64_t forced, Visit visit) {
   const Kernel& kernel = *whole.kernel;
   const Plan asked = split_plan(whole, problem, std::max<int64_t>(forced, 1));
   if (kernel.kind == Kind::streamk && fits_grid(asked, problem)) {
-    const Plan few = stream_k_plan(asked, problem, device, 2);
-    const Plan many = stream_k_plan(asked, problem, device, 4);
+    const Plan few = stream_k_plan(asked, problem, 2);
+    const Plan many = stream_k_plan(asked, problem, 4);
     visit(few);
     if (many.stream_k.clusters > few.stream_k.clusters) visit(many);
     return;
@@ -36,7 +42,8 @@ void for_each_split(const Plan& whole, const Problem& problem, const Device& dev
   if (forced > 0) return;
 
   const int64_t per_sm = kernel.kind == Kind::direct ? 1024 / whole.tile.k : kernel.blocks_per_sm;
-  const int64_t slots = device.sm_count * per_sm, tiles = tile_count(whole, problem);
+  const int64_t slots = whole.resident_clusters * whole.cluster.size() * per_sm,
+                tiles = tile_count(whole, problem);
   const int64_t most = whole.padded_k / (2 * whole.tile.k);
   int64_t previous = 1;
   for (const int quarter_waves : {1, 2, 4, 8, 12, 16}) {
@@ -60,56 +67,132 @@ void for_each_split(const Plan& whole, const Problem& problem, const Device& dev
                            " kernel was built for " + gpu + ". " + rebuild_command(device.arch));
 }
 
-template <class Visit>
-void for_each_plan(const Menu& menu, const Problem& problem, const Device& device,
-                   const Request& request, Visit visit) {
-  if (request.kernel && obstacle(menu, *request.kernel, problem, device) != Obstacle::none) {
-    refuse(menu, problem, device, request);
-  }
-  if (!has_product(problem)) return visit(Plan{});
+// A kernel on the problem as it is, or swapped.
+struct Way {
+  Plan sourced;
+  const Problem& problem;
+  double lowest = INFINITY;
+};
 
-  bool found = false;
-  const Problem orientations[] = {problem, swapped(problem)};
-  for (const Kernel& kernel : menu.kernels) {
-    if (request.kernel && request.kernel != &kernel) continue;
-    if (obstacle(menu, kernel, problem, device) != Obstacle::none) continue;
-    for (const bool swap : {false, true}) {
-      const Problem& seen = orientations[swap];
-      const auto weigh = [&](Plan plan) {
-        if (!fits_grid(plan, seen)) return;
-        plan.microseconds = estimate_microseconds(plan, seen, device);
-        if (request.fusion && !plan.can_fuse(*request.fusion)) {
-          plan.microseconds += pointwise_microseconds(problem, device);
-        }
-        found = true;
-        visit(plan);
-      };
-      for (const Plan& whole : whole_plans(kernel, seen, device, swap)) {
-        for_each_split(whole, seen, device, request.slices, weigh);
+class Search {
+ public:
+  Search(const Menu& menu, const Problem& problem, const Device& device, const Request& request)
+      : orientations_{problem, swapped(problem)}, menu_(menu), device_(device), request_(request) {
+    for (const Kernel& kernel : menu.kernels) {
+      if (request.kernel && request.kernel != &kernel) continue;
+      if (obstacle(menu, kernel, problem, device) != Obstacle::none) continue;
+      for (const bool swap : {false, true}) {
+        ways_.push_back({sourced_plan(kernel, orientations_[swap], swap), orientations_[swap]});
       }
     }
   }
-  if (!found) refuse(menu, problem, device, request);
-}
 
-bool cheaper(const Plan& left, const Plan& right) { return left.microseconds < right.microseconds; }
+  std::vector<Plan> all() const {
+    std::vector<Plan> plans;
+    for (const Way& way : ways_) {
+      for (const Cluster& cluster : cluster_choices(*way.sourced.kernel, way.problem, device_)) {
+        for_each_plan(way, cluster, [&](const Plan& plan) { plans.push_back(plan); });
+      }
+    }
+    return plans;
+  }
+
+  // A new shape must not take long, so only the ways that do well alone are tried in clusters.
+  Plan best() {
+    Plan best;
+    double lowest = INFINITY;
+    const auto weigh = [&](Way& way, const Cluster& cluster) {
+      const double reluctance = copies_needlessly(way.sourced, way.problem) ? kReluctanceToCopy : 1;
+      for_each_plan(way, cluster, [&](const Plan& plan) {
+        way.lowest = std::min(way.lowest, reluctance * plan.microseconds);
+        if (way.lowest < lowest) std::tie(lowest, best) = std::tie(way.lowest, plan);
+      });
+    };
+    const double least = floor_microseconds(orientations_[0], device_) + cost::kRepackStart;
+    for (const bool copying : {false, true}) {
+      if (copying && lowest <= kReluctanceToCopy * least) break;
+      for (Way& way : ways_) {
+        if (copies_needlessly(way.sourced, way.problem) == copying) weigh(way, {});
+      }
+    }
+    if (!best.kernel) refuse(menu_, orientations_[0], device_, request_);
+
+    const double promising = kMostGainOfClusters * lowest;
+    for (Way& way : ways_) {
+      if (way.lowest > promising) continue;
+      for (const Cluster& cluster : cluster_choices(*way.sourced.kernel, way.problem, device_)) {
+        if (cluster.size() > 1) weigh(way, cluster);
+      }
+    }
+    return best;
+  }
+
+ private:
+  template <class Visit>
+  void for_each_plan(const Way& way, const Cluster& cluster, Visit visit) const {
+    const Problem& problem = way.problem;
+    for (const Tile& tile : tile_choices(way.sourced, problem, device_)) {
+      const Plan whole = whole_plan(way.sourced, tile, cluster, problem, device_);
+      for_each_split(whole, problem, request_.slices, [&](Plan plan) {
+        if (!fits_grid(plan, problem)) return;
+        plan.microseconds = estimate_microseconds(plan, problem, device_);
+        if (request_.fusion && !plan.can_fuse(*request_.fusion)) {
+          plan.microseconds += pointwise_microseconds(problem, device_);
+        }
+        visit(plan);
+      });
+    }
+  }
+
+  const Problem orientations_[2];
+  const Menu& menu_;
+  const Device& device_;
+  const Request& request_;
+  std::vector<Way> ways_;
+};
+
+// Of the tuned kernel's plans, the one most like the choice: a later release may list others.
+std::optional<Plan> tuned_plan(const Menu& menu, const Problem& problem, const Device& device,
+                               const Request& request) {
+  if (!request.tuning || request.kernel || request.slices > 0) return std::nullopt;
+  const Choice* choice = request.tuning->find(problem);
+  if (!choice) return std::nullopt;
+  const auto unlikeness = [&](const Plan& plan) {
+    return std::pair(differences(*choice, plan), plan.microseconds);
+  };
+  std::optional<Plan> best;
+  for (const Plan& plan : Search(menu, problem, device, {choice->kernel}).all()) {
+    if (!best || unlikeness(plan) < unlikeness(*best)) best = plan;
+  }
+  if (!best || (request.fusion && !best->can_fuse(*request.fusion))) return std::nullopt;
+  best->tuned = true;
+  return best;
+}
 
 }  // namespace
 
 Plan select(const Menu& menu, const Problem& problem, const Device& device,
             const Request& request) {
-  std::optional<Plan> best;
-  for_each_plan(menu, problem, device, request, [&](const Plan& plan) {
-    if (!best || cheaper(plan, *best)) best = plan;
-  });
-  return *best;
+  if (request.kernel && obstacle(menu, *request.kernel, problem, device) != Obstacle::none) {
+    refuse(menu, problem, device, request);
+  }
+  if (!has_product(problem)) return {};
+  if (const auto tuned = tuned_plan(menu, problem, device, request)) return *tuned;
+  return Search(menu, problem, device, request).best();
 }
 
 std::vector<Plan> candidates(const Menu& menu, const Problem& problem, const Device& device,
                              const Request& request) {
-  std::vector<Plan> plans;
-  for_each_plan(menu, problem, device, request, [&](const Plan& plan) { plans.push_back(plan); });
-  std::stable_sort(plans.begin(), plans.end(), cheaper);
+  const Plan chosen = select(menu, problem, device, request);
+  std::vector<Plan> plans{chosen};
+  if (!chosen.kernel) return plans;
+  const Choice choice = choice_of(chosen);
+  for (const Plan& plan : Search(menu, problem, device, request).all()) {
+    if (plan.kernel != chosen.kernel || differences(choice, plan) > 0) plans.push_back(plan);
+  }
+  std::stable_sort(plans.begin() + 1, plans.end(), [](const Plan& left, const Plan& right) {
+    return left.microseconds < right.microseconds;
+  });
   return plans;
 }
 

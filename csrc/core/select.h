@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "core/plan.h"
+#include "core/tuning.h"
 
 namespace cutlass_ops {
 
@@ -13,12 +14,13 @@ struct Request {
   int64_t slices = 0;  // 0 leaves it open
   // Takes a plan that can apply an activation, if that beats a separate pass over the result.
   std::optional<Direction> fusion;
+  const Tuning* tuning = nullptr;
 };
 
 // Both throw std::runtime_error, with the reason, when no kernel can run the problem.
 Plan select(const Menu& menu, const Problem& problem, const Device& device, const Request& request);
 
-// Every plan that select() weighs, cheapest first.
+// The plan of select(), and then every other that can run, cheapest first.
 std::vector<Plan> candidates(const Menu& menu, const Problem& problem, const Device& device,
                              const Request& request);
 

@@ -52,13 +52,13 @@ Tile packed_tile(const Plan& plan, const Problem& problem, const Device& device,
   }
   if (tile.m < problem.m || tile.n < problem.n) return tile;
 
+  // Counts of 2, 3, 4, 6, 8, 12 and so on keep every lane busy in each pass.
   const int64_t most = std::min<int64_t>(ceil_div(problem.batch, 2 * device.sm_count), 1024);
-  for (int more = 1024; more > 0; more /= 2) {
-    Tile larger = tile;
-    larger.matrices = tile.matrices == 1 ? std::max(more, 2) : tile.matrices + more;
-    // Past the first, only steps that keep the count round, so that each pass has every lane busy.
-    if (tile.matrices > 1 && 2 * more < tile.matrices) break;
-    if (larger.matrices <= most && bytes(larger) <= room) tile = larger;
+  for (int power = 1; power <= most; power *= 2) {
+    for (const int matrices : {power, power + power / 2}) {
+      const Tile larger{tile.m, tile.n, tile.k, matrices};
+      if (matrices <= most && bytes(larger) <= room) tile = larger;
+    }
   }
   return tile;
 }
@@ -117,6 +117,21 @@ std::vector<Tile> tile_choices(const Plan& plan, const Problem& problem, const D
   }
 }
 
+std::vector<Cluster> cluster_choices(const Kernel& kernel, const Problem& problem,
+                                     const Device& device) {
+  if (!kernel.uses_tma()) return {{}};
+  const int64_t down = ceil_div(problem.m, kernel.tile.m),
+                across = ceil_div(problem.n, kernel.tile.n);
+  std::vector<Cluster> clusters;
+  for (int m = 1; m <= kMaxClusterSide && m / 2 < down; m *= 2) {
+    for (int n = 1; n <= kMaxClusterSide && n / 2 < across; n *= 2) {
+      if (m * n <= kMaxClusterSize && device.resident_clusters(m * n) > 0)
+        clusters.push_back({m, n});
+    }
+  }
+  return clusters;
+}
+
 Staging staging_of(const Plan& plan, const Problem& problem, const Tile& tile) {
   const auto& [m, n, k] = std::tie(problem.m, problem.n, problem.k);
   const int depth = std::min<int64_t>(tile.k, k);
@@ -139,10 +154,10 @@ void choose_tile_order(Plan& plan, const Problem& problem, const Device& device)
   const Tile& tile = plan.tile;
   bool along_m = problem.m >= problem.n;
   if (kernel.uses_tma() && tile.m != tile.n) along_m = tile.m > tile.n;
-  if (kernel.cluster_size() > 1) along_m = kernel.cluster_m > 1;
+  if (plan.cluster.size() > 1) along_m = plan.cluster.m >= plan.cluster.n;
 
   const double breadth = along_m ? problem.n : problem.m;
-  const double step = along_m ? tile.n * kernel.cluster_n : tile.m * kernel.cluster_m;
+  const double step = along_m ? tile.n * plan.cluster.n : tile.m * plan.cluster.m;
   double width = std::sqrt(double(device.sm_count) * kernel.blocks_per_sm * tile.m * tile.n);
   if (kernel.uses_tma()) {
     const double run = tile.m * tile.n <= 128 * 128 ? 32 : tile.m * tile.n < 128 * 256 ? 16 : 8;

@@ -10,6 +10,10 @@ namespace cutlass_ops {
 // The kernel's own tile, or for a kernel that takes any, the few that suit the problem.
 std::vector<Tile> tile_choices(const Plan& plan, const Problem& problem, const Device& device);
 
+// The shapes of cluster that are worth weighing for the kernel's tile. The first is one block.
+std::vector<Cluster> cluster_choices(const Kernel& kernel, const Problem& problem,
+                                     const Device& device);
+
 // What a packed or streaming kernel keeps in shared memory for this tile.
 Staging staging_of(const Plan& plan, const Problem& problem, const Tile& tile);
 

@@ -23,6 +23,15 @@ struct Tile {
   int matrices = 1;
 };
 
+// Blocks along M and N that run side by side and share their loads. Sides are powers of two.
+struct Cluster {
+  int m = 1, n = 1;
+
+  constexpr int size() const { return m * n; }
+};
+
+constexpr int kMaxClusterSide = 4, kMaxClusterSize = 8;
+
 // The widest global memory access, and the alignment that TMA asks of pointers and strides.
 constexpr int kVectorBytes = 16;
 

@@ -24,14 +24,14 @@ template <Activation kActivation>
 __device__ __forceinline__ Gate gate(float x) {
   constexpr float kLog2E = 1.44269504f;
   if constexpr (kActivation == Activation::gelu) {
-    // The normal distribution's tail by Abramowitz and Stegun 26.2.17, with an error under 1e-7.
-    const float density = fast_exp2(x * x * (-0.5f * kLog2E) - 1.32574806f);
-    const float t = fast_inverse(1 + 0.2316419f * fabsf(x));
-    const float series =
-        0.31938153f +
-        t * (-0.356563782f + t * (1.781477937f + t * (-1.821255978f + t * 1.330274429f)));
-    const float tail = density * t * series;
-    return {x < 0 ? tail : 1 - tail, density};
+    // The logarithm of the normal distribution's tail, fitted so that GELU and its derivative are
+    // off by under a tenth of a rounding of float16.
+    const float a = fabsf(x);
+    const float tail = fast_exp2(
+        -1.00005124f +
+        a * (-1.15041427f + a * (-0.461054235f + a * (-0.0507317956f +
+                                                      a * (0.00663100809f - a * 4.09467879e-4f)))));
+    return {x < 0 ? tail : 1 - tail, fast_exp2(x * x * (-0.5f * kLog2E) - 1.32574806f)};
   } else {
     // (1 + tanh(u)) / 2 is the sigmoid of 2u, which has no cancellation for negative x.
     constexpr float kLinear = 1.59576912f, kCubic = kLinear * 0.044715f;

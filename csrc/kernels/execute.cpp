@@ -31,9 +31,9 @@ RepackJob repack_job(const Source& source, Layout layout, const Matrix& original
 }
 
 // A reduction of no slices writes zeros. Unlike a memset, it overlaps the launches around it.
-cudaError_t zero_flags(Launch launch, int cluster_size) {
+cudaError_t zero_flags(Launch launch) {
   launch.batch = launch.m = 1;
-  launch.n = launch.stream_k.flag_bytes(cluster_size) / sizeof(float);
+  launch.n = launch.stream_k.flag_bytes(launch.cluster.size()) / sizeof(float);
   launch.slices = 0;
   launch.out = {{launch.scratch, 0, 1, 0, DType::f32}, {}};
   return reduce(launch, {});
@@ -55,6 +55,8 @@ cudaError_t execute(const Plan& plan, const Problem& problem, Call call) {
                 plan.slice_k,
                 out,
                 plan.tile,
+                plan.cluster,
+                plan.resident_clusters,
                 plan.raster,
                 plan.swizzle,
                 plan.staging,
@@ -78,7 +80,7 @@ cudaError_t execute(const Plan& plan, const Problem& problem, Call call) {
   if (auto error = repack(jobs, call.device, call.stream)) return error;
 
   if (plan.stream_k.tiles > 0) {
-    if (auto error = zero_flags(launch, kernel.cluster_size())) return error;
+    if (auto error = zero_flags(launch)) return error;
   }
 
   const Launcher launcher = launcher_at(&kernel - compiled_menu().kernels.data());

@@ -36,6 +36,8 @@ struct Launch {
   int64_t slice_k;
   Output out;
   Tile tile;
+  Cluster cluster;
+  int resident_clusters;  // how many the GPU holds at once
   Raster raster;
   int swizzle;
   Staging staging;

@@ -41,8 +41,15 @@ __global__ void __launch_bounds__(kThreads) reduce_slices(const Params p) {
 #pragma unroll
       for (int i = 0; i < kLoadsInFlight; ++i) {
         const int64_t own = slice + i * blockDim.y;
-        if (own < slices)
-          terms[i] = *reinterpret_cast<const Run*>(start + own * p.partials.batch_stride);
+        if (own >= slices) continue;
+        const Wide<T>* const source = start + own * p.partials.batch_stride;
+        if (col + kRun <= p.n) {
+          terms[i] = *reinterpret_cast<const Run*>(source);
+        } else {
+          // Nothing has written the padding of a row.
+#pragma unroll
+          for (int e = 0; e < kRun - 1; ++e) terms[i].values[e] = col + e < p.n ? source[e] : 0;
+        }
       }
 #pragma unroll
       for (const Run& term : terms) sum += term;

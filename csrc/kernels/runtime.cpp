@@ -34,7 +34,7 @@ cudaError_t DeviceFunction::launch(const Grid& grid, const void* params, int dev
 }
 
 cudaError_t encode_tensor_map(CUtensorMap& map, const View& view, int64_t batch, int64_t rows,
-                              int64_t cols, int box_rows) {
+                              int64_t cols, Box box) {
   // Looked up at run time: linking libcuda would break import on a machine with no driver.
   static const auto encode = [] {
     void* function = nullptr;
@@ -47,13 +47,17 @@ cudaError_t encode_tensor_map(CUtensorMap& map, const View& view, int64_t batch,
   const cuuint64_t extents[] = {cuuint64_t(cols), cuuint64_t(rows), cuuint64_t(batch)};
   const cuuint64_t strides[] = {cuuint64_t(view.row_stride * size),
                                 cuuint64_t(view.batch_stride * size)};
-  const cuuint32_t box[] = {cuuint32_t(128 / size), cuuint32_t(box_rows), 1};
+  const cuuint32_t sizes[] = {cuuint32_t(box.row_bytes / size), cuuint32_t(box.rows), 1};
   const cuuint32_t steps[] = {1, 1, 1};
-  const CUresult result =
-      encode(&map, size == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT32, 3,
-             view.data, extents, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-             CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_NONE,
-             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const auto type = size == 2     ? CU_TENSOR_MAP_DATA_TYPE_UINT16
+                    : box.as_tf32 ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
+                                  : CU_TENSOR_MAP_DATA_TYPE_UINT32;
+  const auto swizzle = box.row_bytes == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
+                       : box.row_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
+                                             : CU_TENSOR_MAP_SWIZZLE_32B;
+  const CUresult result = encode(
+      &map, type, 3, view.data, extents, strides, sizes, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+      swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
 }
 

@@ -35,8 +35,14 @@ class DeviceFunction {
   std::atomic<State> states_[kMaxDevices] = {};
 };
 
-// Describes `view` to TMA, in boxes of `box_rows` rows of 128 swizzled bytes.
+// What TMA moves at a time. Rows of 32, 64 or 128 bytes are swizzled over their length.
+struct Box {
+  int rows, row_bytes;
+  bool as_tf32 = false;  // rounds float32 on the way
+};
+
+// Describes a view with contiguous rows to TMA. One with no batch stride serves every matrix.
 cudaError_t encode_tensor_map(CUtensorMap& map, const View& view, int64_t batch, int64_t rows,
-                              int64_t cols, int box_rows);
+                              int64_t cols, Box box);
 
 }  // namespace cutlass_ops

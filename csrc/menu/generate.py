@@ -77,7 +77,7 @@ def _traits(row: Row) -> str:
         **_axes("Tile", row.tile),
     }
     if row.family is WGMMA:
-        values |= _axes("Cluster", row.cluster)
+        values |= {"Width": row.instruction[1], "ThreeProducts": str(row.math == "tf32x3").lower()}
         values |= {"Pingpong": str(row.kind == "pingpong").lower(), "Ring": row.ring}
         values |= {"StreamK": str(row.kind == "streamk").lower(), "Fuses": str(row.fuses).lower()}
     if row.family is SLICED:
@@ -106,7 +106,6 @@ def _entry(row: Row, built: bool) -> str:
             _layout(row, 0),
             _layout(row, 1),
             _braces(row.tile),
-            *row.cluster,
             row.alignment,
             row.stages,
             row.shared_bytes,

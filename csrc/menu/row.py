@@ -10,6 +10,7 @@ HOPPER_SHARED_BYTES = 227 * 1024
 _BARRIER_BYTES = 1024
 _PATCH_BYTES = 2048
 _STAGED_BYTES = 48 * 1024
+_FUSING_TILES = ((128, 192), (128, 128), (64, 128))
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,6 @@ class Row:
     tile: Shape = (1, 1, 1)
     """Streaming and packed rows choose a tile at run time; this is a thread's or warp's part."""
     warp: Shape | None = None
-    cluster: tuple[int, int] = (1, 1)
     depth: int = 2
     """Pipeline stages. wgmma rows ignore it and take all that fit."""
     blocks_per_sm: int = 1
@@ -77,32 +77,43 @@ class Row:
             parts.append(_spell(self.tile))
         if self.warp:
             parts.append("w" + _spell(self.warp))
-        if self.cluster != (1, 1):
-            parts.append("c" + _spell(self.cluster))
         return "_".join(filter(None, [*parts, self.layouts]))
 
     @property
     def alignment(self) -> int:
         """In elements, of the pointers and strides of a and b."""
         mma = self.kind == "mma" and self.dtype != "f64"
-        vectorized = self.family is WGMMA or mma or self.family is SLICED
+        # Small sliced tiles also load by elements, since a repack would outlast their problems.
+        large = self.family is SLICED and self.tile[0] * self.tile[1] > 64 * 64
+        vectorized = self.family is WGMMA or mma or large
         return 16 // ELEMENT_BYTES[self.dtype] if vectorized else 1
 
     @property
     def fuses(self) -> bool:
         """Whether its epilogue can apply an activation. A layer's b is rc forward, rr backward."""
-        halves, wide = ELEMENT_BYTES[self.dtype] == 2, self.tile[1] in (128, 192)
+        halves, wide = ELEMENT_BYTES[self.dtype] == 2, self.tile[:2] in _FUSING_TILES
         return halves and wide and self.kind == "pingpong" and self.layouts[0] == "r"
 
     @property
     def has_rare_width(self) -> bool:
         """Whether its wgmma is one that CUTLASS leaves out by default."""
-        return self.family is WGMMA and self.tile[1] not in (8, 16, 32, 64, 96, 128, 192, 256)
+        return self.family is WGMMA and self.instruction[1] not in (
+            8,
+            16,
+            32,
+            64,
+            96,
+            128,
+            192,
+            256,
+        )
 
     @property
     def instruction(self) -> Shape:
         if self.family is WGMMA:
-            return (64, self.tile[1], 32 // ELEMENT_BYTES[self.dtype])
+            # Two warp groups stand side by side where their strips of 64 rows would not pair up.
+            side_by_side = self.kind != "pingpong" and self.tile[0] % 128 != 0
+            return (64, self.tile[1] // (1 + side_by_side), 32 // ELEMENT_BYTES[self.dtype])
         if self.kind != "mma":
             return (1, 1, 1)
         if self.dtype == "f64":
@@ -131,7 +142,8 @@ class Row:
     def shared_bytes(self) -> int:
         """An upper bound, which the instantiation asserts."""
         if self.family is WGMMA:
-            return _BARRIER_BYTES + self.stages * self._stage_bytes + self.ring * self._ring_step
+            room = self._hopper_room(self.stages * self._stage_bytes + self.ring * self._ring_step)
+            return HOPPER_SHARED_BYTES - room
         if not self.layouts:
             return 0 if self.kind == "direct" else _STAGED_BYTES
         if self.family is SLICED:
@@ -153,9 +165,9 @@ class Row:
     def _ring_step(self) -> int:
         return _PATCH_BYTES * (4 if self.kind == "pingpong" else 8)
 
-    @staticmethod
-    def _hopper_room(taken: int) -> int:
-        return HOPPER_SHARED_BYTES - _BARRIER_BYTES - taken
+    def _hopper_room(self, taken: int) -> int:
+        low_parts = 2 * self._stage_bytes if self.math == "tf32x3" else 0
+        return HOPPER_SHARED_BYTES - _BARRIER_BYTES - low_parts - taken
 
 
 def _spell(shape: tuple[int, ...]) -> str:

@@ -1,5 +1,6 @@
 """The menu: every kernel that the library can hold."""
 
+from itertools import product
 from typing import Any
 
 from .row import Row, Shape
@@ -18,57 +19,71 @@ def _rows(arch: int, maths: str, kind: str, layouts: str, tile: Shape, **more: A
     ]
 
 
+def _names(maths: str, stems: str, layouts: str) -> list[str]:
+    return [
+        "_".join(parts)
+        for parts in product(["sm90"], maths.split(), stems.split(), layouts.split())
+    ]
+
+
 # fmt: off
 MENU: tuple[Row, ...] = (
     # Hopper. Ping-pong hides a tile's epilogue behind the next tile's main loop.
-    *_rows(90, HALVES, "pingpong", ALL, (128, 192, 64), cluster=(2, 1), efficiency=0.610),
-    *_rows(90, HALVES, "pingpong", ALL, (128, 128, 64), cluster=(2, 1), efficiency=0.832),
-    *_rows(90, HALVES, "cooperative", ALL, (128, 256, 64), cluster=(2, 1), efficiency=0.560),
-    *_rows(90, HALVES, "cooperative", ALL, (128, 192, 64), cluster=(2, 1), efficiency=1.320),
-    *_rows(90, HALVES, "cooperative", ALL, (128, 128, 64), efficiency=0.523),
-    *_rows(90, HALVES, "streamk", ALL, (128, 256, 64), cluster=(2, 1), efficiency=0.560),
-    *_rows(90, HALVES, "pingpong", ALL, (64, 128, 64), efficiency=0.425),
-    *_rows(90, HALVES, "pingpong", "rc rr", (128, 160, 64), cluster=(2, 1), efficiency=0.695),
-    *_rows(90, HALVES, "pingpong", ALL, (128, 64, 64), cluster=(2, 1), efficiency=0.916),
-    *_rows(90, HALVES, "pingpong", ALL, (64, 64, 64), efficiency=0.234),
-    *_rows(90, HALVES, "pingpong", ALL, (64, 32, 128), efficiency=0.298),
-    *_rows(90, HALVES, "pingpong", ALL, (64, 16, 128), efficiency=0.980),
+    *_rows(90, HALVES, "pingpong", ALL, (128, 192, 64), efficiency=0.51),
+    *_rows(90, HALVES, "pingpong", ALL, (128, 128, 64), efficiency=0.597),
+    *_rows(90, HALVES, "cooperative", ALL, (128, 256, 64), efficiency=0.495),
+    *_rows(90, HALVES, "cooperative", ALL, (128, 128, 64), efficiency=0.527),
+    *_rows(90, HALVES, "streamk", ALL, (128, 256, 64), efficiency=0.504),
+    *_rows(90, HALVES, "pingpong", ALL, (64, 128, 64), efficiency=0.554),
+    *_rows(90, HALVES, "pingpong", ALL, (128, 160, 64), efficiency=0.567),
+    *_rows(90, HALVES, "pingpong", ALL, (128, 64, 64), efficiency=0.5),
+    *_rows(90, HALVES, "pingpong", ALL, (64, 64, 64), efficiency=0.317),
+    *_rows(90, HALVES, "pingpong", ALL, (64, 32, 128), efficiency=0.301),
+    *_rows(90, HALVES, "pingpong", ALL, (64, 16, 128), efficiency=0.976),
+    *_rows(90, HALVES, "pingpong", ALL, (192, 96, 64), efficiency=0.589),
+    *_rows(90, HALVES, "pingpong", ALL, (128, 96, 64), efficiency=0.671),
+    *_rows(90, HALVES, "pingpong", ALL, (64, 192, 64), efficiency=1.39),
+    *_rows(90, HALVES, "cooperative", ALL, (192, 192, 64), efficiency=0.441),
+    *_rows(90, HALVES, "cooperative", ALL, (256, 160, 64), efficiency=0.498),
+    *_rows(90, HALVES, "cooperative", ALL, (128, 224, 64), efficiency=0.513),
     # TF32 wgmma reads only K-major operands from shared memory; cc passes a through registers.
-    *_rows(90, "tf32", "pingpong", "rc", (128, 192, 32), cluster=(2, 1), efficiency=1.160),
-    *_rows(90, "tf32", "cooperative", "rc cc", (128, 256, 32), cluster=(2, 1), efficiency=1.420),
-    *_rows(90, "tf32", "streamk", "rc cc", (128, 256, 32), cluster=(2, 1), efficiency=1.200),
-    *_rows(90, "tf32", "cooperative", "rc cc", (128, 128, 32), efficiency=0.670),
-    *_rows(90, "tf32", "pingpong", "rc cc", (64, 128, 32), efficiency=0.646),
-    *_rows(90, "tf32", "pingpong", "rc cc", (64, 16, 64), efficiency=0.870),
-    *_rows(90, "tf32", "pingpong", "rc cc", (64, 64, 32), efficiency=0.390),
-    *_rows(90, "f64", "dmma", ALL, (128, 128, 16), warp=(64, 32, 16), depth=5, efficiency=1.420),
-    *_rows(90, "f64", "dmma", ALL, (64, 64, 16), warp=(32, 32, 16), depth=3, blocks_per_sm=3, efficiency=0.852),
-    *_rows(90, "f64", "dmma", MOST, (32, 32, 32), warp=(32, 32, 8), depth=4, blocks_per_sm=3, efficiency=0.516),
-    *_rows(90, "f64", "dmma", MOST, (16, 16, 64), warp=(16, 16, 16), depth=4, blocks_per_sm=3, efficiency=0.382),
-    *_rows(90, "f32", "dmma", MOST, (128, 64, 32), warp=(64, 32, 32), depth=3, blocks_per_sm=2, efficiency=1.070),
-    *_rows(90, "f32", "dmma", MOST, (64, 64, 32), warp=(32, 32, 32), depth=3, blocks_per_sm=4, efficiency=0.805),
-    *_rows(90, "f32", "dmma", MOST, (32, 32, 64), warp=(32, 32, 16), depth=3, blocks_per_sm=4, efficiency=0.577),
-    *_rows(90, "f32", "dmma", MOST, (16, 16, 128), warp=(16, 16, 32), depth=3, blocks_per_sm=4, efficiency=0.437),
-    *_rows(90, "f64", "mma", ALL, (64, 64, 16), warp=(32, 32, 16), depth=4, blocks_per_sm=3, efficiency=0.764),
+    *_rows(90, "tf32", "pingpong", "rc", (128, 192, 32), efficiency=0.994),
+    *_rows(90, "tf32", "cooperative", "rc cc", (128, 256, 32), efficiency=1.29),
+    *_rows(90, "tf32", "streamk", "rc cc", (128, 256, 32), efficiency=1.66),
+    *_rows(90, "tf32", "cooperative", "rc cc", (128, 128, 32), efficiency=0.548),
+    *_rows(90, "tf32", "pingpong", "rc cc", (64, 128, 32), efficiency=0.604),
+    *_rows(90, "tf32", "pingpong", "rc cc", (64, 16, 64), efficiency=0.805),
+    *_rows(90, "tf32", "pingpong", "rc cc", (64, 64, 32), efficiency=0.407),
+    *_rows(90, "tf32x3", "cooperative", "rc", (128, 128, 32), efficiency=0.7),
+    *_rows(90, "f64", "dmma", ALL, (128, 64, 16), warp=(64, 32, 16), depth=3, blocks_per_sm=2, efficiency=0.94),
+    *_rows(90, "f64", "dmma", ALL, (32, 64, 16), warp=(16, 32, 16), depth=3, blocks_per_sm=4, efficiency=0.623),
+    *_rows(90, "f64", "dmma", ALL, (64, 64, 16), warp=(32, 32, 16), depth=3, blocks_per_sm=3, efficiency=0.863),
+    *_rows(90, "f64", "dmma", MOST, (32, 32, 32), warp=(32, 32, 8), depth=4, blocks_per_sm=3, efficiency=0.501),
+    *_rows(90, "f64", "dmma", MOST, (16, 16, 64), warp=(16, 16, 16), depth=4, blocks_per_sm=3, efficiency=0.403),
+    *_rows(90, "f32", "dmma", MOST, (128, 64, 32), warp=(64, 32, 32), depth=3, blocks_per_sm=2, efficiency=0.954),
+    *_rows(90, "f32", "dmma", MOST, (64, 64, 32), warp=(32, 32, 32), depth=3, blocks_per_sm=3, efficiency=0.894),
+    *_rows(90, "f32", "dmma", MOST, (32, 32, 64), warp=(32, 32, 16), depth=3, blocks_per_sm=3, efficiency=0.64),
+    *_rows(90, "f32", "dmma", MOST, (16, 16, 128), warp=(16, 16, 32), depth=3, blocks_per_sm=4, efficiency=0.491),
+    *_rows(90, "f64", "mma", ALL, (64, 64, 16), warp=(32, 32, 16), depth=4, blocks_per_sm=3, efficiency=0.767),
 
     # Ampere and every later GPU, within the 99 KB of shared memory of sm86 and sm89.
     *_rows(80, HALVES, "mma", MOST, (128, 128, 32), warp=(64, 64, 32), depth=4, blocks_per_sm=2, efficiency=0.9),
     *_rows(80, HALVES, "mma", MOST, (64, 64, 64), warp=(32, 32, 64), depth=4, blocks_per_sm=3, efficiency=0.55),
     *_rows(80, HALVES, "mma", MOST, (128, 64, 64), warp=(64, 64, 32), depth=3, blocks_per_sm=2, efficiency=0.6),
     *_rows(80, "tf32", "mma", MOST, (128, 128, 16), warp=(64, 64, 16), depth=4, blocks_per_sm=2, efficiency=0.8),
-    *_rows(80, "tf32x3", "mma", MOST, (128, 128, 32), warp=(64, 32, 32), depth=3, efficiency=1.050),
+    *_rows(80, "tf32x3", "mma", MOST, (128, 128, 32), warp=(64, 32, 32), depth=3, efficiency=1.05),
     *_rows(80, "tf32", "mma", MOST, (64, 64, 32), warp=(32, 32, 32), depth=4, blocks_per_sm=3, efficiency=0.55),
     *_rows(80, "f64", "mma", MOST, (64, 64, 16), warp=(32, 32, 16), depth=4, blocks_per_sm=3, efficiency=0.9),
-    *_rows(80, "f32", "simt", ALL, (256, 128, 8), warp=(64, 64, 8), depth=4, efficiency=0.980),
+    *_rows(80, "f32", "simt", ALL, (256, 128, 8), warp=(64, 64, 8), depth=4, efficiency=0.938),
 
     *_rows(75, "f16", "mma", MOST, (128, 128, 32), warp=(64, 64, 32), blocks_per_sm=2, efficiency=0.8),
     *_rows(70, "f16", "mma", MOST, (128, 128, 32), warp=(64, 64, 32), blocks_per_sm=2, efficiency=0.8),
-    *_rows(70, "f32", "simt", ALL, (128, 128, 8), warp=(32, 64, 8), blocks_per_sm=2, efficiency=0.670),
+    *_rows(70, "f32", "simt", ALL, (128, 128, 8), warp=(32, 64, 8), blocks_per_sm=2, efficiency=0.661),
     *_rows(70, "f64", "simt3x", ALL, (64, 64, 8), blocks_per_sm=2, efficiency=0.6),
 
     # Shapes that no GemmUniversal tile fits.
-    *_rows(70, "f32", "sliced", MOST, (64, 64, 16), warp=(32, 64, 8), depth=4, blocks_per_sm=2, efficiency=0.600),
-    *_rows(70, "f32", "sliced", MOST, (32, 64, 32), warp=(32, 64, 8), depth=4, blocks_per_sm=2, efficiency=0.732),
+    *_rows(70, "f32", "sliced", MOST, (64, 64, 16), warp=(32, 64, 8), depth=4, blocks_per_sm=2, efficiency=0.546),
+    *_rows(70, "f32", "sliced", MOST, (32, 64, 32), warp=(32, 64, 8), depth=4, blocks_per_sm=2, efficiency=0.659),
     *_rows(80, HALVES, "streaming", "", (16, 16, 16), blocks_per_sm=3),
     *_rows(80, HALVES, "streaming", "", (32, 32, 16), blocks_per_sm=2),
     *_rows(70, "f16 bf16 f32", "streaming", "", (4, 4, 1), blocks_per_sm=3),
@@ -79,7 +94,14 @@ MENU: tuple[Row, ...] = (
     *_rows(70, "f64", "packed", "", (4, 4, 1), blocks_per_sm=5),
     *_rows(70, "f16 bf16 f32 f64", "direct", "", (1, 1, 1)),
 )
-# fmt: on
 
-RETIRED: tuple[str, ...] = ()
+RETIRED: tuple[str, ...] = (
+    *_names(HALVES, "pingpong_128x192x64_c2x1 pingpong_128x128x64_c2x1 pingpong_128x64x64_c2x1", ALL),
+    *_names(HALVES, "cooperative_128x256x64_c2x1 cooperative_128x192x64_c2x1 streamk_128x256x64_c2x1", ALL),
+    *_names(HALVES, "pingpong_128x160x64_c2x1", "rc rr"),
+    *_names("tf32", "pingpong_128x192x32_c2x1", "rc"),
+    *_names("tf32", "cooperative_128x256x32_c2x1 streamk_128x256x32_c2x1", "rc cc"),
+    *_names("f64", "dmma_128x128x16_w64x32x16", ALL),
+)
 """Names that have left the menu. Forcing one runs the automatic choice, with one warning."""
+# fmt: on

@@ -5,8 +5,10 @@
 #include <mutex>
 
 #include "binding/backends.h"
+#include "binding/loaded_tuning.h"
 #include "core/plan_cache.h"
 #include "kernels/execute.h"
+#include "kernels/occupancy.h"
 
 namespace cutlass_ops::cuda {
 namespace {
@@ -65,8 +67,9 @@ void run(const Plan& plan, const Problem& problem, const Arguments& arguments, c
   }
 }
 
-const Plan& cached_plan(const Problem& problem, at::Device device, const Request& request) {
+const Plan& cached_plan(const Problem& problem, at::Device device, Request request) {
   thread_local PlanCache cache(compiled_menu());
+  request.tuning = loaded_tuning(device.index());
   return cache.select(problem, device_at(device.index()), request);
 }
 
@@ -138,10 +141,15 @@ const Device& device_at(int index) {
       C10_CUDA_CHECK(cudaDeviceGetAttribute(&value, attribute, index));
       return value;
     };
-    devices[index].device = real_device(
+    Device& device = devices[index].device;
+    device = real_device(
         10 * ask(cudaDevAttrComputeCapabilityMajor) + ask(cudaDevAttrComputeCapabilityMinor),
         ask(cudaDevAttrMultiProcessorCount), ask(cudaDevAttrMaxSharedMemoryPerBlockOptin),
         ask(cudaDevAttrL2CacheSize));
+    if (device.arch != 90) return;
+    const c10::cuda::CUDAGuard guard(index);
+    device.sms_in_fours = clustered_sms(4, device.sm_count, device.shared_bytes);
+    device.sms_in_eights = clustered_sms(8, device.sm_count, device.shared_bytes);
   });
   return devices[index].device;
 }

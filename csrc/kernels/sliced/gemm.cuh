@@ -2,10 +2,12 @@
 // each stage of K divided among groups of them, whose sums meet in shared memory in a fixed order.
 #pragma once
 
+#include "cutlass_ops/detail/pipeline.cuh"
+#include "cutlass_ops/detail/simt_math.cuh"
+#include "kernels/output.cuh"
 #include "kernels/pdl.cuh"
 #include "kernels/runtime.h"
-#include "kernels/sliced/math.cuh"
-#include "kernels/sliced/operand.cuh"
+#include "kernels/sliced/dmma_math.cuh"
 #include "kernels/tile_order.cuh"
 
 namespace cutlass_ops::sliced {
@@ -15,17 +17,17 @@ struct Params {
   Output out;
   TileOrder order;
   int m, n, k, slices, slice_k;
-  bool vectorized;
+  bool a_aligned, b_aligned, vectorized;
 };
 
 template <class Row>
 struct Gemm {
   using T = typename Row::Element;
   static constexpr int kThreads = Row::kThreads, kRun = kVectorBytes / sizeof(T);
-  using A = Operand<T, Row::kTileM, Row::kTileK, Row::kLayoutA == Layout::row, kThreads>;
-  using B = Operand<T, Row::kTileN, Row::kTileK, Row::kLayoutB == Layout::col, kThreads>;
-  using Math =
-      std::conditional_t<Row::kTensor, DmmaMath<A, B, Row::kWarpM, Row::kWarpN>, SimtMath<A, B>>;
+  using A = detail::Operand<T, Row::kTileM, Row::kTileK, Row::kLayoutA == Layout::row, kThreads>;
+  using B = detail::Operand<T, Row::kTileN, Row::kTileK, Row::kLayoutB == Layout::col, kThreads>;
+  using Math = std::conditional_t<Row::kTensor, DmmaMath<A, B, Row::kWarpM, Row::kWarpN>,
+                                  detail::SimtMath<A, B, 8, 8>>;
 
   static constexpr int kGroups = Row::kTileK / Row::kWarpK;
   static constexpr int kStageElements = A::kElements + B::kElements, kSumsPitch = Row::kTileN + 4;
@@ -33,6 +35,23 @@ struct Gemm {
       std::max(Row::kStages * kStageElements, kGroups* Row::kTileM* kSumsPitch) * sizeof(T);
   static_assert(kGroups * Math::kThreads == kThreads && Row::kWarpK % Math::kStep == 0);
   static_assert(kSharedBytes <= Row::kSharedBytes);
+
+  // The usual case, straight from registers: a tensor core leaves each lane pairs of neighbours.
+  __device__ __forceinline__ static void store_pairs(const Params& p, const TileIndex& tile,
+                                                     const Math& math) {
+#pragma unroll
+    for (int i = 0; i < Math::kRows; ++i) {
+      const int row = tile.m * Row::kTileM + math.row(i);
+      if (row >= p.m) break;
+      T* const line = static_cast<T*>(p.out.d.data) + offset_of(p.out.d, tile.matrix, row, 0) +
+                      tile.n * Row::kTileN;
+#pragma unroll
+      for (int j = 0; j < Math::kCols; j += 2) {
+        *reinterpret_cast<Vector<T, 2>*>(line + math.col(j)) = {
+            T(p.out.alpha) * T(math.sums[i][j]), T(p.out.alpha) * T(math.sums[i][j + 1])};
+      }
+    }
+  }
 
   __device__ __forceinline__ static void finish(const Params& p, const TileIndex& tile,
                                                 const Math& math, int group, T* shared) {
@@ -75,60 +94,28 @@ __global__ void __launch_bounds__(Row::kThreads, Row::kBlocksPerSm)
   const int top = tile.m * Row::kTileM, left = tile.n * Row::kTileN;
   const int depth = min(p.slice_k, p.k - start);
   A a(address_of<T>(p.a, matrix, top, start), A::kMajorK ? p.a.row_stride : p.a.col_stride,
-      p.m - top);
+      p.m - top, Row::kAlignment > 1 || p.a_aligned, threadIdx.x);
   B b(address_of<T>(p.b, matrix, start, left), B::kMajorK ? p.b.col_stride : p.b.row_stride,
-      p.n - left);
+      p.n - left, Row::kAlignment > 1 || p.b_aligned, threadIdx.x);
   const int group = threadIdx.x / G::Math::kThreads;
   typename G::Math math{int(threadIdx.x % G::Math::kThreads)};
 
-  int filled = 0;
-  const auto next = [](int stage) { return stage + 1 == Row::kStages ? 0 : stage + 1; };
-  const auto load = [&](int k) {
-    if (k < depth) {
-      a.load_async(stages + filled * G::kStageElements, depth - k);
-      b.load_async(stages + filled * G::kStageElements + A::kElements, depth - k);
-    }
-    close_copy_group();
-    filled = next(filled);
-  };
-
   wait_for_earlier_kernels();
-  for (int stage = 0; stage < Row::kStages - 1; ++stage) load(stage * Row::kTileK);
-  const auto read = [&](int stage, int step) {
-    const T* start = stages + stage * G::kStageElements;
-    const int own = group * Row::kWarpK + step * G::Math::kStep;
-    return math.read(start + A::offset(0, own), start + A::kElements + B::offset(0, own));
-  };
-  const auto await_stage = [] {
-    wait_for_copies<Row::kStages - 2>();
-    __syncthreads();
-  };
-
-  // Reading a step ahead keeps the math running through each barrier.
-  constexpr int kSteps = Row::kWarpK / G::Math::kStep;
-  await_stage();
-  auto values = read(0, 0);
-#pragma unroll 1
-  for (int k = 0, stage = 0; k < depth; k += Row::kTileK) {
-#pragma unroll
-    for (int step = 1; step <= kSteps; ++step) {
-      if (step == std::min(kSteps, 2)) load(k + (Row::kStages - 1) * Row::kTileK);
-      if (step == kSteps) {
-        await_stage();
-        stage = next(stage);
-      }
-      const auto ahead = read(stage, step % kSteps);
-      math.multiply(values);
-      values = ahead;
-    }
-  }
+  detail::accumulate<Row::kStages, Row::kWarpK>(a, b, math, stages, depth, group * Row::kWarpK);
   admit_next_kernel();
+  if constexpr (Row::kTensor && G::kGroups == 1) {
+    if (p.vectorized && !p.out.c.data && left + Row::kTileN <= p.n)
+      return G::store_pairs(p, tile, math);
+  }
   __syncthreads();
   G::finish(p, tile, math, group, stages);
 }
 
 template <class Row>
 cudaError_t launch(const Launch& launch) {
+  const auto aligned = [](const View& view, Layout layout) {
+    return rows_aligned(layout == Layout::row ? view : transposed(view), Gemm<Row>::kRun);
+  };
   const Params params{launch.a,
                       launch.b,
                       launch.out,
@@ -138,6 +125,8 @@ cudaError_t launch(const Launch& launch) {
                       int(launch.k),
                       launch.slices,
                       int(launch.slice_k),
+                      aligned(launch.a, Row::kLayoutA),
+                      aligned(launch.b, Row::kLayoutB),
                       vectorizable(launch.out, Gemm<Row>::kRun)};
   static DeviceFunction function(gemm<Row>, Gemm<Row>::kSharedBytes);
   return function.launch({params.order.count(), Row::kThreads, Gemm<Row>::kSharedBytes}, &params,

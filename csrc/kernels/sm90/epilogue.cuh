@@ -9,9 +9,12 @@
 
 namespace cutlass_ops::sm90 {
 
-template <class T, int kTileM, int kTileN, int kWarps, int kRing>
+template <class Row>
 class Epilogue {
  public:
+  using T = typename Row::Element;
+  static constexpr int kTileM = Row::kTileM, kTileN = Row::kTileN, kRing = Row::kRing;
+  static constexpr int kWarps = Row::kPingpong ? 4 : 8;
   using ElementC = T;
   using ElementD = T;
   using StrideC = cute::Stride<int64_t, int64_t, int64_t>;
@@ -52,7 +55,7 @@ class Epilogue {
     params.c_prefetched = c.data && c.col_stride == 1 && c.row_stride != 0;
     if (!params.d_by_tma) return cudaSuccess;
     return encode_tensor_map(params.d_map, d, launch.batch * launch.slices, launch.m, launch.n,
-                             kPatchRows);
+                             {kPatchRows, kPatchRowBytes});
   }
 
   __device__ Epilogue(const Params& params, TensorStorage&) : params_(params) {}
@@ -120,7 +123,9 @@ class Epilogue {
  protected:
   enum class Terms { sums, scaled, with_c };
 
-  static constexpr int kStripRows = kWarps * kPatchRows;
+  // A warp has kWidth columns of every strip of rows.
+  static constexpr int kWidth = Row::kWidth, kWarpsDown = kWarps * kWidth / kTileN;
+  static constexpr int kStripRows = kWarpsDown * kPatchRows;
   // The largest tiles leave no registers for unrolling, or for addresses hoisted out of loops.
   static constexpr bool kTight = kTileM * kTileN / (32 * kWarps) > 128;
   static constexpr int kUnroll = kTight ? 1 : 4;
@@ -142,16 +147,18 @@ class Epilogue {
   template <class Out, class Coord>
   __device__ __forceinline__ Patch<Out> patch_of(Coord tile, uint32_t index, int warp, int thread,
                                                  TensorStorage& storage) const {
-    constexpr int kCols = Patch<Out>::kCols, kAcross = ceil_div(kTileN, kCols);
+    constexpr int kCols = Patch<Out>::kCols, kAcross = ceil_div(kWidth, kCols);
     const int left = index % kAcross * kCols;
-    const int row = cute::get<0>(tile) * kTileM + index / kAcross * kStripRows + warp * kPatchRows;
-    const int col = cute::get<1>(tile) * kTileN + left;
+    const int down = kWidth < kTileN ? warp % kWarpsDown : warp;
+    const int side = kWidth < kTileN ? warp / kWarpsDown * kWidth : 0;
+    const int row = cute::get<0>(tile) * kTileM + index / kAcross * kStripRows + down * kPatchRows;
+    const int col = cute::get<1>(tile) * kTileN + side + left;
     return {storage.patches[warp][index % kRing],
             cute::get<3>(tile),
             row,
             col,
             min(int{kPatchRows}, params_.m - row),
-            min(min(kCols, kTileN - left), params_.n - col),
+            min(min(kCols, kWidth - left), params_.n - col),
             kTight ? fresh_lane() : thread % 32};
   }
 
@@ -166,7 +173,7 @@ class Epilogue {
   __device__ __forceinline__ void store_as(Coord tile, const Accumulators& sums, int thread,
                                            TensorStorage& storage) const {
     constexpr int kCols = Patch<Out>::kCols;
-    constexpr int kAcross = ceil_div(kTileN, kCols), kPatches = kTileM / kStripRows * kAcross;
+    constexpr int kAcross = ceil_div(kWidth, kCols), kPatches = kTileM / kStripRows * kAcross;
     const int warp = __shfl_sync(~0u, thread / 32, 0);
     const auto patch_at = [&](int index) {
       return patch_of<Out>(tile, index, warp, thread, storage);
@@ -175,15 +182,18 @@ class Epilogue {
     const bool has_c = params_.c.data;
     cute::tma_store_wait<0>();
     __syncwarp();
-    if (!has_c && params_.alpha == 1 && params_.d_by_tma && kTileN % kCols == 0) {
+    if (!has_c && params_.alpha == 1 && params_.d_by_tma && kWidth >= kCols) {
       // The usual case, with no branches. TMA leaves out what is past the result.
       cute::for_each(cute::make_int_sequence<kPatches>{}, [&](auto index) {
-        const auto patch = patch_at(index);
+        // A last patch that would be too narrow moves left, and repeats some columns.
+        constexpr int kLeft = index % kAcross * kCols, kMoved = std::max(0, kLeft + kCols - kWidth);
+        auto patch = patch_at(index);
+        patch.col -= kMoved;
         if (index >= kRing) {
           cute::tma_store_wait<kRing - 1>();
           __syncwarp();
         }
-        stage_patch<index, kAcross, Terms::sums>(patch, sums);
+        stage_patch<index / kAcross, kLeft - kMoved, Terms::sums>(patch, sums);
         send_by_tma(patch, params_.d_map);
         cute::tma_store_arrive();
       });
@@ -195,7 +205,7 @@ class Epilogue {
       if (index >= 0) {
         const auto patch = patch_at(index);
         if (has_c) {
-          wait_for_copies<kRing - 2>();
+          detail::wait_for_copies<kRing - 2>();
           __syncwarp();
         }
         if (!patch.empty()) {
@@ -208,7 +218,7 @@ class Epilogue {
       }
       if (has_c) {
         if (index + kRing - 1 < kPatches) fetch_c(patch_at(index + kRing - 1));
-        close_copy_group();
+        detail::close_copy_group();
       }
     }
   }
@@ -222,17 +232,17 @@ class Epilogue {
       index < kMiddle ? stage<kFirst, kMiddle, kAcross>(index, patch, sums, has_c)
                       : stage<kMiddle, kEnd, kAcross>(index, patch, sums, has_c);
     } else {
-      has_c ? stage_patch<kFirst, kAcross, Terms::with_c>(patch, sums)
-            : stage_patch<kFirst, kAcross, Terms::scaled>(patch, sums);
+      constexpr int kStrip = kFirst / kAcross, kLeft = kFirst % kAcross * Patch<Out>::kCols;
+      has_c ? stage_patch<kStrip, kLeft, Terms::with_c>(patch, sums)
+            : stage_patch<kStrip, kLeft, Terms::scaled>(patch, sums);
     }
   }
 
-  template <int kIndex, int kAcross, Terms kTerms, class Out, class Accumulators>
+  template <int kStrip, int kLeft, Terms kTerms, class Out, class Accumulators>
   __device__ __forceinline__ void stage_patch(const Patch<Out>& patch,
                                               const Accumulators& sums) const {
-    constexpr int kLeft = kIndex % kAcross * Patch<Out>::kCols;
-    constexpr int kGroups = std::min(Patch<Out>::kCols + 0, kTileN - kLeft) / 16;
-    const float* first = sums.data() + (kIndex / kAcross * kTileN + kLeft) / 2;
+    constexpr int kGroups = std::min(Patch<Out>::kCols + 0, kWidth - kLeft) / 16;
+    const float* first = sums.data() + (kStrip * kWidth + kLeft) / 2;
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
       typename Patch<Out>::Sums values;
@@ -265,7 +275,7 @@ class Epilogue {
   template <class Out>
   __device__ __forceinline__ void send(const Patch<Out>& patch) const {
     // TMA writes the whole width of a patch, which must not reach into the next tile.
-    const bool fills_box = kTileN % Patch<Out>::kCols == 0 || patch.cols == Patch<Out>::kCols ||
+    const bool fills_box = kWidth % Patch<Out>::kCols == 0 || patch.cols == Patch<Out>::kCols ||
                            patch.col + patch.cols == params_.n;
     if (params_.d_by_tma && fills_box) return send_by_tma(patch, params_.d_map);
     __syncwarp();

@@ -1,4 +1,4 @@
-// An epilogue that can also apply a bias and an activation or, if kBackward, its derivative. It
+// An epilogue that can also apply a bias and an activation or, going backward, its derivative. It
 // must end within the next tile's main loop, so each activation has straight code of its own.
 #pragma once
 
@@ -7,13 +7,16 @@
 
 namespace cutlass_ops::sm90 {
 
-template <class T, int kTileM, int kTileN, int kWarps, int kRing, bool kBackward>
-class FusingEpilogue : public Epilogue<T, kTileM, kTileN, kWarps, kRing> {
-  using Base = Epilogue<T, kTileM, kTileN, kWarps, kRing>;
+template <class Row>
+class FusingEpilogue : public Epilogue<Row> {
+  using Base = Epilogue<Row>;
+  using T = typename Row::Element;
+  static constexpr int kTileM = Row::kTileM, kTileN = Row::kTileN, kRing = Row::kRing;
+  static constexpr bool kBackward = Row::kLayoutB == Layout::row;
   using Sums = typename Patch<T>::Sums;
   static constexpr int kGroups = Patch<T>::kCols / 16, kAcross = kTileN / Patch<T>::kCols;
   static constexpr int kPatches = kTileM / Base::kStripRows * kAcross;
-  static_assert(kRing >= 3 && kTileN % Patch<T>::kCols == 0);
+  static_assert(kRing >= 3 && kTileN % Patch<T>::kCols == 0 && kPatches <= 2 * kAcross);
 
  public:
   using TensorStorage = typename Base::TensorStorage;
@@ -37,7 +40,8 @@ class FusingEpilogue : public Epilogue<T, kTileM, kTileN, kWarps, kRing> {
     if (!launch.fusion.inputs) return cudaSuccess;
     View inputs = d;
     inputs.data = launch.fusion.inputs;
-    return encode_tensor_map(params.inputs_map, inputs, 1, launch.m, launch.n, kPatchRows);
+    return encode_tensor_map(params.inputs_map, inputs, 1, launch.m, launch.n,
+                             {kPatchRows, kPatchRowBytes});
   }
 
   __device__ FusingEpilogue(const Params& params, TensorStorage& storage)
@@ -72,74 +76,97 @@ class FusingEpilogue : public Epilogue<T, kTileM, kTileN, kWarps, kRing> {
   }
 
  private:
+  // The sums of one strip of rows, which a pass of the loop over strips may overwrite.
+  using Strip = Sums[kAcross][kGroups];
+  using Bias = uint32_t[2 * kGroups];  // a lane's pairs of columns in one patch
+
+  // A patch leaves only after some of the next one's math, so that its fence has nothing to wait
+  // for.
+  struct Staged {
+    Patch<T> patch{};
+    const CUtensorMap* map = nullptr;
+
+    __device__ __forceinline__ void send() const {
+      if (map) Base::send_by_tma(patch, *map);
+      cute::tma_store_arrive();
+    }
+  };
+
   template <Activation kActivation, class Coord, class Accumulators>
   __device__ __forceinline__ void store_fused(Coord tile, const Accumulators& sums, int thread,
                                               TensorStorage& storage) const {
+    constexpr bool kDerivative = kBackward && kActivation != Activation::none;
     const int warp = __shfl_sync(~0u, thread / 32, 0);
     const auto patch_at = [&](int index) {
       return this->template patch_of<T>(tile, index, warp, thread, storage);
     };
-    const auto sums_at = [&](int index, int group) {
-      Sums own;
+    Strip strip;
+    const auto take_strip = [&](int index) {
 #pragma unroll
-      for (int i = 0; i < 8; ++i) own.values[i] = sums.data()[(index * kGroups + group) * 8 + i];
-      return own;
+      for (int i = 0; i < kTileN / 2; ++i) {
+        strip[i / 8 / kGroups][i / 8 % kGroups].values[i % 8] = sums.data()[index * kTileN / 2 + i];
+      }
     };
+
+    Bias bias;
+    if constexpr (!kDerivative) fetch_bias(patch_at(0), bias);
     cute::tma_store_wait<0>();
     __syncwarp();
-    if constexpr (kBackward && kActivation != Activation::none) {
-      store_backward<kActivation>(patch_at, sums_at);
-    } else {
-      store_forward<kActivation>(patch_at, sums_at, storage.patches[warp]);
+    if constexpr (kDerivative) {
+#pragma unroll
+      for (int index = 0; index < kRing - 1; ++index) fetch_inputs(patch_at, index);
+    }
+    Staged staged;
+    take_strip(0);
+    // Rolled, so that the code stays in the instruction cache.
+#pragma unroll 1
+    for (int first = 0;; first += kAcross) {
+      if constexpr (kDerivative) {
+        store_backward<kActivation>(patch_at, first, strip, staged);
+      } else {
+        store_forward<kActivation>(patch_at, first, strip, bias, staged, storage.patches[warp]);
+      }
+      if (first + kAcross == kPatches) break;
+      take_strip(kPatches / kAcross - 1);
+    }
+    staged.send();
+  }
+
+  __device__ __forceinline__ void fetch_bias(const Patch<T>& patch, Bias& bias) const {
+    const int count = params_.c.data ? patch.cols : 0;
+    const T* const own = static_cast<const T*>(params_.c.data) + patch.col + patch.lane % 4 * 2;
+#pragma unroll
+    for (int i = 0; i < 2 * kGroups; ++i) {
+      bias[i] = i * 8 < count ? *reinterpret_cast<const uint32_t*>(own + i * 8) : 0;
     }
   }
 
-  template <Activation kActivation, class PatchAt, class SumsAt>
-  __device__ __forceinline__ void store_forward(PatchAt patch_at, SumsAt sums_at,
+  template <Activation kActivation, class PatchAt>
+  __device__ __forceinline__ void store_forward(PatchAt patch_at, int first, Strip& strip,
+                                                Bias& bias, Staged& staged,
                                                 char (*ring)[kPatchBytes]) const {
-    uint32_t bias[kAcross][2 * kGroups];
-    const auto fetch_bias = [&](int index) {
-      const Patch<T> patch = patch_at(index);
-      const int first = patch.lane % 4 * 2, count = params_.c.data ? patch.cols : 0;
-      const T* const own = static_cast<const T*>(params_.c.data) + patch.col + first;
-#pragma unroll
-      for (int i = 0; i < 2 * kGroups; ++i) {
-        bias[index][i] = i * 8 < count ? *reinterpret_cast<const uint32_t*>(own + i * 8) : 0;
-      }
-    };
     const bool keeps_inputs = kActivation != Activation::none && params_.fusion.inputs;
 
-    // A patch leaves only after the next one's math, so that its fence has nothing to wait for.
-    Patch<T> staged{};
-    const CUtensorMap* staged_map = nullptr;
-    const auto send_staged = [&] {
-      this->send_by_tma(staged, *staged_map);
-      cute::tma_store_arrive();
-    };
-
-    fetch_bias(0);
 #pragma unroll
-    for (int index = 0; index < kPatches; ++index) {
-      if (index + 1 < kAcross) fetch_bias(index + 1);
-      Sums values[kGroups];
+    for (int across = 0; across < kAcross; ++across) {
+      auto& values = strip[across];
 #pragma unroll
-      for (int group = 0; group < kGroups; ++group) {
-        values[group] = sums_at(index, group);
-#pragma unroll
-        for (int i = 0; i < 8; ++i) {
-          const float2 pair = Patch<T>::unpack(bias[index % kAcross][2 * group + i / 4]);
-          values[group].values[i] += i % 2 ? pair.y : pair.x;
-        }
+      for (int i = 0; i < 8 * kGroups; ++i) {
+        const float2 pair = Patch<T>::unpack(bias[i / 4]);
+        values[i / 8].values[i % 8] += i % 2 ? pair.y : pair.x;
       }
-      const auto stage = [&](int turn, const CUtensorMap& map) {
-        if (staged_map) send_staged();
+      fetch_bias(patch_at((across + 1) % kAcross), bias);
+      const uint32_t index = first + across;
+      const auto stage = [&](uint32_t turn, const CUtensorMap& map) {
+        staged.send();
         cute::tma_store_wait<kRing - 1>();
         __syncwarp();
-        staged = patch_at(index);
-        staged.staging = ring[turn % kRing];
-        staged_map = &map;
+        staged = {patch_at(across), &map};
+        staged.patch.row += first / kAcross * Base::kStripRows;
+        staged.patch.staging = ring[turn % kRing];
 #pragma unroll
-        for (int group = 0; group < kGroups; ++group) staged.write_group(group, values[group]);
+        for (int group = 0; group < kGroups; ++group)
+          staged.patch.write_group(group, values[group]);
       };
       if (keeps_inputs) stage(2 * index, params_.inputs_map);
       if constexpr (kActivation != Activation::none) {
@@ -150,43 +177,40 @@ class FusingEpilogue : public Epilogue<T, kTileM, kTileN, kWarps, kRing> {
       }
       stage(keeps_inputs ? 2 * index + 1 : index, params_.d_map);
     }
-    send_staged();
+  }
+
+  template <class PatchAt>
+  __device__ __forceinline__ void fetch_inputs(PatchAt patch_at, int index) const {
+    if (index < kPatches) patch_at(index).fetch_async(params_.c);
+    detail::close_copy_group();
   }
 
   // The activation's inputs arrive in the ring, and each patch of results replaces them.
-  template <Activation kActivation, class PatchAt, class SumsAt>
-  __device__ __forceinline__ void store_backward(PatchAt patch_at, SumsAt sums_at) const {
-    const auto fetch_inputs = [&](int index) {
-      if (index < kPatches) patch_at(index).fetch_async(params_.c);
-      close_copy_group();
-    };
+  template <Activation kActivation, class PatchAt>
+  __device__ __forceinline__ void store_backward(PatchAt patch_at, int first, Strip& strip,
+                                                 Staged& staged) const {
 #pragma unroll
-    for (int index = 0; index < kRing - 1; ++index) fetch_inputs(index);
-#pragma unroll
-    for (int index = 0; index < kPatches; ++index) {
-      const Patch<T> patch = patch_at(index);
-      wait_for_copies<kRing - 2>();
+    for (int across = 0; across < kAcross; ++across) {
+      auto& values = strip[across];
+      const Patch<T> patch = patch_at(first + across);
+      detail::wait_for_copies<kRing - 2>();
       __syncwarp();
-      Sums values[kGroups];
 #pragma unroll
       for (int group = 0; group < kGroups; ++group) {
         const Sums inputs = patch.read_group(group);
-        values[group] = sums_at(index, group);
+        if (group == 1) staged.send();
 #pragma unroll
         for (int i = 0; i < 8; ++i) {
           values[group].values[i] =
               backpropagate<kActivation>(values[group].values[i], inputs.values[i]);
         }
       }
+      cute::tma_store_wait<0>();
+      __syncwarp();
+      fetch_inputs(patch_at, first + across + kRing - 1);
 #pragma unroll
       for (int group = 0; group < kGroups; ++group) patch.write_group(group, values[group]);
-      this->send_by_tma(patch, params_.d_map);
-      cute::tma_store_arrive();
-      if (index + kRing - 1 < kPatches) {
-        cute::tma_store_wait<1>();
-        __syncwarp();
-      }
-      fetch_inputs(index + kRing - 1);
+      staged = {patch, &params_.d_map};
     }
   }
 

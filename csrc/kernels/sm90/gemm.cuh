@@ -17,6 +17,7 @@
 #include "kernels/sm90/fusing_epilogue.cuh"
 #include "kernels/sm90/mainloop.cuh"
 #include "kernels/sm90/stream_k.cuh"
+#include "kernels/sm90/three_products.cuh"
 
 #if defined(__CUDA_ARCH__) && !defined(CUTLASS_GDC_ENABLED)
 #error "wgmma kernels need sm_90a and -DCUTLASS_ENABLE_GDC_FOR_SM90"
@@ -24,83 +25,70 @@
 
 namespace cutlass_ops::sm90 {
 
+// CUTLASS's math for a tile of kTileN columns. The cluster's shape is a run-time value, and any
+// static one of several blocks makes the kernel synchronize across it.
+template <class Row, class Schedule, int kTileN>
+using BuiltMath = typename cutlass::gemm::collective::CollectiveBuilder<
+    cutlass::arch::Sm90, cutlass::arch::OpClassTensorOp, CutlassElement<typename Row::Element>,
+    CutlassLayout<Row::kLayoutA>, Row::kAlignment, CutlassElement<typename Row::Element>,
+    CutlassLayout<Row::kLayoutB>, Row::kAlignment, float,
+    cute::Shape<cute::Int<Row::kTileM>, cute::Int<kTileN>, cute::Int<Row::kTileK>>,
+    cute::Shape<cute::_2, cute::_1, cute::_1>,
+    // The register-fed builder takes no stage count, only the room left for stages.
+    cutlass::gemm::collective::StageCountAutoCarveout<
+        cutlass::gemm::collective::detail::sm90_smem_capacity_bytes - 1024 -
+        Row::kStages*(Row::kTileM + kTileN) * Row::kTileK* int(sizeof(typename Row::Element))>,
+    Schedule>::CollectiveOp;
+
+// Two warp groups side by side, each with the math of `Half`. The builder only stacks them.
+template <class Row, class Half>
+using SideBySide = cutlass::gemm::collective::CollectiveMma<
+    typename Half::DispatchPolicy,
+    cute::Shape<cute::Int<Row::kTileM>, cute::Int<Row::kTileN>, cute::Int<Row::kTileK>>,
+    typename Half::ElementA, typename Half::StrideA, typename Half::ElementB,
+    typename Half::StrideB,
+    decltype(cute::make_tiled_mma(typename Half::TiledMma::Atom{},
+                                  cute::Layout<cute::Shape<cute::_1, cute::_2, cute::_1>>{})),
+    typename Half::GmemTiledCopyA, typename Half::SmemLayoutAtomA, void, cute::identity,
+    typename Half::GmemTiledCopyB, typename Half::SmemLayoutAtomB, void, cute::identity>;
+
 template <class Row>
 struct Gemm {
   using T = typename Row::Element;
-  using Element = CutlassElement<T>;
   using Schedule =
       std::conditional_t<Row::kPingpong, cutlass::gemm::KernelTmaWarpSpecializedPingpong,
                          cutlass::gemm::KernelTmaWarpSpecializedCooperative>;
-  // The builder of the register-fed mainloop takes no stage count, only the room left for stages.
-  static constexpr int kCarveout =
-      cutlass::gemm::collective::detail::sm90_smem_capacity_bytes - 1024 -
-      Row::kStages * (Row::kTileM + Row::kTileN) * Row::kTileK * int(sizeof(T));
-  using Collective = typename cutlass::gemm::collective::CollectiveBuilder<
-      cutlass::arch::Sm90, cutlass::arch::OpClassTensorOp, Element, CutlassLayout<Row::kLayoutA>,
-      Row::kAlignment, Element, CutlassLayout<Row::kLayoutB>, Row::kAlignment, float,
-      cute::Shape<cute::Int<Row::kTileM>, cute::Int<Row::kTileN>, cute::Int<Row::kTileK>>,
-      cute::Shape<cute::Int<Row::kClusterM>, cute::Int<Row::kClusterN>, cute::_1>,
-      cutlass::gemm::collective::StageCountAutoCarveout<kCarveout>, Schedule>::CollectiveOp;
-  using Mainloop = SlicedMainloop<Collective>;
-  using Scheduler =
-      std::conditional_t<Row::kStreamK, StreamKScheduler<Row::kClusterM, Row::kClusterN>,
-                         BandScheduler<Row::kClusterM, Row::kClusterN>>;
-  static constexpr int kWarps = Row::kPingpong ? 4 : 8;
+  using Built = BuiltMath<Row, Schedule, Row::kWidth>;
+  using Math = std::conditional_t<
+      Row::kThreeProducts, ThreeProducts<Built>,
+      std::conditional_t<Row::kWidth == Row::kTileN, Built, SideBySide<Row, Built>>>;
   using Kernel = cutlass::gemm::kernel::GemmUniversal<
-      cute::Shape<int, int, int, int>, Mainloop,
-      std::conditional_t<Row::kFuses,
-                         FusingEpilogue<T, Row::kTileM, Row::kTileN, kWarps, Row::kRing,
-                                        Row::kLayoutB == Layout::row>,
-                         Epilogue<T, Row::kTileM, Row::kTileN, kWarps, Row::kRing>>,
-      SchedulerTag<Scheduler>>;
+      cute::Shape<int, int, int, int>, Mainloop<Row, Math>,
+      std::conditional_t<Row::kFuses, FusingEpilogue<Row>, Epilogue<Row>>,
+      SchedulerTag<std::conditional_t<Row::kStreamK, StreamKScheduler, BandScheduler>>>;
 
-  static_assert(Collective::DispatchPolicy::Stages == Row::kStages);
+  static_assert(Built::DispatchPolicy::Stages == Row::kStages);
   static_assert(Kernel::SharedStorageSize <= Row::kSharedBytes);
-  static_assert(cute::size<1>(typename Collective::TiledMma::AtomShape_MNK{}) == Row::kTileN,
-                "the epilogue expects one wgmma across the tile");
+  static_assert(cute::size<1>(typename Built::TiledMma::AtomShape_MNK{}) == Row::kWidth,
+                "the epilogue expects one wgmma across a warp group's columns");
 };
-
-// CuTe reports a failed encode only by leaving the descriptor zeroed.
-template <class Copy>
-bool is_encoded(const Copy& copy) {
-  const auto* bytes = reinterpret_cast<const char*>(copy.get_tma_descriptor());
-  return std::any_of(bytes, bytes + sizeof(CUtensorMap), [](char byte) { return byte != 0; });
-}
 
 template <class Row>
 cudaError_t launch(const Launch& launch) {
-  using Collective = typename Gemm<Row>::Collective;
-  using Element = typename Gemm<Row>::Element;
   using Kernel = typename Gemm<Row>::Kernel;
 
   // The driver encodes tensor maps only on a thread that has a context bound.
   if (auto error = cudaSetDevice(launch.device)) return error;
-  const int m = launch.m, n = launch.n;
-  const auto operands = Collective::to_underlying_arguments(
-      cute::make_shape(m, n, int(launch.k), int(launch.batch)),
-      {static_cast<const Element*>(launch.a.data),
-       operand_stride<typename Collective::StrideA, Row::kLayoutA>(launch.a),
-       static_cast<const Element*>(launch.b.data),
-       operand_stride<typename Collective::StrideB, Row::kLayoutB>(launch.b)},
-      nullptr);
-  if (!is_encoded(operands.tma_load_a) || !is_encoded(operands.tma_load_b)) {
-    return cudaErrorInvalidValue;
-  }
-
-  // Where K is the outer dimension of both operands, slices that take turns read memory in order.
-  constexpr bool kInterleaved = Row::kLayoutA == Layout::col && Row::kLayoutB == Layout::row;
   typename Kernel::Params params{
       cutlass::gemm::GemmUniversalMode::kBatched,
-      {m, n, int(launch.slice_k), int(launch.batch * launch.slices)},
-      {operands, launch.slices, kInterleaved ? 1 : int(ceil_div(launch.slice_k, Row::kTileK)),
-       kInterleaved ? launch.slices : 1}};
+      {int(launch.m), int(launch.n), int(launch.slice_k), int(launch.batch * launch.slices)}};
+  if (auto error = Kernel::CollectiveMainloop::make_params(launch, params.mainloop)) return error;
   if (auto error = Kernel::CollectiveEpilogue::make_params(launch, params.epilogue)) return error;
-  params.scheduler = {launch, Row::kTileM * Row::kClusterM, Row::kTileN * Row::kClusterN};
+  params.scheduler = {launch};
 
-  const uint32_t clusters = std::clamp<uint32_t>(
-      launch.sm_count / (Row::kClusterM * Row::kClusterN), 1, params.scheduler.clusters_wanted());
-  const Grid grid{dim3(clusters * Row::kClusterM, Row::kClusterN), Kernel::get_block_shape(),
-                  Kernel::SharedStorageSize, dim3(Row::kClusterM, Row::kClusterN)};
+  const auto [m, n] = launch.cluster;
+  const Grid grid{dim3(params.scheduler.clusters * m, n), Kernel::get_block_shape(),
+                  Kernel::SharedStorageSize, dim3(m, n)};
   static DeviceFunction function(cutlass::device_kernel<Kernel>, Kernel::SharedStorageSize);
   return function.launch(grid, &params, launch.device, launch.stream);
 }

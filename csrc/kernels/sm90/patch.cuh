@@ -3,7 +3,7 @@
 
 #include "cute/arch/copy_sm75.hpp"
 #include "cute/arch/copy_sm90.hpp"
-#include "kernels/async_copy.cuh"
+#include "cutlass_ops/detail/async_copy.cuh"
 #include "kernels/output.cuh"
 
 namespace cutlass_ops::sm90 {
@@ -38,7 +38,7 @@ struct Patch {
     const Out* source = address_of<Out>(view, matrix, row + r, col + c);
 #pragma unroll
     for (int i = 0; i < kPatchRows; i += 4, source += 4 * view.row_stride) {
-      if (r + i < rows && bytes > 0) copy_vector(at(r + i, c), source, bytes);
+      if (r + i < rows && bytes > 0) detail::copy_vector(at(r + i, c), source, bytes);
     }
   }
 
@@ -90,14 +90,22 @@ struct Patch {
   // To a view with aligned columns, from a patch that has all its rows.
   __device__ void store_columns(const View& view) const {
     constexpr int kDown = kPatchRows / kVector;
-    const int r = lane % kDown * kVector;
-    Out* target = address_of<Out>(view, matrix, row + r, col + lane / kDown);
+    // For 16-bit values, this is the column that a transposing ldmatrix hands the lane.
+    const int r = lane % kDown * kVector,
+              first = lane / 4 + (sizeof(Out) == 2 ? lane / 2 % 2 * 8 : 0);
+    Out* target = address_of<Out>(view, matrix, row + r, col + first);
 #pragma unroll 2
-    for (int c = lane / kDown; c < cols; c += 32 / kDown, target += 32 / kDown * view.col_stride) {
-      Vector<Out, kVector> column;
-#pragma unroll
-      for (int e = 0; e < kVector; ++e) column.values[e] = *at(r + e, c);
-      *reinterpret_cast<uint4*>(target) = reinterpret_cast<uint4&>(column);
+    for (int c = 0; c < cols; c += 32 / kDown, target += 32 / kDown * view.col_stride) {
+      uint4 column;
+      if constexpr (sizeof(Out) == 2) {
+        const Out* line = at(lane / 2 % 2 * 8 + lane / 8 * 2 + lane % 2, c + lane / 4 % 2 * 8);
+        cute::SM75_U16x8_LDSM_T::copy(*reinterpret_cast<const cute::uint128_t*>(line), column.x,
+                                      column.y, column.z, column.w);
+      } else {
+        const auto word = [&](int e) { return __float_as_uint(*at(r + e, c + first)); };
+        column = {word(0), word(1), word(2), word(3)};
+      }
+      if (c + first < cols) *reinterpret_cast<uint4*>(target) = column;
     }
   }
 

@@ -17,30 +17,38 @@ struct SchedulerTypes {
   static constexpr bool IsDynamicPersistent = false;
 };
 
-// An order counts clusters of tiles. The grid is (clusters * kClusterM, kClusterN).
-template <int kClusterM, int kClusterN>
-__device__ SchedulerTypes::WorkTileInfo work_in_cluster(const TileIndex& tile) {
-  return {int(tile.m * kClusterM + blockIdx.x % kClusterM), int(tile.n * kClusterN + blockIdx.y),
-          tile.matrix, true};
-}
+// An order that counts clusters of tiles. The grid is (clusters * cluster.m, cluster.n).
+struct ClusterOrder : TileOrder {
+  ClusterOrder() = default;
+  ClusterOrder(const Launch& launch)
+      : TileOrder(launch, launch.tile.m * launch.cluster.m, launch.tile.n * launch.cluster.n),
+        cluster(launch.cluster),
+        clusters(std::min<uint32_t>(launch.resident_clusters, count())) {}
 
-template <int kClusterM, int kClusterN>
+  // Sides are 1, 2 or 4, so half a side is its logarithm.
+  __device__ uint32_t own_cluster() const { return blockIdx.x >> cluster.m / 2; }
+  __device__ uint32_t own_row() const { return blockIdx.x & (cluster.m - 1); }
+
+  __device__ SchedulerTypes::WorkTileInfo own_tile(uint32_t index) const {
+    const TileIndex tile = (*this)[index];
+    return {int(tile.m * cluster.m + own_row()), int(tile.n * cluster.n + blockIdx.y), tile.matrix,
+            true};
+  }
+
+  Cluster cluster;
+  uint32_t clusters;
+};
+
 class BandScheduler : public SchedulerTypes {
  public:
-  struct Params : TileOrder {
-    using TileOrder::TileOrder;
-    uint32_t clusters_wanted() const { return count(); }
-  };
+  using Params = ClusterOrder;
   using Arguments = Params;
 
   __device__ explicit BandScheduler(const Params& order)
-      : order_(order), index_(blockIdx.x / kClusterM) {}
-
-  __device__ static uint32_t clusters() { return gridDim.x / kClusterM; }
+      : order_(order), index_(order.own_cluster()) {}
 
   __device__ WorkTileInfo get_current_work() const {
-    if (index_ >= order_.count()) return WorkTileInfo::invalid_work_tile();
-    return work_in_cluster<kClusterM, kClusterN>(order_[index_]);
+    return index_ < order_.count() ? order_.own_tile(index_) : WorkTileInfo::invalid_work_tile();
   }
 
   template <class ClusterShape>
@@ -48,7 +56,7 @@ class BandScheduler : public SchedulerTypes {
     return get_current_work();
   }
 
-  __device__ void advance_to_next_work(uint32_t steps = 1) { index_ += steps * clusters(); }
+  __device__ void advance_to_next_work(uint32_t steps = 1) { index_ += steps * order_.clusters; }
 
   template <class... Unused>
   __device__ auto fetch_next_work(const WorkTileInfo&, Unused&...) {
@@ -57,7 +65,7 @@ class BandScheduler : public SchedulerTypes {
   }
 
   __device__ bool is_last_tile(const WorkTileInfo&, uint32_t steps = 1) const {
-    return index_ + steps * clusters() >= order_.count();
+    return index_ + steps * order_.clusters >= order_.count();
   }
 
   // The rest tells the cooperative kernel that each piece of work is a whole tile.
@@ -74,7 +82,7 @@ class BandScheduler : public SchedulerTypes {
   __device__ static void fixup(const Params&, const WorkTileInfo&, Accumulators&, int, int) {}
 
  private:
-  const TileOrder& order_;
+  const Params& order_;
   uint32_t index_;
 };
 

@@ -8,31 +8,29 @@
 
 namespace cutlass_ops::sm90 {
 
-template <int kClusterM, int kClusterN>
 class StreamKScheduler : public SchedulerTypes {
   static constexpr int kThreads = 32 * StreamK::kWarps;
 
  public:
-  struct Params {
+  struct Params : ClusterOrder {
     Params() = default;
-    Params(const Launch& launch, int tile_m, int tile_n)
-        : order(launch, tile_m, tile_n),
+    Params(const Launch& launch)
+        : ClusterOrder(launch),
           steps(ceil_div(launch.slice_k, launch.tile.k)),
-          whole_tiles(order.count() - launch.stream_k.tiles),
+          whole_tiles(count() - launch.stream_k.tiles),
           sharers(launch.stream_k.clusters),
           share(sharers ? int64_t(steps) * launch.stream_k.tiles / sharers : 0),
           longer_shares(int64_t(steps) * launch.stream_k.tiles - int64_t(share) * sharers),
           flags(static_cast<uint32_t*>(launch.scratch)),
           sums(reinterpret_cast<float4*>(static_cast<char*>(launch.scratch) +
-                                         launch.stream_k.flag_bytes(kClusterM * kClusterN))) {}
-
-    uint32_t clusters_wanted() const { return std::max(whole_tiles, sharers); }
+                                         launch.stream_k.flag_bytes(cluster.size()))) {
+      clusters = std::max(clusters, sharers);
+    }
 
     __device__ uint32_t first_step_of(uint32_t sharer) const {
       return sharer * share + min(sharer, longer_shares);
     }
 
-    TileOrder order;
     uint32_t steps, whole_tiles, sharers, share, longer_shares;
     uint32_t* flags;
     float4* sums;
@@ -75,8 +73,9 @@ class StreamKScheduler : public SchedulerTypes {
                                                Accumulators& sums, int, int) {
     constexpr int kVectors = decltype(cute::size(sums))::value / 4;
     const int thread = threadIdx.x % kThreads;
-    const auto block_of = [](uint32_t cluster) {
-      return (cluster * kClusterM + blockIdx.x % kClusterM) * kClusterN + blockIdx.y;
+    const uint32_t self = params.own_cluster();
+    const auto block_of = [&](uint32_t cluster) {
+      return (cluster * params.cluster.m + params.own_row()) * params.cluster.n + blockIdx.y;
     };
     const auto flag_of = [&](uint32_t cluster) {
       return cuda::atomic_ref<uint32_t, cuda::thread_scope_device>(
@@ -87,20 +86,20 @@ class StreamKScheduler : public SchedulerTypes {
     };
 
     if (!work.finishes) {
-      float4* const own = sums_of(cluster());
+      float4* const own = sums_of(self);
 #pragma unroll
       for (int i = 0; i < kVectors; ++i) {
         __stcg(own + i * kThreads,
                {sums(4 * i), sums(4 * i + 1), sums(4 * i + 2), sums(4 * i + 3)});
       }
       __syncwarp();
-      if (thread % 32 == 0) flag_of(cluster()).store(1, cuda::memory_order_release);
+      if (thread % 32 == 0) flag_of(self).store(1, cuda::memory_order_release);
       return;
     }
     if (work.first_step == 0) return;
-    const uint32_t tile_start = params.first_step_of(cluster()) - work.first_step;
+    const uint32_t tile_start = params.first_step_of(self) - work.first_step;
 #pragma unroll 1
-    for (uint32_t other = cluster(); params.first_step_of(other) > tile_start;) {
+    for (uint32_t other = self; params.first_step_of(other) > tile_start;) {
       --other;
       while (flag_of(other).load(cuda::memory_order_acquire) == 0) {
       }
@@ -117,22 +116,19 @@ class StreamKScheduler : public SchedulerTypes {
   }
 
  private:
-  __device__ static uint32_t cluster() { return blockIdx.x / kClusterM; }
-
   // A share is shorter than a tile, so it touches two at most. The later one goes first, since
   // another cluster will wait for it.
   __device__ WorkTileInfo work_at(uint32_t turn) const {
     const Params& p = params_;
-    const uint32_t clusters = gridDim.x / kClusterM, index = turn * clusters + cluster();
+    const uint32_t self = p.own_cluster(), index = turn * p.clusters + self;
     const auto work = [&](uint32_t tile, uint32_t first, uint32_t end) {
-      return WorkTileInfo{work_in_cluster<kClusterM, kClusterN>(p.order[tile]), int(first),
-                          int(end - first), end == p.steps};
+      return WorkTileInfo{p.own_tile(tile), int(first), int(end - first), end == p.steps};
     };
     if (index < p.whole_tiles) return work(index, 0, p.steps);
 
-    const uint32_t first = p.first_step_of(cluster()), end = p.first_step_of(cluster() + 1);
-    const uint32_t piece = (index - p.whole_tiles) / clusters, last_tile = (end - 1) / p.steps;
-    if (cluster() >= p.sharers || piece > last_tile - first / p.steps) return {};
+    const uint32_t first = p.first_step_of(self), end = p.first_step_of(self + 1);
+    const uint32_t piece = (index - p.whole_tiles) / p.clusters, last_tile = (end - 1) / p.steps;
+    if (self >= p.sharers || piece > last_tile - first / p.steps) return {};
     const uint32_t tile = last_tile - piece, start = tile * p.steps;
     return work(p.whole_tiles + tile, max(first, start) - start, min(end - start, p.steps));
   }

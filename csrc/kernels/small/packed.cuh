@@ -62,8 +62,8 @@ __global__ void __launch_bounds__(kPackedThreads, Row::kBlocksPerSm)
   wait_for_earlier_kernels();
   a.load_async<kPackedThreads>({matrices, rows, p.k});
   b.load_async<kPackedThreads>({matrices, p.k, cols});
-  close_copy_group();
-  wait_for_copies<0>();
+  detail::close_copy_group();
+  detail::wait_for_copies<0>();
   __syncthreads();
 
   const int units = matrices * p.units_m.value * p.units_n.value;

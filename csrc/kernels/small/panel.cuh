@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "kernels/async_copy.cuh"
+#include "cutlass_ops/detail/async_copy.cuh"
 #include "kernels/output.cuh"
 
 namespace cutlass_ops {
@@ -74,8 +74,9 @@ class Panel {
   // The first vector of a run may take in bytes before it, which nothing uses.
   template <int kThreads>
   __device__ void load_async(const Extent& extent) const {
-    for_each_piece<kThreads>(
-        extent, [](const Piece& piece) { copy_vector(piece.shared, piece.global, piece.end); });
+    for_each_piece<kThreads>(extent, [](const Piece& piece) {
+      detail::copy_vector(piece.shared, piece.global, piece.end);
+    });
   }
 
   template <int kThreads>

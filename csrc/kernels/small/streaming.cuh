@@ -47,7 +47,7 @@ class StageCopier {
   __device__ __forceinline__ void load_async(char* stage) {
 #pragma unroll
     for (int i = 0; i < kPieces; ++i) {
-      if (bytes_[i] > 0) copy_vector(stage + offsets_[i], sources_[i], bytes_[i]);
+      if (bytes_[i] > 0) detail::copy_vector(stage + offsets_[i], sources_[i], bytes_[i]);
       sources_[i] += int(threadIdx.x) + i * kStreamingThreads < vectors_of_a_ ? step_a_ : step_b_;
     }
   }
@@ -115,7 +115,7 @@ __global__ void __launch_bounds__(kStreamingThreads, Row::kBlocksPerSm)
 #pragma unroll 1
   for (int k = (1 - kStreamingStages) * p.tile.k, shift = 0; k < depth; k += p.tile.k) {
     if (k >= 0) {
-      wait_for_copies<kStreamingStages - 2>();
+      detail::wait_for_copies<kStreamingStages - 2>();
       __syncthreads();
     }
     const int ahead = k + (kStreamingStages - 1) * p.tile.k;
@@ -125,7 +125,7 @@ __global__ void __launch_bounds__(kStreamingThreads, Row::kBlocksPerSm)
       panel_a(shift, ahead).template load_async<kStreamingThreads>({1, rows, depth - ahead});
       panel_b(shift, ahead).template load_async<kStreamingThreads>({1, depth - ahead, cols});
     }
-    close_copy_group();
+    detail::close_copy_group();
     shift = shift + kStageBytes == kStagedBytes ? 0 : shift + kStageBytes;
     if (k >= 0 && group < groups)
       unit.accumulate(lines, shift, min(p.tile.k, depth - k), group, groups);

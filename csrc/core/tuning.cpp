@@ -1,0 +1,51 @@
+#include "core/tuning.h"
+
+#include "core/image.h"
+
+namespace cutlass_ops {
+namespace {
+
+std::string form_of(const Matrix& matrix, int64_t rows, int64_t cols) {
+  const std::optional<Layout> layout = line_layout(matrix, rows, cols);
+  if (!layout || matrix.scattered) return "strided";
+  return std::string(name_of(*layout)) + (lines_aligned(matrix, kVectorBytes) ? "" : "-unaligned");
+}
+
+}  // namespace
+
+TuningKey key_of(const Problem& p) {
+  const bool whole_c = p.has_c && p.c.row_stride != 0 && p.c.col_stride != 0;
+  return {name_of(p.dtype()),
+          name_of(p.d.dtype),
+          name_of(p.precision),
+          p.batch,
+          p.m,
+          p.n,
+          p.k,
+          form_of(p.a, p.m, p.k),
+          form_of(p.b, p.k, p.n),
+          whole_c};
+}
+
+Choice choice_of(const Plan& plan) {
+  return {plan.kernel,  plan.swap,   plan.tile,
+          plan.cluster, plan.slices, plan.stream_k.clusters * plan.cluster.size()};
+}
+
+int differences(const Choice& choice, const Plan& plan) {
+  const Choice other = choice_of(plan);
+  const auto tile = [](const Choice& c) {
+    return std::tie(c.tile.m, c.tile.n, c.tile.k, c.tile.matrices);
+  };
+  const auto cluster = [](const Choice& c) { return std::tie(c.cluster.m, c.cluster.n); };
+  return 16 * (choice.swap != other.swap) + 8 * (choice.slices != other.slices) +
+         4 * (tile(choice) != tile(other)) + 2 * (cluster(choice) != cluster(other)) +
+         (choice.stream_k_blocks != other.stream_k_blocks);
+}
+
+const Choice* Tuning::find(const Problem& problem) const {
+  const auto found = choices.find(key_of(problem));
+  return found == choices.end() ? nullptr : &found->second;
+}
+
+}  // namespace cutlass_ops

@@ -1,0 +1,39 @@
+// Plans that a user has measured to be the best, which take the place of the cost model's.
+#pragma once
+
+#include <map>
+#include <tuple>
+
+#include "core/plan.h"
+
+namespace cutlass_ops {
+
+// What a tuning file knows of a problem, so its meaning must never change: dtype, result dtype,
+// precision, batch, M, N, K, the forms of a and b, and whether c is a whole matrix.
+using TuningKey = std::tuple<std::string, std::string, std::string, int64_t, int64_t, int64_t,
+                             int64_t, std::string, std::string, bool>;
+
+TuningKey key_of(const Problem& problem);
+
+// What tells one plan of a problem from the others.
+struct Choice {
+  const Kernel* kernel;
+  bool swap;
+  Tile tile;
+  Cluster cluster;
+  int slices, stream_k_blocks;
+};
+
+Choice choice_of(const Plan& plan);
+
+// 0 for the plan that was chosen, and higher the more another plan of its kernel differs.
+int differences(const Choice& choice, const Plan& plan);
+
+struct Tuning {
+  std::map<TuningKey, Choice> choices;
+  uint64_t serial = 0;
+
+  const Choice* find(const Problem& problem) const;
+};
+
+}  // namespace cutlass_ops

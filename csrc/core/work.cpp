@@ -1,0 +1,56 @@
+#include "core/work.h"
+
+namespace cutlass_ops::cost {
+
+double peak_rate(const Kernel& kernel, const Device& device) {
+  if (kernel.kind == Kind::dmma) return device.f64_mma_rate;
+  const bool tensor = kernel.uses_tma() || kernel.kind == Kind::mma;
+  if (kernel.dtype == DType::f64) {
+    if (!tensor) return device.f64_rate;
+    if (device.f64_mma_rate == 0) return device.f64_rate / 2;
+    return kernel.arch < device.arch ? std::min(64.0, device.f64_mma_rate) : device.f64_mma_rate;
+  }
+  if (!tensor) return device.f32_rate;
+  // Volta's instruction is emulated from Ampere on, and only wgmma reaches Hopper's peak.
+  double share = kernel.arch < 80 && device.arch > kernel.arch ? 0.6 : 1;
+  if (kernel.arch == 70 && device.arch >= 80) share = 0.03;
+  if (device.arch == 90 && !kernel.uses_tma()) share *= 0.6;
+  const int passes = kernel.precision == Precision::tf32x3 ? 6 : size_of(kernel.dtype) / 2;
+  return device.f16_mma_rate * share / passes;
+}
+
+double bytes_of(const Matrix& matrix, double batch, double rows, double cols) {
+  return (matrix.batch_stride ? batch : 1) * (matrix.row_stride ? rows : 1) *
+         (matrix.col_stride ? cols : 1) * size_of(matrix.dtype);
+}
+
+// What each wave reads comes from DRAM again, unless L2 can keep it.
+double Work::dram() const {
+  const double batch = problem.batch, m = problem.m, n = problem.n, k = problem.k;
+  const double a = bytes_of(plan.a.matrix, batch, m, k), b = bytes_of(plan.b.matrix, batch, k, n);
+  const bool along_m = plan.raster == Raster::along_m;
+  const double band =
+      double(plan.swizzle) * (along_m ? tile.n * plan.cluster.n : tile.m * plan.cluster.m);
+  const double wave = device.sm_count * kernel.blocks_per_sm * rows * cols / band;
+  const auto reread = [&](double bytes, double in_use, double passes) {
+    return bytes * std::max(0.0, passes - 1) *
+           std::max(0.0, 1 - kL2Share * device.l2_bytes / in_use);
+  };
+  const double length = along_m ? m : n, breadth = along_m ? n : m, line = plan.slice_k * size;
+  const double again =
+      reread(along_m ? a : b, (length + band) * line, breadth / band) +
+      reread(along_m ? b : a, (std::min(band, breadth) + wave) * line, length / wave);
+  const double written = batch * plan.slices * m * n * size_of(out.dtype);
+  const double c = has_c ? bytes_of(problem.c, batch, m, n) : 0;
+  return (a + b + c + kRereadCost * again + kWriteCost * written) / device.dram_bytes_per_us;
+}
+
+double Work::load_bytes(const Source& source, Layout layout, double rows, double cols) const {
+  const double length = (layout == Layout::row ? cols : rows) * size;
+  const double straddle = lines_aligned(source.matrix, 128)  ? 1
+                          : lines_aligned(source.matrix, 32) ? kOffLineCost
+                                                             : kOffSectorCost;
+  return (layout == Layout::row ? rows : cols) * std::max(length * straddle, kShortLineBytes);
+}
+
+}  // namespace cutlass_ops::cost

@@ -1,0 +1,51 @@
+// A warp's kWarpM x kWarpN sums by Hopper's 16 x 8 x 8 instruction, which CUTLASS's float64
+// iterators cannot feed. float32 operands widen exactly, so they lose nothing to IEEE float32.
+#pragma once
+
+#include "cute/arch/mma_sm90.hpp"
+#include "cutlass_ops/detail/tensor_math.cuh"
+
+namespace cutlass_ops::sliced {
+
+template <class A, class B, int kWarpM, int kWarpN>
+struct DmmaMath : detail::WarpSums<A::kExtent, B::kExtent, kWarpM, kWarpN> {
+  using T = typename A::Element;
+  static constexpr int kRows = kWarpM / 8, kCols = kWarpN / 4, kStep = 8;
+
+  double sums[kRows][kCols] = {};
+
+  struct Values {
+    T a[kRows / 2][4], b[kCols];
+  };
+
+  __device__ __forceinline__ Values read(const T* stage_a, const T* stage_b) const {
+    const T* own_a = stage_a + A::offset(this->row(0), this->thread % 4);
+    const T* own_b = stage_b + B::offset(this->left() + this->thread % 32 / 4, this->thread % 4);
+    Values values;
+#pragma unroll
+    for (int j = 0; j < kCols; ++j) values.b[j] = own_b[B::offset(j / 2 * 8, j % 2 * 4)];
+#pragma unroll
+    for (int i = 0; i < 2 * kRows; ++i) {
+      values.a[i / 4][i % 4] = own_a[A::offset(i / 4 * 16 + i % 2 * 8, i / 2 % 2 * 4)];
+    }
+    return values;
+  }
+
+  __device__ __forceinline__ void multiply(const Values& values) {
+    const auto& b = values.b;
+#pragma unroll
+    for (int i = 0; i < kRows; i += 2) {
+      const auto& a = values.a[i / 2];
+#pragma unroll
+      for (int turn = 0; turn < kCols; turn += 2) {
+        // To and fro, so that one operand always stays the same.
+        const int j = i / 2 % 2 ? kCols - 2 - turn : turn;
+        double &w = sums[i][j], &x = sums[i][j + 1], &y = sums[i + 1][j], &z = sums[i + 1][j + 1];
+        cute::SM90::MMA_16x8x8_F64F64F64F64_TN::fma(w, x, y, z, a[0], a[1], a[2], a[3], b[j],
+                                                    b[j + 1], w, x, y, z);
+      }
+    }
+  }
+};
+
+}  // namespace cutlass_ops::sliced

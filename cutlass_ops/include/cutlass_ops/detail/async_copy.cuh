@@ -1,0 +1,64 @@
+// Copies from global to shared memory: asynchronous from sm80 on, and plain before.
+#pragma once
+
+#include <cstdint>
+
+namespace cutlass_ops::detail {
+
+// Both addresses are multiples of 16.
+__device__ __forceinline__ void copy_vector(void* shared, const void* global) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(
+                   uint32_t(__cvta_generic_to_shared(shared))),
+               "l"(global)
+               : "memory");
+#else
+  *static_cast<uint4*>(shared) = *static_cast<const uint4*>(global);
+#endif
+}
+
+// Reads only `bytes`; the rest of the vector becomes zero.
+__device__ __forceinline__ void copy_vector(void* shared, const void* global, int bytes) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(
+                   uint32_t(__cvta_generic_to_shared(shared))),
+               "l"(global), "r"(bytes)
+               : "memory");
+#else
+  if (bytes == 16) return copy_vector(shared, global);
+  for (int i = 0; i < 8; ++i) {
+    static_cast<uint16_t*>(shared)[i] = 2 * i < bytes ? static_cast<const uint16_t*>(global)[i] : 0;
+  }
+#endif
+}
+
+// An element, or a zero if it is not `inside`. Asynchronous copies start at 4 bytes.
+template <class T>
+__device__ __forceinline__ void copy_element(T* shared, const T* global, bool inside) {
+#if __CUDA_ARCH__ >= 800
+  if constexpr (sizeof(T) >= 4) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(
+                     uint32_t(__cvta_generic_to_shared(shared))),
+                 "l"(global), "n"(sizeof(T)), "r"(inside ? int(sizeof(T)) : 0)
+                 : "memory");
+    return;
+  }
+#endif
+  *shared = inside ? *global : T(0.0f);
+}
+
+__device__ __forceinline__ void close_copy_group() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+// Waits for all of this thread's groups but the latest kPending.
+template <int kPending>
+__device__ __forceinline__ void wait_for_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+#endif
+}
+
+}  // namespace cutlass_ops::detail

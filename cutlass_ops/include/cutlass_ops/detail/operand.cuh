@@ -1,0 +1,91 @@
+// One operand's share of a pipeline stage: kExtent rows of a, or columns of b, by kDepth of K.
+#pragma once
+
+#include "cutlass_ops/detail/async_copy.cuh"
+
+namespace cutlass_ops::detail {
+
+template <class T, int kExtent_, int kDepth_, bool kMajorK_, int kThreads>
+class Operand {
+  static constexpr int kVector = 16 / sizeof(T);
+  static constexpr int kLines = kMajorK_ ? kExtent_ : kDepth_;
+  static constexpr int kLength = kMajorK_ ? kDepth_ : kExtent_;
+  static constexpr int kPerLine = kLength / kVector < kThreads ? kLength / kVector : kThreads;
+  static constexpr int kLinesPerPass = kThreads / kPerLine;
+
+ public:
+  using Element = T;
+  static constexpr int kExtent = kExtent_, kDepth = kDepth_;
+  static constexpr bool kMajorK = kMajorK_;
+  // The padding keeps the reads of each math free of bank conflicts.
+  static constexpr int kPitch = kLength + (sizeof(T) == 2 ? 8 : kMajorK ? 4 : 32 / sizeof(T));
+  static constexpr int kElements = kLines * kPitch;
+
+  __device__ static constexpr int offset(int index, int k) {
+    return kMajorK ? index * kPitch + k : k * kPitch + index;
+  }
+
+  // Lines that are not `aligned` to 16 bytes are copied by elements.
+  __device__ Operand(const T* corner, int64_t line_stride, int extent, bool aligned, int thread)
+      : aligned_(aligned),
+        line_(kThreads % kPerLine && thread >= kLinesPerPass * kPerLine ? kLines
+                                                                        : thread / kPerLine),
+        place_(thread % kPerLine * (aligned ? kVector : 1)),
+        extent_(extent),
+        line_stride_(line_stride),
+        next_(corner + line_ * line_stride + place_) {}
+
+  // Copies the next kDepth values of K, of which `depth` are left. Zeros fill the rest.
+  __device__ __forceinline__ void load_async(T* stage, int depth) {
+    const int room = (kMajorK ? depth : extent_) - place_;
+    const int lines = (kMajorK ? extent_ : depth) - line_;
+    if (aligned_) {
+      for_each_piece<kVector>(stage, [&](T* target, const T* source, int line, int place) {
+        const int bytes = max(0, min(room - place, kVector)) * sizeof(T);
+        copy_vector(target, source, line < lines ? bytes : 0);
+      });
+    } else {
+      for_each_piece<1>(stage, [&](T* target, const T* source, int line, int place) {
+        copy_element(target, source, line < lines && place < room);
+      });
+    }
+    advance();
+  }
+
+  // Whether a stage that is inside K needs no checks.
+  __device__ bool is_whole() const { return aligned_ && extent_ >= kExtent; }
+
+  // One of several parts of such a stage. The last moves on to the next stage.
+  __device__ __forceinline__ void load_whole_async(T* stage, int part, int parts) {
+    for_each_piece<kVector>(stage, [&](T* target, const T* source, int line, int) {
+      if (line / kLinesPerPass % parts == part) copy_vector(target, source);
+    });
+    if (part == parts - 1) advance();
+  }
+
+ private:
+  __device__ void advance() { next_ += kMajorK ? kDepth : kDepth * line_stride_; }
+
+  template <int kPiece, class Copy>
+  __device__ __forceinline__ void for_each_piece(T* stage, Copy copy) const {
+    constexpr bool kEven = kThreads % kPerLine == 0 && kLines % kLinesPerPass == 0 &&
+                           kLength % (kPerLine * kVector) == 0;
+#pragma unroll(kPiece == kVector || sizeof(T) > 2 ? kLines : 1)
+    for (int line = 0; line < kLines; line += kLinesPerPass) {
+#pragma unroll
+      for (int place = 0; place < kLength; place += kPerLine * kPiece) {
+        if (kEven || (line_ + line < kLines && place_ + place < kLength)) {
+          copy(stage + (line_ + line) * kPitch + place_ + place,
+               next_ + line * line_stride_ + place, line, place);
+        }
+      }
+    }
+  }
+
+  bool aligned_;
+  int line_, place_, extent_;
+  int64_t line_stride_;
+  const T* next_;
+};
+
+}  // namespace cutlass_ops::detail
