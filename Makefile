@@ -5,10 +5,10 @@ BIN := $(abspath $(VENV))/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check
 BUILD := $(INSTALL) --no-build-isolation --verbose
 HAS_GPU := $(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'
-NATIVE := $(shell find csrc -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+NATIVE := $(shell find csrc cutlass_ops/include examples tests tools -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test lint format build
+.PHONY: demo test sanitize lint format build
 
 demo: $(VENV)/.ready
 	@if $(HAS_GPU); then $(MAKE) --no-print-directory build; else \
@@ -19,6 +19,9 @@ demo: $(VENV)/.ready
 test: build
 	$(INSTALL) --quiet --group test
 	$(BIN)/python -m pytest
+
+sanitize: build
+	$(BIN)/python tools/sanitize.py
 
 build: $(VENV)/.ready
 	@compiler=$$(PYTHONPATH=csrc $(BIN)/python -m builder.toolkit) && \

@@ -5,12 +5,14 @@ import pkgutil
 # In a source folder this package hides the installed one, which holds the compiled module.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
-from . import _fake, _rules, nn  # noqa: F401
+from . import _fake, _rules, nn, tiles  # noqa: F401
 from ._explain import Explanation, Plan, explain
 from ._gemm import gemm
 from ._layers import linear, mlp
 from ._menu import Kernel, kernels
 from ._routing import Route, disable, enable, enabled, routed
+from ._tune import Tuned, tune
+from ._tuning import load_tuning, unload_tuning
 
 __version__ = "0.1.0"
 __all__ = [
@@ -18,6 +20,7 @@ __all__ = [
     "Kernel",
     "Plan",
     "Route",
+    "Tuned",
     "disable",
     "enable",
     "enabled",
@@ -25,7 +28,11 @@ __all__ = [
     "gemm",
     "kernels",
     "linear",
+    "load_tuning",
     "mlp",
     "nn",
     "routed",
+    "tiles",
+    "tune",
+    "unload_tuning",
 ]

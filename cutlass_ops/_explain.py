@@ -1,6 +1,7 @@
 """Says what `gemm` would do with a problem, and why."""
 
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -28,6 +29,8 @@ class Plan:
     stream_k: int = 0
     """How many blocks share the K steps of the last wave's tiles."""
     tile: tuple[int, int, int] = (1, 1, 1)
+    cluster: tuple[int, int] = (1, 1)
+    """Blocks along M and N that share their loads."""
     matrices: int = 1
     """How many matrices of the batch one block takes."""
     raster: str = "n"
@@ -36,12 +39,21 @@ class Plan:
     workspace_bytes: int = 0
     estimated_us: float = 0.0
     """From the cost model; not a measurement."""
+    tile_share: float = 0.0
+    """The share of the tiles' elements that lie inside the result."""
+    sm_share: float = 0.0
+    """The share of the SMs that have a tile, over all waves."""
+    limit: str = ""
+    """What takes the longest, by the cost model."""
+    lost_because: str = ""
+    """For a runner-up."""
 
     def __str__(self) -> str:
         words = [
             self.kernel or "no kernel",
             "a and b swapped" * self.swap,
             f"{' and '.join(self.repack)} repacked" * bool(self.repack),
+            "clusters of {}x{}".format(*self.cluster) * (self.cluster != (1, 1)),
             f"K in {self.split_k} slices" * (self.split_k > 1),
             f"last wave shared by {self.stream_k} blocks" * (self.stream_k > 0),
         ]
@@ -57,6 +69,11 @@ class Explanation(Plan):
     floor_us: float = 0.0
     """The fewest bytes at the memory's rate, or the math at its peak, whichever is longer."""
     runners_up: tuple[Plan, ...] = ()
+    """The best plans of the next best kernels or, for a forced kernel, its next best plans."""
+    cannot_run: dict[str, str] = field(default_factory=dict, hash=False)
+    """The kernels for this dtype that cannot run the problem here, each with the reason."""
+    tuned: bool = False
+    """Whether the plan comes from a tuning file."""
 
     def __str__(self) -> str:
         lines = [f"plan       {Plan.__str__(self)}", f"device     {self.device}"]
@@ -64,11 +81,20 @@ class Explanation(Plan):
             lines += [
                 f"tiles      {'x'.join(map(str, self.tile))}, "
                 f"in bands of {self.swizzle} along {self.raster.upper()}",
+                f"in use     {self.tile_share:.0%} of each tile, {self.sm_share:.0%} of the SMs",
                 f"workspace  {self.workspace_bytes:,} bytes",
-                f"estimate   {self.estimated_us:.1f} us, against a floor of {self.floor_us:.1f} us",
+                f"estimate   {self.estimated_us:.1f} us, most of it for {self.limit}",
+                f"floor      {self.floor_us:.1f} us",
             ]
         lines.append(f"why        {self.reason}")
-        lines += [f"runner-up  {plan.estimated_us:.1f} us: {plan}" for plan in self.runners_up]
+        for plan in self.runners_up:
+            lines += [
+                f"runner-up  {plan.estimated_us:.1f} us: {plan}",
+                f"{'':13}{plan.lost_because}",
+            ]
+        for reason, count in Counter(self.cannot_run.values()).items():
+            name = next(name for name, own in self.cannot_run.items() if own == reason)
+            lines.append(f"cannot run {name}{f' and {count - 1} more' * (count > 1)}: {reason}")
         return "\n".join(lines)
 
 
@@ -101,16 +127,50 @@ def explain(
         return Explanation(kernel=None, device="CPU", reason="CPU tensors go through ATen")
 
     device, candidates = _weigh(call, a, arch)
-    best, *others = (candidate.fields() for candidate in candidates[: 1 + _RUNNERS_UP])
-    if best["kernel"] is None:
+    first = candidates[0]
+    best = Plan(**first.fields())
+    if best.kernel is None:
         reason = "there is no product to compute, so the result is beta * c"
+    elif first.tuned:
+        reason = "it was the fastest when this shape was tuned"
     else:
         among = " with the forced kernel or split" if kernel or split_k else ""
-        reason = f"the lowest estimate of the {len(candidates)} plans that can run{among}"
-    runners_up = tuple(Plan(**fields) for fields in others)
+        reason = f"the cost model's choice of the {len(candidates)} plans that can run{among}"
+    runners_up: list[Plan] = []
+    for candidate in candidates[1:]:
+        plan = Plan(**candidate.fields())
+        if kernel or plan.kernel not in (other.kernel for other in [best, *runners_up]):
+            runners_up.append(replace(plan, lost_because=_why_it_lost(plan, best, first.tuned)))
+        if len(runners_up) == _RUNNERS_UP:
+            break
     return Explanation(
-        **best, device=device, reason=reason, floor_us=candidates[0].floor_us, runners_up=runners_up
+        **vars(best),
+        device=device,
+        reason=reason,
+        floor_us=first.floor_us,
+        runners_up=tuple(runners_up),
+        cannot_run=first.obstacles() if best.kernel else {},
+        tuned=first.tuned,
     )
+
+
+def _why_it_lost(plan: Plan, best: Plan, tuned: bool) -> str:
+    if tuned:
+        return "it was not the fastest when this shape was tuned"
+    copies = [name for name in plan.repack if name not in best.repack]
+    causes = [
+        f"copies {' and '.join(copies)} first" * bool(copies),
+        f"uses {plan.tile_share:.0%} of each tile" * (plan.tile_share < 0.97 * best.tile_share),
+        f"uses {plan.sm_share:.0%} of the SMs" * (plan.sm_share < 0.97 * best.sm_share),
+        "needs a pass to add its slices" * (plan.split_k > 1 and best.split_k == 1),
+        "writes its result by columns" * (plan.swap and not best.swap),
+    ]
+    if any(causes):
+        return "it " + ", and ".join(filter(None, causes))
+    gap = plan.estimated_us / best.estimated_us - 1
+    if gap < 0:
+        return "the kernel was too slow without clusters to be weighed with them"
+    return f"it is {gap:.1%} slower, and most of its time is for {plan.limit}"
 
 
 def _weigh(call: Any, a: Tensor, arch: int | None) -> tuple[str, list[Any]]:

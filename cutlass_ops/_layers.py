@@ -157,8 +157,23 @@ def _layer_gradients(
     return (
         _ops.gemm.default(grad, weight) if wanted[0] else None,
         _ops.gemm.default(grad.T, x) if wanted[1] else None,
-        grad.sum(0) if wanted[2] else None,
+        _column_sums(grad) if wanted[2] else None,
     )
+
+
+def _column_sums(grad: Tensor) -> Tensor:
+    """A product with ones reads a tall matrix at the memory's rate, and `sum` at far less."""
+    rows, cols = grad.shape
+    if not (
+        grad.is_cuda
+        and grad.element_size() == 2
+        and rows >= 2048
+        and cols % 8 == 0
+        and grad.is_contiguous()
+    ):
+        return grad.sum(0)
+    sums: Tensor = _ops.gemm.default(grad.new_ones(1, rows), grad)
+    return sums.squeeze(0)
 
 
 def _check_layer(

@@ -21,6 +21,7 @@ class Kernel:
     """The memory orders in which it reads a and b without a copy: "row", "col" or "any"."""
     tile: tuple[int, int, int]
     cluster: tuple[int, int]
+    """The most blocks along M and N that a plan may put in one cluster."""
     stages: int
     alignment: int
     """In elements, of the pointers and strides that it reads without a copy."""

@@ -1,41 +1,33 @@
 """Times GPU work by replaying CUDA graphs, which leaves the host out."""
 
-import math
 import statistics
 from collections.abc import Callable, Sequence
 from functools import cache
+from typing import Any
 
 import torch
-from torch import Tensor
 
-from .cases import Case, Operands
-
-Contender = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+Contender = Callable[..., Any]
+Inputs = Sequence[tuple[Any, ...]]
+"""The arguments of each call, in rotation."""
 
 GRAPH_US = 20_000
 ROUNDS = 8
-_ROTATED_BYTES = 200_000_000
 _MOST_CALLS = 2000
-
-
-def rotation(case: Case, most_calls: int = _MOST_CALLS) -> list[Operands]:
-    """Enough sets of operands that none is still in the cache at its next turn."""
-    count = min(math.ceil(_ROTATED_BYTES / case.input_bytes), most_calls)
-    return [case.operands() for _ in range(count)]
 
 
 class Replay:
     """`calls` calls of a contender, captured in a graph."""
 
-    def __init__(self, contender: Contender, inputs: Sequence[Operands], calls: int) -> None:
+    def __init__(self, contender: Contender, inputs: Inputs, calls: int, pool: Any = None) -> None:
         self._calls = calls
         self._graph = torch.cuda.CUDAGraph()
         stream = _capture_stream(torch.cuda.current_device())
         stream.wait_stream(torch.cuda.current_stream())
         # Not torch.cuda.graph, whose garbage collection takes longer than the timing.
         with torch.cuda.stream(stream):
-            contender(*inputs[0])
-            self._graph.capture_begin()
+            contender(*inputs[-1])
+            self._graph.capture_begin(pool, capture_error_mode="thread_local")
             try:
                 for call in range(calls):
                     contender(*inputs[call % len(inputs)])
@@ -65,7 +57,7 @@ def calls_in(microseconds: float, each: float) -> int:
 def race(
     first: Contender,
     second: Contender,
-    inputs: Sequence[Operands],
+    inputs: Inputs,
     graph_us: float = GRAPH_US,
     rounds: int = ROUNDS,
 ) -> tuple[float, float]:

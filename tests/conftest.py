@@ -1,6 +1,10 @@
+from collections import Counter
+
 import pytest
 import torch
 from hypothesis import settings
+
+from support import runs_here
 
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")
@@ -24,3 +28,18 @@ def dtype(request):
 @pytest.fixture(autouse=True)
 def _same_random_numbers():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def kernel(request):
+    if not runs_here(request.param):
+        pytest.skip("not built for this GPU")
+    return request.param
+
+
+def pytest_terminal_summary(terminalreporter):
+    outcomes = Counter()
+    for report in terminalreporter.getreports("passed") + terminalreporter.getreports("failed"):
+        outcomes.update(dict(report.user_properties).get("opinfo", {}))
+    for outcome, count in sorted(outcomes.items()):
+        terminalreporter.line(f"OpInfo samples, {outcome}: {count}")

@@ -39,6 +39,12 @@ def integers(*shape, dtype=torch.float32, device="cuda", **placement):
     return surrounded(shape, dtype, device, math.nan, **placement).copy_(values)
 
 
+def placement(rng):
+    odd = {"offset": [1, 2, 4], "pad": [1, 2, 8], "step": [2], "gap": [1, 8]}
+    chosen = {key: rng.choice(values) for key, values in odd.items() if rng.random() < 0.15}
+    return chosen | {"order": rng.choice(["row", "row", "col"])}
+
+
 def reference(a, b, c=None, alpha=1, beta=1, dtype=None):
     exact = alpha * (a.double() @ b.double())
     return (exact if c is None else exact + beta * c.double()).to(dtype or a.dtype)
@@ -77,17 +83,35 @@ def each_plan(a, b, c=None, alpha=1, beta=1, **options):
 def check_each_plan(a, b, c=None, alpha=1, beta=1, expected=None, **options):
     if expected is None:
         expected = reference(a, b, c, alpha, beta, options.get("out_dtype"))
-    for plan, result in each_plan(a, b, c, alpha, beta, **options):
-        if plan == "automatic":
-            assert_exact(result, expected, plan)
-        else:
-            assert_only_out_written(result, expected, plan)
+    assert_exact(cutlass_ops.gemm(a, b, c, alpha, beta, **options), expected, "automatic")
+    if a.is_cuda:
+        out = surrounded(expected.shape, expected.dtype, a.device, SENTINEL)
+        wanted = surrounded(expected.shape, expected.dtype, a.device, SENTINEL).copy_(expected)
+        call = call_of(a, b, c, alpha, beta, **options)
+        check_plans(call, out, lambda: (out._base != wanted._base).any())
+
+
+def check_plans(call, out, is_wrong):
+    """Waits for the GPU only once, since there may be thousands."""
+    candidates = call.candidates_on_gpu(out.device.index)
+    verdicts = torch.ones(len(candidates), dtype=torch.bool, device=out.device)
+    for index, candidate in enumerate(candidates):
+        call.run(candidate, out.fill_(SENTINEL))
+        verdicts[index] = is_wrong()
+    wrong = [candidates[index].fields() for index in verdicts.nonzero().flatten().tolist()]
+    assert not wrong, f"{len(wrong)} of {len(candidates)} plans are wrong, first {wrong[0]}"
 
 
 def runs_here(kernel):
     major, minor = torch.cuda.get_device_capability()
     arch = 10 * major + minor
     return kernel.built and (arch == 90 if kernel.arch == 90 else arch >= kernel.arch)
+
+
+def one_of_each_kind():
+    """A built row of each kind and precision, for a test that every family must pass."""
+    rows = {(row.kind, row.precision): row for row in cutlass_ops.kernels() if row.built}
+    return pytest.mark.parametrize("kernel", rows.values(), indirect=True, ids=lambda row: row.name)
 
 
 def needs_memory(gigabytes):

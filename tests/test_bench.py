@@ -69,6 +69,8 @@ def test_the_report(tmp_path):
     [
         (["--only", "huge"], "no shape matches 'huge'.*large"),
         (["--json", "missing/folder/results.json"], "a folder that exists"),
+        (["--json", "shapes.csv"], "put shapes before it"),
+        (["8x8x8", "--mode", "models"], "takes no shapes"),
         (["--chart", "chart.txt"], "must be a .png or .svg"),
     ],
 )
@@ -84,6 +86,8 @@ def test_bad_arguments_stop_it_before_any_timing(arguments, message):
         ["--only", "tiny/conv1d", "--peers", "cublaslt"],
         ["--mode", "random", "--count", "2"],
         ["--mode", "selection", "--count", "2"],
+        ["--mode", "layers", "--count", "1"],
+        ["--dtype", "fp32", "64x123x6"],
         ["--mode", "host"],
         ["--mode", "models", "--only", "linear", "mlp"],
         ["--mode", "wmma", "--only", "wmma-*", "mma"],

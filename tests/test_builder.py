@@ -3,6 +3,8 @@
 import pytest
 
 from builder import BuildError, kernels, targets
+from menu import check
+from menu.row import Row
 from menu.rows import MENU
 
 NVCC_13 = {75, 80, 86, 89, 90, 100, 120}
@@ -62,3 +64,13 @@ def test_jobs_follow_free_memory(monkeypatch):
     assert kernels.job_count() == 3
     monkeypatch.setenv("MAX_JOBS", "7")
     assert kernels.job_count() == 7
+
+
+def test_every_row_is_legal():
+    assert check.faults(MENU) == []
+
+
+def test_an_illegal_row_stops_the_build_before_any_compiling(tmp_path):
+    row = Row(80, "f16", "mma", "rr", (64, 32, 64), warp=(32, 16, 64), depth=4)
+    with pytest.raises(BuildError, match=f"{row.name}: a warp can start only"):
+        kernels.build([row], targets.choose("8.0", [], NVCC_13), None, tmp_path)

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from cutlass_ops import gemm, kernels
-from support import assert_exact, check, integers, reference
+from menu.rows import RETIRED
+from support import assert_exact, check, integers, reference, run_python
 
 BAD_CALLS = {
     r"\[3, 4\] and \[3, 4\] cannot be multiplied": lambda a, b: gemm(a, a),
@@ -100,3 +101,13 @@ def test_out_of_memory():
     with pytest.raises(torch.OutOfMemoryError):
         gemm(ones(2**13, 2**20), ones(2**20, 2**13), split_k=2**13)
     check(integers(3, 4), integers(4, 5))
+
+
+def test_a_retired_kernel_gets_the_automatic_choice_and_one_warning():
+    done = run_python(f"""
+        import torch, cutlass_ops
+        a = torch.ones(2, 2, device="cuda" if torch.cuda.is_available() else "cpu")
+        for _ in range(3):
+            assert cutlass_ops.gemm(a, a, kernel={RETIRED[0]!r}).sum() == 8
+    """)
+    assert done.stderr.count("has left the menu") == 1

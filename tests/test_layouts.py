@@ -8,12 +8,14 @@ import pytest
 import torch
 
 from cutlass_ops import gemm
+from cutlass_ops._fake import call_of
 from support import (
     SENTINEL,
     assert_exact,
     assert_only_out_written,
     check,
     check_each_plan,
+    check_plans,
     integers,
     needs_memory,
     reference,
@@ -128,3 +130,27 @@ def test_over_two_to_the_31_elements(large, odd):
     for first in range(0, m, math.ceil(m / 16)):
         rows = slice(first, first + math.ceil(m / 16))
         assert torch.equal(result[rows], reference(a[rows], b))
+
+
+@pytest.mark.gpu
+def test_offsets_past_two_to_the_31_by_every_plan():
+    """Ten lines or matrices far apart reach as far as a huge operand, with little to compute."""
+    needs_memory(24)
+    far = 2**28 + 64
+    memory = torch.empty(9 * far + 4096, dtype=torch.float64, device="cuda")
+    assert 9 * far > 2**31
+
+    def spread(tensor, dim, offset):
+        strides = list(tensor.movedim(dim, 0).contiguous().movedim(0, dim).stride())
+        strides[dim] = far
+        return memory.view(tensor.dtype).as_strided(tensor.shape, strides, offset).copy_(tensor)
+
+    precisions = {torch.float32: ["ieee", "tf32", "tf32x3"]}
+    for dtype, dim in itertools.product([torch.float16, torch.float32, torch.float64], range(3)):
+        shape = [10 if axis == dim else 16 for axis in range(3)]
+        a = spread(integers(*shape, dtype=dtype), dim, 0)
+        b = integers(shape[0], shape[2], shape[2], dtype=dtype)
+        c, out = (spread(integers(*shape, dtype=dtype), dim, offset) for offset in (1024, 2048))
+        is_wrong = functools.partial(lambda x, y: (x != y).any(), out, reference(a, b, c))
+        for precision in precisions.get(dtype, [None]):
+            check_plans(call_of(a, b, c, precision=precision), out, is_wrong)

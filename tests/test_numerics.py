@@ -6,8 +6,8 @@ import math
 import pytest
 import torch
 
-from cutlass_ops import explain, gemm
-from support import assert_exact, check, check_each_plan, each_plan, integers, reference
+from cutlass_ops import explain, gemm, kernels
+from support import assert_exact, check, check_each_plan, each_plan, integers, reference, runs_here
 
 
 @pytest.fixture
@@ -131,3 +131,32 @@ def test_tensor_core_precisions_by_every_plan(precision, orders):
     for m, n, k in [(136, 200, 264), (75, 91, 133)]:
         a, b = integers(2, m, k, order=first), integers(2, k, n, order=second)
         check_each_plan(a, b, integers(m, n), 2, 3, precision=precision)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("k", [64, 4096, 65536])
+@pytest.mark.parametrize("signs", [torch.positive, torch.abs])
+def test_the_error_of_tf32x3_is_under_a_part_in_a_million(k, signs):
+    a, b = (signs(torch.randn(256, k, device="cuda")) for _ in range(2))
+    exact = a.double() @ b.double().T
+    for row in kernels():
+        if row.precision == "tf32x3" and runs_here(row):
+            result = gemm(a, b.T, kernel=row.name, split_k=1)
+            assert (result - exact).norm() < 1e-6 * exact.norm(), row.name
+
+
+@pytest.mark.gpu
+def test_tf32x3_keeps_an_infinity_or_nan_to_its_row_but_not_as_it_is():
+    a, b = integers(40, 75), integers(75, 72).abs_().add_(1)
+    expected = reference(a, b)
+    a[7, 0], a[9, 74] = math.inf, math.nan
+    others = [row for row in range(40) if row not in (7, 9)]
+    for plan, result in each_plan(a, b, precision="tf32x3"):
+        assert torch.equal(result[others], expected[others]), plan
+        assert not result[7].isfinite().any() and result[9].isnan().all(), plan
+
+
+def test_a_large_tf32x3_product_takes_its_own_kernel():
+    a = torch.empty(4096, 4096, device="meta")
+    for arch in (80, 90):
+        assert "_tf32x3_" in explain(a, a.T, arch=arch, precision="tf32x3").kernel

@@ -12,6 +12,7 @@ from support import (
     assert_only_out_written,
     check_each_plan,
     integers,
+    placement,
     reference,
     runs_here,
     surrounded,
@@ -26,12 +27,6 @@ EDGES = [1, 2, 4, 8, 16, 32, 48, 64, 128, 192, 256]
 
 def extent(rng):
     return max(1, rng.choice(EDGES) + rng.choice([-1, 0, 0, 0, 1, 3]))
-
-
-def placement(rng):
-    odd = {"offset": [1, 2, 4], "pad": [1, 2, 8], "step": [2], "gap": [1, 8]}
-    chosen = {key: rng.choice(values) for key, values in odd.items() if rng.random() < 0.15}
-    return chosen | {"order": rng.choice(["row", "row", "col"])}
 
 
 def check_a_problem(rng):

@@ -50,6 +50,8 @@ def test_every_problem_gets_a_kernel_that_fits(arch, data, dtype, batch, m, n, k
     assert arch == 90 if kernel.arch == 90 else arch >= kernel.arch
     assert kernel.shared_bytes <= 1024 * SHARED_KB[arch]
     assert 1 <= plan.split_k <= k
+    assert 0 < plan.tile_share <= 1 and 0 < plan.sm_share <= 1
+    assert plan.cluster == (1, 1) or arch == 90
     seen = {"b": b.mT, "a": a.mT} if plan.swap else {"a": a, "b": b}
     for (name, operand), layout in zip(seen.items(), kernel.layouts, strict=True):
         if name not in plan.repack and layout in ("row", "col"):
@@ -115,6 +117,17 @@ def test_the_explanation_names_the_plan_and_its_runners_up():
     for words in (plan.kernel, "a and b repacked", "K in 2 slices", "typical sm90", "runner-up"):
         assert words in str(plan)
     assert all(other.estimated_us >= plan.estimated_us for other in plan.runners_up)
+    assert all(other.lost_because and other.lost_because in str(plan) for other in plan.runners_up)
+
+
+def test_the_explanation_says_how_much_is_used_and_what_cannot_run():
+    name = "sm80_bf16_mma_128x128x32_w64x64x32_rr"
+    plan = explain(meta(192, 512), meta(512, 128), arch=80, kernel=name, split_k=1)
+    assert (plan.tile_share, plan.sm_share) == (0.75, 2 / 108)
+    assert "75% of each tile, 2% of the SMs" in str(plan)
+    assert "needs sm90" in plan.cannot_run["sm90_bf16_pingpong_128x128x64_rr"]
+    assert "K up to 256" in plan.cannot_run["sm80_bf16_packed_16x16x16"]
+    assert name not in plan.cannot_run
 
 
 def test_a_kernel_for_another_gpu_says_so():
@@ -126,3 +139,17 @@ def test_a_kernel_for_another_gpu_says_so():
 def test_an_unknown_arch_lists_the_known_ones():
     with pytest.raises(ValueError, match=r"one of \[70, 75, .*not 61"):
         explain(meta(8, 8), meta(8, 8), arch=61)
+
+
+@pytest.mark.parametrize("arch", SHARED_KB)
+@settings(max_examples=60)
+@given(st.tuples(*[st.integers(1, 2000)] * 3), st.booleans(), st.booleans())
+def test_no_aligned_view_is_copied(arch, eighths, a_by_column, b_by_column):
+    m, n, k = (8 * extent for extent in eighths)
+    a = meta(k, m, dtype=torch.half).T if a_by_column else meta(m, k, dtype=torch.half)
+    b = meta(n, k, dtype=torch.half).T if b_by_column else meta(k, n, dtype=torch.half)
+    plan = explain(a, b, arch=arch)
+    assert plan.repack == ()
+    partial_sums = plan.split_k * (m + 32) * (n + 32) * (plan.split_k > 1)
+    shared_tiles = plan.stream_k * (plan.tile[0] * plan.tile[1] + 64)
+    assert plan.workspace_bytes <= 4 * (partial_sums + shared_tiles)

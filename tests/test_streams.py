@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from cutlass_ops import gemm
-from support import assert_exact, integers, reference, run_python
+from support import assert_exact, integers, one_of_each_kind, reference, run_python
 
 pytestmark = pytest.mark.gpu
 
@@ -36,6 +36,35 @@ def test_a_side_stream_behind_a_long_kernel(shape, by_argument):
     assert torch.cuda.current_stream() != stream
     stream.synchronize()
     assert_exact(result, reference(a, b))
+
+
+@pytest.mark.parametrize("split_k", [1, 3])
+@one_of_each_kind()
+def test_each_kind_on_a_new_thread_a_busy_stream_and_in_a_graph(kernel, split_k):
+    """Each call reads the result of the one before, which is unaligned and so may be repacked."""
+    x, late = (integers(300, 201, dtype=kernel.dtype) for _ in range(2))
+    shift = torch.eye(201, dtype=kernel.dtype, device="cuda").roll(1, 1)
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+
+    def chain():
+        result = x
+        for _ in range(4):
+            result = gemm(result, shift, kernel=kernel.name, split_k=split_k, stream=stream)
+        return result
+
+    torch.cuda.synchronize()
+    with torch.cuda.graph(graph, stream=stream):
+        replayed = chain()
+    with torch.cuda.stream(stream):
+        torch.cuda._sleep(LONG_CYCLES // 10)
+        x.copy_(late)
+    with ThreadPoolExecutor(1) as pool:
+        result = pool.submit(chain).result()
+    stream.synchronize()
+    assert_exact(result, late.roll(4, 1))
+    torch.cuda.empty_cache()
+    graph.replay()
+    assert_exact(replayed, result)
 
 
 def test_casts_and_the_backward_pass_follow_the_stream_argument():

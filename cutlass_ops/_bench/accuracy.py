@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from .cases import ALPHA, BETA, Case, Operands
+from .._case import ALPHA, BETA, Case, Operands
 
 
 class Yardstick:

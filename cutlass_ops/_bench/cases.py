@@ -1,114 +1,16 @@
-"""The problems that the benchmark times, and their operands."""
+"""The problems that the benchmark times."""
 
-import csv
 import math
 import random
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
 from importlib import resources
-from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor
-
-DTYPES = {
-    "fp16": torch.float16,
-    "bf16": torch.bfloat16,
-    "fp32": torch.float32,
-    "tf32": torch.float32,
-    "tf32x3": torch.float32,
-    "fp64": torch.float64,
-}
-ALPHA, BETA = 1.1, 1.2
-
-
-class Operands(NamedTuple):
-    a: Tensor
-    b: Tensor
-    c: Tensor | None
-
-
-@dataclass(frozen=True)
-class Case:
-    """A line of shapes.csv: `a` and `b` are memory orders, and `c` is "full" or "none"."""
-
-    group: str
-    name: str
-    dtype: str
-    out: str
-    batch: int
-    m: int
-    n: int
-    k: int
-    a: str
-    b: str
-    c: str
-
-    @property
-    def label(self) -> str:
-        return f"{self.group}/{self.name}"
-
-    @property
-    def shape(self) -> str:
-        return "x".join(map(str, (*self._batch, self.m, self.n, self.k)))
-
-    @property
-    def input_bytes(self) -> int:
-        added = self.m * self.n * DTYPES[self.out].itemsize * (self.c == "full")
-        return self.batch * ((self.m + self.n) * self.k * DTYPES[self.dtype].itemsize + added)
-
-    @property
-    def scalars(self) -> dict[str, Any]:
-        """Keywords that `gemm` and `torch.addmm` share."""
-        wide = DTYPES[self.out] != DTYPES[self.dtype]
-        scalars: dict[str, Any] = {"alpha": ALPHA, "beta": BETA} if self.c == "full" else {}
-        return scalars | ({"out_dtype": DTYPES[self.out]} if wide else {})
-
-    @property
-    def options(self) -> dict[str, Any]:
-        """The keywords of `gemm`. With tf32x3, torch computes in IEEE float32."""
-        return self.scalars | ({"precision": "tf32x3"} if self.dtype == "tf32x3" else {})
-
-    def operands(self, device: str = "cuda") -> Operands:
-        def matrix(rows: int, cols: int, order: str, dtype: str) -> Tensor:
-            sizes = (rows, cols) if order == "row" else (cols, rows)
-            stored = torch.randn(*self._batch, *sizes, dtype=DTYPES[dtype], device=device)
-            return stored if order == "row" else stored.mT
-
-        return Operands(
-            matrix(self.m, self.k, self.a, self.dtype),
-            matrix(self.k, self.n, self.b, self.dtype),
-            matrix(self.m, self.n, "row", self.out) if self.c == "full" else None,
-        )
-
-    def with_torch(self, a: Tensor, b: Tensor, c: Tensor | None) -> Tensor:
-        if c is None:
-            return (torch.bmm if self._batch else torch.mm)(a, b, **self.scalars)
-        return (torch.baddbmm if self._batch else torch.addmm)(c, a, b, **self.scalars)
-
-    @contextmanager
-    def precision(self) -> Iterator[None]:
-        """Allows TF32, to both sides, if the case does."""
-        setting = torch.backends.cuda.matmul
-        before = setting.fp32_precision
-        setting.fp32_precision = "tf32" if self.dtype == "tf32" else "ieee"
-        try:
-            yield
-        finally:
-            setting.fp32_precision = before
-
-    @property
-    def _batch(self) -> tuple[int, ...]:
-        return (self.batch,) if self.batch > 1 else ()
+from .._case import DTYPES, Case
+from .._shapes import read_table
 
 
 def suite() -> list[Case]:
-    lines = resources.files(__package__).joinpath("shapes.csv").read_text().splitlines()
-    rows: list[list[Any]] = [
-        [int(cell) if cell.isdigit() else cell for cell in row] for row in csv.reader(lines[1:])
-    ]
-    return [Case(*row) for row in rows]
+    table = resources.files(__package__).joinpath("shapes.csv")
+    return read_table(table.read_bytes(), table.name, {})
 
 
 # The ranges of batch, M, N and K, each drawn evenly in its logarithm.
@@ -155,3 +57,25 @@ def _rounded(size: int, step: int) -> int:
     while step > size:
         step //= 8
     return -(-size // step) * step
+
+
+_TOKENS = (1024, 2048, 4096, 8192, 16384, 197 * 32, 197 * 64, 1500 * 8)
+
+
+def layer_cases(count: int, seed: int) -> list[Case]:
+    """The three bfloat16 products of linear layers, with widths such as transformers have."""
+    rng = random.Random(seed)
+    cases: list[Case] = []
+    while len(cases) < count:
+        tokens = rng.choice(_TOKENS)
+        width = _rounded(round(384 * 16 ** rng.random()), rng.choice((64, 128, 256)))
+        other = _rounded(round(width * rng.choice((1 / 4, 1, 8 / 3, 3, 3.5, 4))), 128)
+        inputs, outputs = rng.sample((width, other), 2)
+        group, m, n, k, a, b = [
+            ("forward", tokens, outputs, inputs, "row", "col"),
+            ("dgrad", tokens, inputs, outputs, "row", "row"),
+            ("wgrad", outputs, inputs, tokens, "col", "row"),
+        ][len(cases) % 3]
+        if m * n * k <= _MOST_PRODUCTS["bf16"]:
+            cases.append(Case(group, str(len(cases)), "bf16", "bf16", 1, m, n, k, a, b, "none"))
+    return cases

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
+from .._case import ALPHA, BETA, Case
 from .._explain import Plan, explain
 from .accuracy import Yardstick
-from .cases import ALPHA, BETA, Case
 
 CASES = [
     Case("host", "tiny", "fp16", "fp16", 1, 64, 123, 6, "row", "row", "full"),

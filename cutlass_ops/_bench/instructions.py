@@ -6,12 +6,12 @@ from typing import Any
 
 from torch import Tensor
 
+from .. import _timing as timing
+from .._case import Case, Operands
 from .._fake import call_of
 from .._gemm import gemm
 from .._menu import kernels
-from . import timing
 from .accuracy import Yardstick
-from .cases import Case, Operands
 
 CASES = [
     Case("wmma", name, "fp16", out, 1, 4096, 4096, 4096, "col", "col", "full")
@@ -29,7 +29,7 @@ def measure(case: Case, graph_us: float) -> dict[str, Any]:
         result: Tensor = call_of(a, b, c, **case.options).wmma_baseline()
         return result
 
-    inputs = timing.rotation(case)
+    inputs = case.rotation()
     kernel = _kernel_for(case)
     ours: timing.Contender = partial(gemm, kernel=kernel, **case.options) if kernel else naive
     # On signs, even float16 sums are exact, so every element of every contender can be checked.

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .._layers import linear, mlp
 from .._routing import enabled
-from .timing import ROUNDS
+from .._timing import ROUNDS
 
 Step = Callable[[], Tensor]
 _TOKENS, _WIDTH, _HIDDEN = 16384, 768, 3072

@@ -5,8 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from .cases import Case
-from .timing import Contender
+from .._case import Case
+from .._timing import Contender
 
 
 def _cublaslt(case: Case) -> Contender:

@@ -5,17 +5,17 @@ from dataclasses import asdict
 from functools import partial
 from typing import Any
 
+from .. import _timing as timing
+from .._case import Case
 from .._explain import Plan, explain
 from .._gemm import gemm
-from . import timing
 from .accuracy import Yardstick
-from .cases import Case
 from .peers import PEERS
 
 
 def measure(case: Case, peers: Sequence[str], graph_us: float) -> dict[str, Any]:
     """A ratio is the other side's time over ours, both from one race."""
-    inputs = timing.rotation(case)
+    inputs = case.rotation()
     ours: timing.Contender = partial(gemm, **case.options)
     plan = explain(*inputs[0], **case.options)
     yardstick = Yardstick(case, inputs[0])

@@ -1,4 +1,4 @@
-"""The `bench` command."""
+"""Times gemm against torch, and checks each result."""
 
 import argparse
 import importlib.util
@@ -13,9 +13,12 @@ from typing import Any
 
 import torch
 
-from . import cases, host, instructions, models, report, selection, speed, timing
-from .cases import Case
-from .peers import PEERS
+from .. import _timing as timing
+from .._bench import cases, host, instructions, models, report, selection, speed
+from .._bench.peers import PEERS
+from .._case import Case
+from .._shapes import is_shape
+from . import common
 
 Subject = Case | models.Work
 Measure = Callable[[Any], report.Record]
@@ -23,6 +26,7 @@ Measure = Callable[[Any], report.Record]
 _RATIOS = {
     "suite": "torch's time over ours",
     "random": "torch's time over ours",
+    "layers": "torch's time over ours",
     "selection": "the chosen plan's time over the best plan's",
     "models": "torch eager's time over ours",
     "wmma": "torch's time over the kernel's",
@@ -31,15 +35,17 @@ _RATIOS = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    common.add_shapes(parser, required=False)
     add = parser.add_argument
     add(
         "--mode",
         choices=list(_RATIOS),
         default="suite",
-        help="suite: the shipped shapes against torch (the default); random: random shapes against "
-        "torch; selection: the chosen plan against every other, on random shapes; host: the "
-        "host's time for a call; wmma: a naive WMMA kernel beside the mma and wgmma kernels; "
-        "models: training steps and fused layers",
+        help="suite: the given shapes, or else the shipped ones, against torch (the default); "
+        "random: random shapes against torch; layers: random layers of transformers against torch; "
+        "selection: the chosen plan against the others, on random shapes; host: the host's time "
+        "for a call; wmma: a naive WMMA kernel beside the mma and wgmma kernels; models: training "
+        "steps and fused layers",
     )
     add("--only", nargs="+", metavar="PATTERN", help="groups or names, as in: large 'tiny/cube*'")
     add("--peers", nargs="+", choices=list(PEERS), default=[], help="also race these")
@@ -57,7 +63,7 @@ def run(arguments: argparse.Namespace) -> int:
     _check_outputs(arguments)
     if not torch.cuda.is_available():
         raise SystemExit("bench: there is no CUDA GPU to time")
-    say = partial(print, file=sys.stderr if arguments.json == "-" else sys.stdout, flush=True)
+    say = partial(common.say, stream=sys.stderr if arguments.json == "-" else sys.stdout)
     title = f"{torch.cuda.get_device_name()}, torch {torch.__version__}: {_RATIOS[arguments.mode]}"
     say(title)
 
@@ -75,7 +81,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     text = json.dumps({"title": title, "summary": summary, "records": records}, indent=1)
     if arguments.json == "-":
-        print(text)
+        common.say(text)
     elif arguments.json:
         Path(arguments.json).write_text(text)
     if arguments.chart:
@@ -90,6 +96,7 @@ def _work(arguments: argparse.Namespace) -> tuple[Sequence[Subject], Measure]:
     modes: dict[str, tuple[Sequence[Subject], Measure]] = {
         "suite": (cases.suite(), against_torch),
         "random": (drawn, against_torch),
+        "layers": (cases.layer_cases(arguments.count, arguments.seed), against_torch),
         "selection": (drawn, selection.measure),
         "wmma": (instructions.CASES, partial(instructions.measure, graph_us=graph_us)),
         "models": (
@@ -99,6 +106,10 @@ def _work(arguments: argparse.Namespace) -> tuple[Sequence[Subject], Measure]:
         "host": (host.CASES, host.measure),
     }
     available, measure = modes[arguments.mode]
+    if arguments.shapes:
+        if arguments.mode not in ("suite", "selection", "host"):
+            raise SystemExit(f"bench: --mode {arguments.mode} takes no shapes")
+        available = common.cases_of(arguments)
     return _matching(available, arguments.only or ["*"]), measure
 
 
@@ -118,6 +129,8 @@ def _check_outputs(arguments: argparse.Namespace) -> None:
     for path in map(Path, filter(None, [arguments.json, arguments.chart])):
         if path.is_dir() or not path.parent.is_dir():
             raise SystemExit(f"bench: {path} is not a file in a folder that exists")
+    if arguments.json and (is_shape(arguments.json) or arguments.json.lower().endswith(".csv")):
+        raise SystemExit(f"bench: --json would write to {arguments.json}; put shapes before it")
     if arguments.chart and arguments.chart.suffix.lower() not in (".png", ".svg"):
         raise SystemExit(f"bench: the chart must be a .png or .svg file, not {arguments.chart}")
     if arguments.chart and not importlib.util.find_spec("matplotlib"):

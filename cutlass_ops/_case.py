@@ -1,0 +1,113 @@
+"""A problem given by its shape, and operands for it."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+DTYPES = {
+    "fp16": torch.float16,
+    "bf16": torch.bfloat16,
+    "fp32": torch.float32,
+    "tf32": torch.float32,
+    "tf32x3": torch.float32,
+    "fp64": torch.float64,
+}
+ALPHA, BETA = 1.1, 1.2
+_ROTATED_BYTES = 200_000_000
+
+
+class Operands(NamedTuple):
+    a: Tensor
+    b: Tensor
+    c: Tensor | None
+
+
+@dataclass(frozen=True)
+class Case:
+    """A line of shapes.csv: `a` and `b` are memory orders, and `c` is "full" or "none"."""
+
+    group: str
+    name: str
+    dtype: str
+    out: str
+    batch: int
+    m: int
+    n: int
+    k: int
+    a: str
+    b: str
+    c: str
+
+    def __str__(self) -> str:
+        words = [self.shape, self.dtype, f"a {self.a}-major", f"b {self.b}-major"]
+        return ", ".join(words + ["with c"] * (self.c == "full"))
+
+    @property
+    def label(self) -> str:
+        return f"{self.group}/{self.name}"
+
+    @property
+    def shape(self) -> str:
+        return "x".join(map(str, (*self._batch, self.m, self.n, self.k)))
+
+    @property
+    def input_bytes(self) -> int:
+        added = self.m * self.n * DTYPES[self.out].itemsize * (self.c == "full")
+        return self.batch * ((self.m + self.n) * self.k * DTYPES[self.dtype].itemsize + added)
+
+    @property
+    def scalars(self) -> dict[str, Any]:
+        """Keywords that `gemm` and `torch.addmm` share."""
+        wide = DTYPES[self.out] != DTYPES[self.dtype]
+        scalars: dict[str, Any] = {"alpha": ALPHA, "beta": BETA} if self.c == "full" else {}
+        return scalars | ({"out_dtype": DTYPES[self.out]} if wide else {})
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The keywords of `gemm`. With tf32x3, torch computes in IEEE float32."""
+        return self.scalars | ({"precision": "tf32x3"} if self.dtype == "tf32x3" else {})
+
+    def operands(self, device: str = "cuda") -> Operands:
+        def matrix(rows: int, cols: int, order: str, dtype: str) -> Tensor:
+            sizes = (rows, cols) if order == "row" else (cols, rows)
+            stored = torch.randn(*self._batch, *sizes, dtype=DTYPES[dtype], device=device)
+            return stored if order == "row" else stored.mT
+
+        return Operands(
+            matrix(self.m, self.k, self.a, self.dtype),
+            matrix(self.k, self.n, self.b, self.dtype),
+            matrix(self.m, self.n, "row", self.out) if self.c == "full" else None,
+        )
+
+    def rotation(self, most: int = 2000) -> list[Operands]:
+        return [self.operands() for _ in range(rotation_length(self.input_bytes, most))]
+
+    def with_torch(self, a: Tensor, b: Tensor, c: Tensor | None) -> Tensor:
+        if c is None:
+            return (torch.bmm if self._batch else torch.mm)(a, b, **self.scalars)
+        return (torch.baddbmm if self._batch else torch.addmm)(c, a, b, **self.scalars)
+
+    @contextmanager
+    def precision(self) -> Iterator[None]:
+        """Allows TF32, to both sides, if the case does."""
+        setting = torch.backends.cuda.matmul
+        before = setting.fp32_precision
+        setting.fp32_precision = "tf32" if self.dtype == "tf32" else "ieee"
+        try:
+            yield
+        finally:
+            setting.fp32_precision = before
+
+    @property
+    def _batch(self) -> tuple[int, ...]:
+        return (self.batch,) if self.batch > 1 else ()
+
+
+def rotation_length(input_bytes: int, most: int) -> int:
+    """How many sets of operands it takes that none is still in the cache at its next turn."""
+    return min(math.ceil(_ROTATED_BYTES / input_bytes), most)

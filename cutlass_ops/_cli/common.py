@@ -1,0 +1,63 @@
+"""What the commands share: shapes in, and tables or JSON out."""
+
+import argparse
+import json
+import os
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any, TextIO
+
+from .. import _shapes
+from .._case import Case
+
+
+def add_json(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def add_shapes(parser: argparse.ArgumentParser, required: bool = True) -> None:
+    add = parser.add_argument
+    add(
+        "shapes",
+        nargs="+" if required else "*",
+        metavar="SHAPE",
+        help="MxNxK, BATCHxMxNxK, or a CSV file with the columns M, N and K, and optionally batch, "
+        "dtype, out, a, b and c",
+    )
+    add("--dtype", help="fp16, bf16 (the default), fp32, tf32, tf32x3 or fp64")
+    add("--out", metavar="DTYPE", help="fp32 gives a float32 result from 16-bit operands")
+    for name in "ab":
+        add(f"--{name}", metavar="ORDER", help=f"how {name} lies: row (the default) or col")
+    add("--c", action="store_const", const="full", help="add a whole matrix c")
+
+
+def cases_of(arguments: argparse.Namespace) -> list[Case]:
+    given = {name: getattr(arguments, name) for name in ("dtype", "out", "a", "b", "c")}
+    return _shapes.cases_from(arguments.shapes, {name: v for name, v in given.items() if v})
+
+
+def say(text: str, stream: TextIO | None = None) -> None:
+    """Carries on when the reader has gone, as `head` does, so that files are still written."""
+    stream = stream or sys.stdout
+    try:
+        print(text, file=stream, flush=True)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def say_json(value: Any) -> None:
+    say(json.dumps(value, indent=1, default=_cell))
+
+
+def say_table(heading: Sequence[str], rows: Iterable[Iterable[Any]]) -> None:
+    lines = [list(heading), *([_cell(value) for value in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    say("\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines))
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, tuple):
+        return ("x" if isinstance(value[0], int) else " ").join(map(str, value))
+    return "-" if value is None else str(value).removeprefix("torch.")

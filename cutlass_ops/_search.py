@@ -1,0 +1,96 @@
+"""Times the plans of one problem on its GPU."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _timing as timing
+from ._case import Operands
+from ._fake import call_of
+from ._gemm import gemm
+
+MOST_INPUTS = 40
+_SCREEN_US = 300
+_AT_A_TIME = 32
+
+
+@dataclass
+class Entrant:
+    candidate: Any
+    fields: dict[str, Any]
+    us: float | None = None
+
+    @property
+    def way(self) -> tuple[str, bool]:
+        return self.fields["kernel"], self.fields["swap"]
+
+
+class Search:
+    """`inputs` are sets of operands that differ only in their addresses."""
+
+    def __init__(self, inputs: Sequence[Operands], options: dict[str, Any]) -> None:
+        self._out = gemm(*inputs[0], **options)
+        self._calls = [(call_of(*operands, **options),) for operands in inputs]
+        candidates = self._calls[0][0].candidates_on_gpu(self._out.device.index)
+        self.entrants = [Entrant(candidate, candidate.fields()) for candidate in candidates]
+        """The plan that `gemm` runs, and then the others by their estimates."""
+
+    def within(self, factor: float) -> list[Entrant]:
+        """Those whose estimate is at most so many times the lowest."""
+        limit = factor * min(entrant.fields["estimated_us"] for entrant in self.entrants)
+        return [self.entrants[0]] + [
+            entrant for entrant in self.entrants[1:] if entrant.fields["estimated_us"] <= limit
+        ]
+
+    def screen(
+        self, entrants: Sequence[Entrant], report: Callable[[int], None] | None = None
+    ) -> None:
+        """Gives each a quick time, good enough to find the finalists."""
+        for first in range(0, len(entrants), _AT_A_TIME):
+            pool = torch.cuda.graph_pool_handle()
+            started = []
+            for entrant in entrants[first : first + _AT_A_TIME]:
+                calls = timing.calls_in(_SCREEN_US, entrant.fields["estimated_us"])
+                calls = min(max(calls, len(self._calls)), MOST_INPUTS)
+                replay = timing.Replay(self._runner(entrant), self._calls, calls, pool)
+                started.append((entrant, replay, replay.start()))
+            for entrant, _, microseconds in started:
+                entrant.us = microseconds()
+            if report:
+                report(first + len(started))
+
+    def screen_the_likely(self) -> None:
+        """The two likeliest plans of each kernel, and then the other plans of the fastest three."""
+        seen: Counter[tuple[str, bool]] = Counter()
+        likely = []
+        for entrant in self.within(3):
+            seen[entrant.way] += 1
+            likely += [entrant] * (seen[entrant.way] <= 2)
+        self.screen(likely)
+        ways = list(dict.fromkeys(entrant.way for entrant in self.ranking()))[:3]
+        self.screen([e for e in self.within(2) if e.way in ways and e.us is None])
+
+    def ranking(self) -> list[Entrant]:
+        return sorted((e for e in self.entrants if e.us is not None), key=lambda e: e.us or 0)
+
+    def final(self, finalists: int, graph_us: float) -> tuple[Entrant, float, float]:
+        """Races the fastest few against the plan of `gemm`. Gives the winner, and both times."""
+        chosen = self.entrants[0]
+        results = [(chosen, chosen.us or 0.0, chosen.us or 0.0)]
+        for entrant in self.ranking()[:finalists]:
+            if entrant is not chosen:
+                sides = self._runner(entrant), self._runner(chosen)
+                results.append((entrant, *timing.race(*sides, self._calls, graph_us, 2)))
+        return min(results, key=lambda result: result[1] / result[2])
+
+    def result_of(self, entrant: Entrant) -> Tensor:
+        """For the first set of operands. The next run overwrites it."""
+        self._runner(entrant)(*self._calls[0])
+        return self._out
+
+    def _runner(self, entrant: Entrant) -> Callable[..., object]:
+        return lambda call: call.run(entrant.candidate, self._out)

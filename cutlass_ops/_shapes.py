@@ -1,0 +1,148 @@
+"""Reads shapes as people write them: as `64x123x6`, or in a CSV file."""
+
+import codecs
+import csv
+import io
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+
+from ._case import Case
+
+_SHAPE = re.compile(r"\s*[\d_]+(\s*[x\N{MULTIPLICATION SIGN}*]\s*[\d_]+)+\s*", re.IGNORECASE)
+_MOST_EXTENT = 2**31 - 1
+_DTYPES = {
+    "fp16": ("f16", "float16", "half"),
+    "bf16": ("bfloat16",),
+    "fp32": ("f32", "float32", "float"),
+    "tf32": (),
+    "tf32x3": (),
+    "fp64": ("f64", "float64", "double"),
+}
+_ORDERS = {"row": ("r", "rowmajor"), "col": ("c", "column", "colmajor", "columnmajor")}
+_CS = {"none": ("no", "false", "0"), "full": ("yes", "true", "1")}
+_COLUMNS = {
+    **dict.fromkeys(("m", "n", "k", "shape", "name", "group", "c"), ()),
+    "batch": ("batches", "batchsize"),
+    "dtype": ("type", "datatype"),
+    "out": ("outdtype", "outputdtype"),
+    "a": ("alayout", "layouta"),
+    "b": ("blayout", "layoutb"),
+}
+DEFAULTS = {"dtype": "bf16", "a": "row", "b": "row", "c": "none"}
+
+
+def cases_from(sources: Iterable[str | Path], defaults: Mapping[str, str]) -> list[Case]:
+    """Each source is a shape or a file. `defaults` fills the columns that it lacks."""
+    cases = []
+    for source in sources:
+        if isinstance(source, str) and is_shape(source):
+            cases.append(_case({**DEFAULTS, **defaults, "shape": source}))
+        elif Path(source).exists() and not Path(source).is_dir():
+            cases += read_table(Path(source).read_bytes(), str(source), defaults)
+        else:
+            raise ValueError(f"{source} is neither a shape such as 64x123x6 nor a file")
+    return cases
+
+
+def is_shape(text: str) -> bool:
+    return _SHAPE.fullmatch(text) is not None
+
+
+def dtype_named(text: str) -> str:
+    return _choice("dtype", text.lower().removeprefix("torch."), _DTYPES)
+
+
+def read_table(data: bytes, file_name: str, defaults: Mapping[str, str]) -> list[Case]:
+    rows, header = _after_header(_decoded(data), file_name)
+    cases = []
+    for line, cells in rows:
+        try:
+            if any(cells[len(header) :]):
+                raise ValueError(f"it has {len(cells)} cells, and the header has {len(header)}")
+            given = {key: cell for key, cell in zip(header, cells, strict=False) if key and cell}
+            cases.append(_case({**DEFAULTS, **defaults, **given}))
+        except ValueError as error:
+            raise ValueError(f"{file_name}, line {line}: {error}") from None
+    if not cases:
+        raise ValueError(f"{file_name} has a header and no shapes")
+    return cases
+
+
+def _decoded(data: bytes) -> str:
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return data.decode("utf-16", errors="replace")
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return data.decode("cp1252", errors="replace")
+
+
+def _rows(text: str, delimiter: str, file_name: str) -> Iterator[tuple[int, list[str]]]:
+    reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
+    try:
+        for row in reader:
+            cells = [cell.strip() for cell in row]
+            if any(cells):
+                yield reader.line_num, cells
+    except csv.Error as error:
+        raise ValueError(f"{file_name}, line {reader.line_num}: {error}") from None
+
+
+def _after_header(text: str, file_name: str) -> tuple[list[tuple[int, list[str]]], list[str]]:
+    """The header is the first row that names the extents, by the delimiter that finds most."""
+    found: list[tuple[list[tuple[int, list[str]]], list[str], int]] = []
+    for delimiter in ",;\t":
+        rows = _rows(text, delimiter, file_name)
+        for line, cells in rows:
+            header = [_named(cell, _COLUMNS) or "" for cell in cells]
+            if {"m", "n", "k"} <= set(header) or "shape" in header:
+                found.append(([row for row in rows if not row[1][0].startswith("#")], header, line))
+    if not found:
+        raise ValueError(f"{file_name} has no header row with the columns M, N and K, or shape")
+    body, header, line = max(found, key=lambda table: sum(map(bool, table[1])))
+    for key in filter(None, header):
+        if header.count(key) > 1:
+            raise ValueError(f"{file_name}, line {line}: the column {key} is there twice")
+    return body, header
+
+
+def _case(cells: Mapping[str, str]) -> Case:
+    extents = [cells.get("batch", "1"), *(cells.get(axis, "") for axis in "mnk")]
+    if "shape" in cells and not any(extents[1:]):
+        parts = re.findall(r"[\d_]+", cells["shape"])
+        if not is_shape(cells["shape"]) or len(parts) > 4 or len(parts) < 3:
+            raise ValueError(f"{cells['shape']!r} is not of the form MxNxK or BATCHxMxNxK")
+        extents[-len(parts) :] = parts
+    batch, m, n, k = map(_extent, ("batch", "M", "N", "K"), extents)
+
+    dtype = dtype_named(cells["dtype"])
+    own = "fp32" if dtype.startswith("tf32") else dtype
+    out = dtype_named(cells.get("out", own))
+    if out != own and (out, dtype[-2:]) != ("fp32", "16"):
+        raise ValueError(f"{dtype} operands cannot give a result of {out}")
+    a, b = (_choice(name, cells[name], _ORDERS) for name in "ab")
+    name = cells.get("name") or "x".join(map(str, [batch] * (batch > 1) + [m, n, k]))
+    c = _choice("c", cells["c"], _CS)
+    return Case(cells.get("group", "given"), name, dtype, out, batch, m, n, k, a, b, c)
+
+
+def _extent(name: str, text: str) -> int:
+    # Spreadsheets add a zero fraction, or group the thousands.
+    match = re.fullmatch(r"([1-9]\d{0,2}(?:[,.'_\s]\d{3})+|\d{1,20})(?:[.,]0{1,2})?", text)
+    value = int(re.sub(r"\D", "", match[1])) if match else 0
+    if not 0 < value <= _MOST_EXTENT:
+        found = f"not {text!r}" if text else "and is missing"
+        raise ValueError(f"{name} must be a whole number from 1 to {_MOST_EXTENT}, {found}")
+    return value
+
+
+def _named(text: str, choices: Mapping[str, tuple[str, ...]]) -> str | None:
+    word = re.sub(r"[\s_-]", "", text.lower())
+    return next((name for name, others in choices.items() if word in (name, *others)), None)
+
+
+def _choice(what: str, text: str, choices: Mapping[str, tuple[str, ...]]) -> str:
+    if name := _named(text, choices):
+        return name
+    raise ValueError(f"{what} must be one of {', '.join(choices)}, not {text!r}")

@@ -1,0 +1,62 @@
+"""Makes `gemm` follow a tuning file."""
+
+import os
+import threading
+import warnings
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from . import _tuning_file
+from ._menu import kernels
+from ._native import BUILD, native
+
+_lock = threading.Lock()
+_loaded: dict[int, dict[tuple[Any, ...], tuple[Any, ...]]] = {}
+
+
+def load_tuning(path: str | os.PathLike[str]) -> int:
+    """From now on, `gemm` runs the plans of a file that `tune` wrote. Returns how many it took.
+
+    They add to those loaded before. Entries for another GPU, or for a kernel that this build lacks,
+    are skipped with one warning. A damaged file raises ValueError, and changes nothing.
+    """
+    entries = _tuning_file.read(Path(path))["entries"]
+    gpus, built = _gpu_names(), {kernel.name: kernel.built for kernel in kernels()}
+    skipped: Counter[str] = Counter()
+    with _lock:
+        for entry in entries:
+            slots = [slot for slot, name in gpus.items() if name == entry["gpu"]]
+            if not slots:
+                skipped[f"for another GPU ({entry['gpu']})"] += 1
+            elif entry["kernel"] not in built:
+                skipped["for a kernel that is no longer on the menu"] += 1
+            elif not built[entry["kernel"]]:
+                skipped["for a kernel that this build lacks"] += 1
+            else:
+                key = tuple(entry[name] for name in _tuning_file.PROBLEM)
+                for slot in slots:
+                    _loaded.setdefault(slot, {})[key] = tuple(entry[n] for n in _tuning_file.PLAN)
+        native.set_tuning(_loaded)
+    if skipped:
+        reasons = ", ".join(f"{count} {reason}" for reason, count in skipped.items())
+        warnings.warn(
+            f"{path}: skipped {skipped.total()} of {len(entries)} entries: {reasons}. "
+            "Run tune again for those shapes.",
+            stacklevel=2,
+        )
+    return len(entries) - skipped.total()
+
+
+def unload_tuning() -> None:
+    """Returns every shape to the cost model's choice."""
+    with _lock:
+        _loaded.clear()
+        native.set_tuning(_loaded)
+
+
+def _gpu_names() -> dict[int, str]:
+    count = torch.cuda.device_count() if BUILD["cuda"] else 0
+    return {index: torch.cuda.get_device_name(index) for index in range(count)}

@@ -1,0 +1,107 @@
+"""Reads and writes tuning files. docs/tuning.md gives the format."""
+
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+Entry = dict[str, Any]
+
+FORMAT, VERSION = "cutlass_ops tuning", 1
+
+
+def _is_count(value: object, least: int = 1) -> bool:
+    return type(value) is int and least <= value < 2**31
+
+
+def _counts(length: int) -> Callable[[Any], bool]:
+    return lambda value: type(value) is list and len(value) == length and all(map(_is_count, value))
+
+
+def _one_of(*choices: str) -> tuple[Callable[[Any], bool], str]:
+    return (lambda value: value in choices), "one of " + ", ".join(choices)
+
+
+_TEXT = (lambda value: type(value) is str), "a string"
+_FLAG = (lambda value: type(value) is bool), "true or false"
+_COUNT = _is_count, "a positive integer"
+_DTYPE = _one_of("float16", "bfloat16", "float32", "float64")
+_FORM = _one_of("row", "col", "row-unaligned", "col-unaligned", "strided")
+# Each in the order of its tuple in the compiled module.
+PROBLEM = {
+    "dtype": _DTYPE,
+    "out_dtype": _DTYPE,
+    "precision": _one_of("ieee", "tf32", "tf32x3"),
+    "batch": ((lambda value: type(value) is int and 0 < value < 2**63), "a positive integer"),
+    "m": _COUNT,
+    "n": _COUNT,
+    "k": _COUNT,
+    "a": _FORM,
+    "b": _FORM,
+    "c": _FLAG,
+}
+PLAN = {
+    "kernel": _TEXT,
+    "swap": _FLAG,
+    "tile": (_counts(3), "three positive integers"),
+    "matrices": _COUNT,
+    "cluster": (_counts(2), "two positive integers"),
+    "split_k": _COUNT,
+    "stream_k": ((lambda value: _is_count(value, 0)), "an integer from 0"),
+}
+
+
+def read(path: Path) -> dict[str, Any]:
+    """The whole document, with any fields that this release does not know."""
+    try:
+        document = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is damaged: it is not JSON ({error})") from None
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise ValueError(f'{path} is not a tuning file: it lacks "format": "{FORMAT}"')
+    version = document.get("version")
+    if not _is_count(version):
+        raise ValueError(f"{path} is damaged: its version is {version!r}")
+    if document["version"] > VERSION:
+        raise ValueError(
+            f"{path} has format version {version}, and this cutlass_ops reads up to {VERSION}. "
+            "Upgrade cutlass_ops."
+        )
+    if not isinstance(document.get("entries"), list):
+        raise ValueError(f"{path} is damaged: it has no list of entries")
+    for number, entry in enumerate(document["entries"], 1):
+        for name, (accepts, wanted) in {"gpu": _TEXT, **PROBLEM, **PLAN}.items():
+            if not isinstance(entry, dict) or not accepts(entry.get(name)):
+                raise ValueError(f"{path} is damaged: in entry {number}, {name} must be {wanted}")
+    return document
+
+
+def add(path: Path, entries: list[Entry]) -> None:
+    """Keeps all that the file holds, but for entries of the same GPU and problem."""
+
+    def key(entry: Entry) -> tuple[Any, ...]:
+        return tuple(entry[name] for name in ("gpu", *PROBLEM))
+
+    empty = {"format": FORMAT, "version": VERSION, "entries": []}
+    document = read(path) if path.exists() else empty
+    merged = {key(entry): entry for entry in [*document.pop("entries"), *entries]}
+    lines = ",\n".join(json.dumps(entry) for entry in merged.values())
+    _replace(path.resolve(), f'{json.dumps(document)[:-1]}, "entries": [\n{lines}\n]}}\n')
+
+
+def _replace(path: Path, text: str) -> None:
+    """A reader sees the old file or the new one, whenever the writer stops."""
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    try:
+        with draft.open("x", encoding="utf-8") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        if path.exists():
+            shutil.copymode(path, draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

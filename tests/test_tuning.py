@@ -1,0 +1,187 @@
+"""Tuning files, and the plans that they lead to."""
+
+import json
+import os
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+
+import cutlass_ops
+from cutlass_ops import _tuning, _tuning_file, explain, load_tuning, tune, unload_tuning
+from menu.rows import RETIRED
+from support import check, integers
+
+VERSION_1 = Path(__file__).with_name("tuning_v1.json")
+"""As the first release of the format wrote it. It must never change."""
+(ENTRY,) = json.loads(VERSION_1.read_text())["entries"]
+
+
+@pytest.fixture(autouse=True)
+def _nothing_stays_loaded():
+    yield
+    unload_tuning()
+
+
+@pytest.fixture
+def h100(monkeypatch):
+    """Files load onto the typical sm90, which `explain` can ask about."""
+    whole_menu = [replace(kernel, built=True) for kernel in cutlass_ops.kernels()]
+    monkeypatch.setattr(_tuning, "_gpu_names", lambda: {-90: ENTRY["gpu"]})
+    monkeypatch.setattr(_tuning, "kernels", lambda: whole_menu)
+
+
+def plan_of(m=1024, b_order="col", c=None, **options):
+    a = torch.empty(m, 2048, dtype=torch.bfloat16, device="meta")
+    b = a.new_empty(512, 2048).T if b_order == "col" else a.new_empty(2048, 512)
+    return explain(a, b, c and a.new_empty(c), arch=90, **options)
+
+
+def file_of(folder, *entries):
+    _tuning_file.add(folder / "tuning.json", list(entries))
+    return folder / "tuning.json"
+
+
+def test_a_version_1_file_gives_its_plan_to_its_problem_alone(h100):
+    assert not plan_of().tuned
+    assert load_tuning(VERSION_1) == 1
+    for plan in (plan_of(), plan_of(c=(512,))):
+        assert (plan.tuned, plan.kernel, plan.swap, plan.split_k) == (
+            True,
+            ENTRY["kernel"],
+            True,
+            3,
+        )
+        assert "when this shape was tuned" in str(plan)
+    others = [plan_of(m=1032), plan_of(b_order="row"), plan_of(c=(1024, 512)), plan_of(split_k=2)]
+    assert not any(plan.tuned for plan in others)
+    unload_tuning()
+    assert not plan_of().tuned
+
+
+def test_a_plan_that_is_no_longer_listed_keeps_its_kernel(h100, tmp_path):
+    load_tuning(file_of(tmp_path, ENTRY | {"split_k": 31, "tile": [1, 2, 3], "cluster": [7, 7]}))
+    assert (plan_of().kernel, plan_of().cluster) == (ENTRY["kernel"], (1, 1))
+
+
+def test_a_kernel_that_cannot_run_the_problem_is_not_used(h100, tmp_path):
+    load_tuning(file_of(tmp_path, ENTRY | {"kernel": "sm70_f64_direct"}))
+    assert not plan_of().tuned
+
+
+def test_entries_that_do_not_apply_are_skipped_with_one_warning(h100, tmp_path):
+    unusable = [{"gpu": "Tesla T4"}, {"gpu": "Tesla T4", "m": 1}, {"kernel": RETIRED[0], "m": 2}]
+    path = file_of(tmp_path, ENTRY, *(ENTRY | change for change in unusable))
+    with pytest.warns(
+        UserWarning, match=r"3 of 4.*2 for another GPU \(Tesla T4\).*no longer"
+    ) as got:
+        assert load_tuning(path) == 1
+    assert len(got) == 1
+    assert plan_of().tuned
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_that_an_editor_saved(h100, tmp_path, encoding):
+    (tmp_path / "saved.json").write_text(VERSION_1.read_text(), encoding, newline="\r\n")
+    assert load_tuning(tmp_path / "saved.json") == 1
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda text: text[:150], "damaged: it is not JSON"),
+        (lambda text: "", "damaged: it is not JSON"),
+        (lambda text: "[]", "not a tuning file"),
+        (lambda text: text.replace('"version": 1', '"version": 2'), "format version 2.*Upgrade"),
+        (lambda text: text.replace('"version": 1', '"version": "1"'), "its version is '1'"),
+        (lambda text: text.replace("entries", "plans"), "no list of entries"),
+        (lambda text: text.replace('"m": 1024', '"m": -1'), "entry 1, m must be a positive"),
+        (lambda text: text.replace('"cluster": [1, 1], ', ""), "entry 1, cluster must be"),
+    ],
+)
+def test_a_damaged_file_is_named_and_left_alone(h100, tmp_path, damage, message):
+    load_tuning(VERSION_1)
+    path, text = tmp_path / "bad.json", damage(VERSION_1.read_text())
+    path.write_text(text)
+    for use in (load_tuning, lambda path: tune("8x8x8", path)):
+        with pytest.raises(ValueError, match=f"bad.json.*{message}"):
+            use(path)
+    assert path.read_text() == text
+    assert plan_of().tuned
+
+
+def test_adding_keeps_other_entries_and_unknown_fields(tmp_path):
+    other = ENTRY | {"gpu": "Tesla T4", "note": "mine"}
+    path = file_of(tmp_path, other, ENTRY)
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"owner": "me"}))
+    path.chmod(0o640)
+    document = _tuning_file.read(file_of(tmp_path, ENTRY | {"split_k": 1}))
+    assert (document["owner"], document["entries"]) == ("me", [other, ENTRY | {"split_k": 1}])
+    assert path.stat().st_mode & 0o777 == 0o640
+
+
+def test_a_write_that_fails_leaves_the_old_file(tmp_path, monkeypatch):
+    before = file_of(tmp_path, ENTRY).read_text()
+
+    def full_disk(_):
+        raise OSError("no space left")
+
+    monkeypatch.setattr(os, "fsync", full_disk)
+    with pytest.raises(OSError, match="no space"):
+        file_of(tmp_path, ENTRY | {"m": 8})
+    assert [path.read_text() for path in tmp_path.iterdir()] == [before]
+
+
+@pytest.mark.parametrize(
+    ("shapes", "name", "message"),
+    [
+        ([(8, 8)], "t.json", "not of the form MxNxK"),
+        ("shapes.csv", "t.json", "neither a shape such as 64x123x6 nor a file"),
+        ((torch.ones(0, 8), torch.ones(8, 8)), "t.json", "empty product"),
+        ((8, 8, 8), "missing/t.json", "not a file in a folder"),
+    ],
+)
+def test_bad_arguments_stop_tune_before_any_timing(tmp_path, shapes, name, message):
+    with pytest.raises(ValueError, match=message):
+        tune(shapes, tmp_path / name)
+
+
+@pytest.mark.gpu
+def test_tune_saves_winners_that_gemm_runs_once_they_are_loaded(tmp_path, capsys):
+    a, b = integers(200, 301, dtype=torch.half, offset=1), integers(301, 72, dtype=torch.half)
+    x, y = integers(3, 16, 8), integers(3, 8, 24)
+    path = tmp_path / "tuning.json"
+    results = tune([(a, b), (3, 16, 24, 8)], path, dtype=torch.float32)
+    assert "tune 2/2" in capsys.readouterr().err
+    assert all(result.plans_timed > 1 and 0 < result.us <= result.before_us for result in results)
+    assert not explain(a, b).tuned
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert load_tuning(path) == 2
+    for operands, result in zip([(a, b), (x, y)], results, strict=True):
+        plan = explain(*operands)
+        assert plan.tuned and cutlass_ops.Plan.__str__(plan) == str(result.plan)
+        check(*operands)
+
+
+@pytest.mark.gpu
+def test_loading_changes_the_kernel_of_a_thread_that_has_run_the_shape(tmp_path):
+    a, b = (integers(*shape, dtype=torch.bfloat16) for shape in [(1024, 2048), (512, 2048)])
+    entry = ENTRY | {"gpu": torch.cuda.get_device_name(), "kernel": "sm70_bf16_direct"}
+
+    def kernel_run():
+        cutlass_ops.routed(clear=True)
+        with cutlass_ops.enabled():
+            a @ b.T
+        return cutlass_ops.routed()[0].kernel
+
+    with ThreadPoolExecutor(1) as pool:
+        automatic = pool.submit(kernel_run).result()
+        load_tuning(file_of(tmp_path, entry))
+        assert pool.submit(kernel_run).result() == entry["kernel"] != automatic
+        unload_tuning()
+        assert pool.submit(kernel_run).result() == automatic

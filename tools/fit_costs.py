@@ -1,0 +1,241 @@
+"""Fits the cost model to measured times, and rewrites cost_constants.h and the rows' efficiencies.
+
+    python -m cutlass_ops bench --mode selection --count 1000 --seed 1 --json times.json
+    python tools/fit_costs.py times.json --write
+
+A least squares fit of the logarithms comes first. A search of one constant at a time then lowers
+what matters: the time lost by choosing the lowest estimate. Needs g++ and scipy.
+"""
+
+import argparse
+import ctypes
+import json
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.optimize import least_squares
+from scipy.sparse import csc_matrix, identity, vstack
+
+ROOT = Path(__file__).resolve().parents[1]
+sys.path.insert(0, str(ROOT / "csrc"))
+from menu import generate, rows  # noqa: E402
+
+Floats = NDArray[np.float64]
+CONSTANTS = ROOT / "csrc/core/cost_constants.h"
+DEFINITION = re.compile(r"(constexpr \w+ (k\w+)\s*(?:= |\{))([^;}]*)")
+DTYPES = {"fp16": 0, "bf16": 1, "fp32": 2, "tf32": 2, "tf32x3": 2, "fp64": 3}
+PRECISIONS = {"tf32": 1, "tf32x3": 2}
+SLOWEST_THAT_MATTERS = 1.7
+
+
+def plan_key(plan: dict[str, Any]) -> str:
+    numbers = [plan["swap"], *plan["tile"], plan["matrices"], *plan["cluster"]]
+    numbers += [plan["split_k"], plan["stream_k"], len(plan["repack"])]
+    return " ".join([plan["kernel"], *(str(int(number)) for number in numbers)])
+
+
+def line_of(name: str) -> str:
+    """Rows that differ only in layouts or 16-bit dtype share a line, and an efficiency."""
+    return re.sub(r"_[rc]{2}$", "", name).replace("bf16", "f16")
+
+
+class Model:
+    """The project's own cost model, compiled with constants that can be set."""
+
+    def __init__(self) -> None:
+        header, addresses = CONSTANTS.read_text(), {}
+        for _, name, values in DEFINITION.findall(header):
+            for field in range(len(values.split(","))):
+                addresses[f"{name}.{field}"] = f"reinterpret_cast<double*>(&cost::{name}) + {field}"
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "core").mkdir()
+            Path(folder, "core", CONSTANTS.name).write_text(header.replace("constexpr", "inline"))
+            Path(folder, "constants.inc").write_text(",\n".join(addresses.values()))
+            Path(folder, "table.cpp").write_text(generate.table(rows.MENU, rows.MENU, [], [90], []))
+            sources = [*(ROOT / "csrc/core").glob("*.cpp"), Path(__file__).with_suffix(".cpp")]
+            whole = "".join(f'#include "{path.resolve()}"\n' for path in sources)
+            Path(folder, "whole.cpp").write_text(whole + '#include "table.cpp"\n')
+            flags = ["-std=c++17", "-O2", "-march=native", "-fno-math-errno", "-shared", "-fPIC"]
+            command = ["g++", *flags, "-I.", f"-I{ROOT / 'csrc'}", "whole.cpp", "-o", "model.so"]
+            subprocess.run(command, cwd=folder, check=True)
+            self.native = ctypes.CDLL(f"{folder}/model.so")
+        cell = ctypes.POINTER(ctypes.c_double)
+        self.native.constant.restype = self.native.efficiency.restype = cell
+        self.native.key_of_plan.restype = ctypes.c_char_p
+        self.native.is_avoided.restype = ctypes.c_bool
+        self.cells = {name: [self.native.constant(i)] for i, name in enumerate(addresses)}
+        for index, row in enumerate(rows.MENU):
+            # An H100's times say nothing of the rows that are there for other GPUs.
+            if row.layouts and (row.arch == 90 or row.math in ("f32", "tf32x3")):
+                self.cells.setdefault(line_of(row.name), []).append(self.native.efficiency(index))
+
+    def __getitem__(self, name: str) -> float:
+        return float(np.log(self.cells[name][0][0]))
+
+    def __setitem__(self, name: str, logarithm: float) -> None:
+        for cell in self.cells[name]:
+            cell[0] = np.exp(logarithm)
+
+    def keep_plans(self, record: dict[str, Any]) -> list[dict[str, Any]]:
+        """Those of the record's plans that selection would weigh today."""
+        count = self.native.list_plans(
+            *(ctypes.c_int64(record[extent]) for extent in ("batch", "m", "n", "k")),
+            DTYPES[record["dtype"]], DTYPES[record["out"]], PRECISIONS.get(record["dtype"], 0),
+            record["a"] == "col", record["b"] == "col", record["c"] == "full",
+        )  # fmt: skip
+        places = {self.native.key_of_plan(index).decode(): index for index in range(count)}
+        limit = SLOWEST_THAT_MATTERS * min(plan["us"] for plan in record["plans"])
+        kept = []
+        for plan in record["plans"]:
+            index = places.get(plan_key(plan))
+            if index is not None and not self.native.is_avoided(index) and plan["us"] < limit + 2:
+                self.native.keep(index)
+                kept.append(plan)
+        return kept
+
+    def estimate(self, indices: NDArray[np.int64]) -> Floats:
+        times = np.empty(len(indices))
+        self.native.estimate(indices.ctypes, ctypes.c_int64(len(indices)), times.ctypes)
+        return np.log(times)
+
+    def write(self) -> None:
+        def spelled(name: str) -> str:
+            return f"{float(f'{np.exp(self[name]):.3g}'):g}"
+
+        def definition(match: re.Match[str]) -> str:
+            fields = range(len(match[3].split(",")))
+            return match[1] + ", ".join(spelled(f"{match[2]}.{field}") for field in fields)
+
+        def row_line(match: re.Match[str]) -> str:
+            name = line_of(eval(match[1] + ")", vars(rows))[0].name)
+            return f"{match[1]}, efficiency={spelled(name)})" if name in self.cells else match[0]
+
+        CONSTANTS.write_text(DEFINITION.sub(definition, CONSTANTS.read_text()))
+        menu = Path(rows.__file__)
+        menu.write_text(re.sub(r"(_rows\(.*), efficiency=[\d.]+\)", row_line, menu.read_text()))
+
+
+class Fit:
+    """Times and constants are logarithms. A record may have a "weight"."""
+
+    def __init__(self, model: Model, records: list[dict[str, Any]]) -> None:
+        kept = [(record, model.keep_plans(record)) for record in records]
+        self.model, self.records = model, [record for record, plans in kept if plans]
+        self.plans = [plan for _, plans in kept for plan in plans]
+        self.shape = np.repeat(np.arange(len(self.records)), [len(p) for _, p in kept if p])
+        self.starts = np.searchsorted(self.shape, np.arange(len(self.records)))
+        self.times = np.log([plan["us"] for plan in self.plans])
+        self.loss = self.times - np.minimum.reduceat(self.times, self.starts)[self.shape]
+        self.shape_weights = np.array([record.get("weight", 1.0) for record in self.records])
+        counts = np.bincount(self.shape)[self.shape]
+        self.weights = (0.2 + np.exp(-4 * self.loss)) * np.sqrt(
+            self.shape_weights[self.shape] * 20 / (counts + 10)
+        )
+        self.everything = np.arange(len(self.plans))
+        self.reach = self._reach()
+
+    def least_squares(self, evaluations: int) -> None:
+        names = list(self.reach)
+        first = np.array([self.model[name] for name in names])
+        # An error that all plans of a shape share changes no choice, so it counts for less.
+        member = csc_matrix((self.weights, (self.shape, self.everything)))
+        totals = np.add.reduceat(self.weights, self.starts)
+
+        def weighted(errors: Floats) -> Floats:
+            shared = (member @ errors / totals)[self.shape]
+            return np.asarray(self.weights * (errors - 0.7 * shared))
+
+        def residuals(values: Floats) -> Floats:
+            for name, value in zip(names, values, strict=True):
+                self.model[name] = value
+            errors = self.model.estimate(self.everything) - self.times
+            return np.concatenate([weighted(errors), 0.15 * (values - first)])
+
+        def jacobian(values: Floats) -> Any:
+            residuals(values)
+            before = self.model.estimate(self.everything)
+            slopes = [weighted((self._moved(name, 1e-4, before) - before) / 1e-4) for name in names]
+            return vstack([csc_matrix(np.array(slopes).T), 0.15 * identity(len(names))]).toarray()
+
+        bounds = (first - 2, first + 2)
+        options = {"loss": "soft_l1", "f_scale": 0.08, "max_nfev": evaluations}
+        residuals(least_squares(residuals, first, jacobian, bounds, **options).x)
+
+    def refine(self, seconds: float) -> None:
+        rng, deadline = np.random.default_rng(0), time.monotonic() + seconds
+        estimates = self.model.estimate(self.everything)
+        lowest, names = self._badness(estimates), list(self.reach)
+        while time.monotonic() < deadline:
+            name = names[rng.integers(len(names))]
+            size = rng.choice([0.02, 0.06, 0.2])
+            for step in (size, -size):
+                moved = self._moved(name, step, estimates)
+                if (badness := self._badness(moved)) < lowest - 2e-5:
+                    self.model[name] += step
+                    lowest, estimates = badness, moved
+                    break
+
+    def choices(self) -> NDArray[np.int64]:
+        order = np.lexsort((self.model.estimate(self.everything), self.shape))
+        return order[self.starts]
+
+    def __str__(self) -> str:
+        ratios = np.exp(self.loss[self.choices()])
+        return f"the chosen plan over the best: {ratios.mean():.4f}, at worst {ratios.max():.2f}"
+
+    def _badness(self, estimates: Floats) -> float:
+        """The time lost by a softened choice, and a little for estimates that are off."""
+        odds = np.exp((np.minimum.reduceat(estimates, self.starts)[self.shape] - estimates) / 0.01)
+        lost = np.add.reduceat(odds * np.expm1(self.loss), self.starts)
+        lost /= np.add.reduceat(odds, self.starts)
+        off = np.average((estimates - self.times) ** 2, weights=self.weights**2)
+        return float(np.average(lost, weights=self.shape_weights) + 0.4 * off)
+
+    def _moved(self, name: str, step: float, estimates: Floats) -> Floats:
+        value, moved = self.model[name], estimates.copy()
+        self.model[name] = value + step
+        moved[self.reach[name]] = self.model.estimate(self.reach[name])
+        self.model[name] = value
+        return moved
+
+    def _reach(self) -> dict[str, NDArray[np.int64]]:
+        """The plans of the kernels that each constant bears on."""
+        kernels = np.unique([plan["kernel"] for plan in self.plans], return_inverse=True)[1]
+        before, reach = self.model.estimate(self.everything), {}
+        for name in self.model.cells:
+            self.reach = {name: self.everything}
+            touched = kernels[np.abs(self._moved(name, 0.5, before) - before) > 1e-9]
+            if len(touched):
+                reach[name] = self.everything[np.isin(kernels, touched)]
+        return reach
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("files", type=Path, nargs="+")
+    parser.add_argument("--evaluations", type=int, default=12, help="of the least squares fit")
+    parser.add_argument("--seconds", type=float, default=60, help="of the search")
+    parser.add_argument("--write", action="store_true", help="change the source")
+    given = parser.parse_args()
+    files = [json.loads(path.read_text()) for path in given.files]
+    fit = Fit(Model(), [record for file in files for record in file["records"]])
+    print(f"{len(fit.records)} shapes and {len(fit.plans)} plans; {fit}")
+    fit.least_squares(given.evaluations)
+    print(f"after least squares, {fit}")
+    fit.refine(given.seconds)
+    print(f"after the search, {fit}")
+    if given.write:
+        fit.model.write()
+
+
+if __name__ == "__main__":
+    main()
