@@ -78,26 +78,29 @@ def _decoded(data: bytes) -> str:
         return data.decode("cp1252", errors="replace")
 
 
-def _rows(text: str, delimiter: str, file_name: str) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
-    try:
-        for row in reader:
-            cells = [cell.strip() for cell in row]
-            if any(cells):
-                yield reader.line_num, cells
-    except csv.Error as error:
-        raise ValueError(f"{file_name}, line {reader.line_num}: {error}") from None
+def _rows(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    """Each line is read alone, so that a stray quote cannot swallow the lines after it."""
+    for number, line in enumerate(io.StringIO(text, newline=None), 1):
+        line = line.strip("\n").replace("\0", "")[: csv.field_size_limit()]
+        cells = [
+            cell.strip()
+            for row in csv.reader([line], delimiter=delimiter, skipinitialspace=True)
+            for cell in row
+        ]
+        is_comment = line.startswith("# ") or (line.startswith("#") and len(cells) == 1)
+        if any(cells) and not is_comment:
+            yield number, cells
 
 
 def _after_header(text: str, file_name: str) -> tuple[list[tuple[int, list[str]]], list[str]]:
     """The header is the first row that names the extents, by the delimiter that finds most."""
     found: list[tuple[list[tuple[int, list[str]]], list[str], int]] = []
     for delimiter in ",;\t":
-        rows = _rows(text, delimiter, file_name)
+        rows = _rows(text, delimiter)
         for line, cells in rows:
             header = [_named(cell, _COLUMNS) or "" for cell in cells]
             if {"m", "n", "k"} <= set(header) or "shape" in header:
-                found.append(([row for row in rows if not row[1][0].startswith("#")], header, line))
+                found.append((list(rows), header, line))
     if not found:
         raise ValueError(f"{file_name} has no header row with the columns M, N and K, or shape")
     body, header, line = max(found, key=lambda table: sum(map(bool, table[1])))
@@ -130,6 +133,10 @@ def _case(cells: Mapping[str, str]) -> Case:
 def _extent(name: str, text: str) -> int:
     # Spreadsheets add a zero fraction, or group the thousands.
     match = re.fullmatch(r"([1-9]\d{0,2}(?:[,.'_\s]\d{3})+|\d{1,20})(?:[.,]0{1,2})?", text)
+    if re.fullmatch(r"\d{1,3}\.000", text):
+        raise ValueError(
+            f"{name} is {text!r}, which may be a fraction or thousands; write it plainly"
+        )
     value = int(re.sub(r"\D", "", match[1])) if match else 0
     if not 0 < value <= _MOST_EXTENT:
         found = f"not {text!r}" if text else "and is missing"

@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -67,13 +67,17 @@ def tune(
     defaults = {"dtype": str(dtype), "a": a, "b": b, "c": str(c)}
     if out_dtype:
         defaults["out"] = str(out_dtype)
-    if dtype == torch.float32 and (precision or torch.backends.cuda.matmul.fp32_precision) in (
-        "tf32",
-        "tf32x3",
-    ):
-        defaults["dtype"] = precision or "tf32"
+    if precision not in (None, "ieee", "tf32", "tf32x3"):
+        raise ValueError(f"precision must be 'ieee', 'tf32' or 'tf32x3', not {precision!r}")
     options = {"out_dtype": out_dtype, "precision": precision}
-    return tune_each(list(_subjects(shapes, defaults, options)), Path(path), options, progress)
+    math = precision or torch.backends.cuda.matmul.fp32_precision
+    subjects = [
+        replace(subject, dtype=math)
+        if isinstance(subject, Case) and subject.dtype == "fp32" and math.startswith("tf32")
+        else subject
+        for subject in _subjects(shapes, defaults, options)
+    ]
+    return tune_each(subjects, Path(path), options, progress)
 
 
 def tune_each(

@@ -1,10 +1,12 @@
 """Reads and writes tuning files. docs/tuning.md gives the format."""
 
+import fcntl
 import json
 import os
 import shutil
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -85,11 +87,24 @@ def add(path: Path, entries: list[Entry]) -> None:
     def key(entry: Entry) -> tuple[Any, ...]:
         return tuple(entry[name] for name in ("gpu", *PROBLEM))
 
-    empty = {"format": FORMAT, "version": VERSION, "entries": []}
-    document = read(path) if path.exists() else empty
-    merged = {key(entry): entry for entry in [*document.pop("entries"), *entries]}
-    lines = ",\n".join(json.dumps(entry) for entry in merged.values())
-    _replace(path.resolve(), f'{json.dumps(document)[:-1]}, "entries": [\n{lines}\n]}}\n')
+    with _locked(path.resolve().parent):
+        empty = {"format": FORMAT, "version": VERSION, "entries": []}
+        document = read(path) if path.exists() else empty
+        merged = {key(entry): entry for entry in [*document.pop("entries"), *entries]}
+        lines = ",\n".join(json.dumps(entry) for entry in merged.values())
+        _replace(path.resolve(), f'{json.dumps(document)[:-1]}, "entries": [\n{lines}\n]}}\n')
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """Against other processes that tune, where the file system has locks."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
 
 
 def _replace(path: Path, text: str) -> None:

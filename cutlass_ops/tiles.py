@@ -119,6 +119,6 @@ def _changes(config: _tiles.Config, other: _tiles.Config) -> str:
     return ", ".join(
         f"{name.replace('_', ' ')} {_spell(value) if isinstance(value, tuple) else value}"
         for name, value in vars(other).items()
-        if name in always or value not in (None, getattr(config, name))
+        if name in always or value != getattr(config, name)
         if other.warp or name != "instruction"
     )

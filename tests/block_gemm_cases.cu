@@ -44,7 +44,7 @@ int mistakes() {
   for (const int odd : {0, 1}) {
     Lines<T> a(kRowA ? kM : kK, kRowA ? kK : kM, odd, 8),
         b(kRowB ? kK : kN, kRowB ? kN : kK, 0, odd);
-    Lines<Sum> d(kM, kN, odd, 3);
+    Lines<Sum> d(kM, kN, odd, 2 + odd);
     cudaMemset(d.memory, 0xff, d.host.size() * sizeof(Sum));
     kernel<<<1, dim3(32, kThreads / 32), Gemm::kSharedBytes>>>(a.memory + odd, a.stride, b.memory,
                                                                b.stride, d.memory + odd, d.stride);

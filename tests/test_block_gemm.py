@@ -64,3 +64,10 @@ def test_an_illegal_shape_gets_one_message(compile_program, tmp_path, arguments,
     """)
     errors = re.findall(r"error: .*", compile_program(tmp_path / "illegal.cu", arch).stderr)
     assert len(errors) == 1 and words in errors[0]
+
+
+def test_the_code_of_the_manual(compile_program, tmp_path):
+    (code,) = re.findall(r"```cpp\n(.*?)```", (ROOT / "docs/block_gemm.md").read_text(), re.DOTALL)
+    (tmp_path / "manual.cu").write_text(code + "int main() {}\n")
+    done = compile_program(tmp_path / "manual.cu")
+    assert (done.returncode, done.stderr) == (0, "")

@@ -33,9 +33,15 @@ def test_many_small_products_agree_by_every_route():
     assert len(re.findall(r"[\d.]+ us", output_of("many_small"))) == 8
 
 
-def test_the_readme():
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-    assert "plan" in run_python("\n".join(blocks)).stdout
+@pytest.mark.parametrize(
+    ("page", "words"),
+    [("README.md", "plan"), ("docs/tiles.md", "A nearby legal shape"), ("docs/tuning.md", "")],
+)
+def test_the_code_of_a_page(page, words, tmp_path):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    assert blocks
+    start = f"import os, cutlass_ops; os.chdir({str(tmp_path)!r})"
+    assert words in run_python("\n".join([start, *blocks])).stdout
 
 
 def test_accumulating_in_float32_is_far_more_accurate():

@@ -7,7 +7,7 @@ import math
 import pytest
 import torch
 
-from cutlass_ops import gemm
+from cutlass_ops import gemm, kernels
 from cutlass_ops._fake import call_of
 from support import (
     SENTINEL,
@@ -19,6 +19,7 @@ from support import (
     integers,
     needs_memory,
     reference,
+    runs_here,
     surrounded,
 )
 
@@ -151,6 +152,11 @@ def test_offsets_past_two_to_the_31_by_every_plan():
         a = spread(integers(*shape, dtype=dtype), dim, 0)
         b = integers(shape[0], shape[2], shape[2], dtype=dtype)
         c, out = (spread(integers(*shape, dtype=dtype), dim, offset) for offset in (1024, 2048))
-        is_wrong = functools.partial(lambda x, y: (x != y).any(), out, reference(a, b, c))
+        expected, compact = reference(a, b, c), torch.empty(shape, dtype=dtype, device="cuda")
+        is_wrong = functools.partial(lambda x, y: (x != y).any(), compact, expected)
         for precision in precisions.get(dtype, [None]):
-            check_plans(call_of(a, b, c, precision=precision), out, is_wrong)
+            check_plans(call_of(a, b, c, precision=precision), compact, is_wrong)
+        for row in kernels():
+            if row.dtype == dtype and runs_here(row):
+                gemm(a, b, c, out=out.fill_(SENTINEL), kernel=row.name)
+                assert torch.equal(out, expected), row.name

@@ -13,6 +13,8 @@ BASE = {"arch": 80, "dtype": torch.float16, "threadblock": (128, 128, 32), "warp
 
 
 def parsed(name, cell):
+    if cell == "None":
+        return None
     if name.endswith("dtype"):
         return getattr(torch, cell)
     if re.fullmatch(r"\d+(x\d+)+", cell):

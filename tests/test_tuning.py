@@ -123,6 +123,12 @@ def test_adding_keeps_other_entries_and_unknown_fields(tmp_path):
     assert path.stat().st_mode & 0o777 == 0o640
 
 
+def test_writers_at_once_lose_nothing(tmp_path):
+    with ThreadPoolExecutor(4) as pool:
+        (path,) = set(pool.map(lambda m: file_of(tmp_path, ENTRY | {"m": m}), range(1, 41)))
+    assert len(_tuning_file.read(path)["entries"]) == 40
+
+
 def test_a_write_that_fails_leaves_the_old_file(tmp_path, monkeypatch):
     before = file_of(tmp_path, ENTRY).read_text()
 

@@ -5,70 +5,70 @@
 namespace cutlass_ops::cost {
 
 // Memory. Costs are relative to reading a byte once from an aligned line.
-constexpr double kL2Share = 0.318;        // of L2, that keeps an operand between waves
-constexpr double kL2BytesPerCycle = 126;  // for each SM, with all of them reading
-constexpr double kUnfairness = 0.0383;
-constexpr double kWgmmaUnfairness = 0.0334;
-constexpr double kMergedInClusters = 0.806;
-constexpr double kMergedAlone = 1.8;
-constexpr double kMergedOffLine = 0.074;
-constexpr double kMulticast = 1.88;
-constexpr double kMulticastGain = 1.78;
-constexpr double kQueueOffLine = 0.00382;
-constexpr double kMergedRun = 12;
-constexpr double kRereadCost = 0.507;
-constexpr double kWriteCost = 0.817;
-constexpr double kOffLineCost = 3.57;
-constexpr double kOffSectorCost = 6.05;
-constexpr double kShortLineBytes = 170;
+constexpr double kL2Share = 0.304;        // of L2, that keeps an operand between waves
+constexpr double kL2BytesPerCycle = 252;  // for each SM, with all of them reading
+constexpr double kUnfairness = 0.0333;
+constexpr double kWgmmaUnfairness = 0.0173;
+constexpr double kMerged = 0.213;
+constexpr double kMergedOffLine = 0.099;
+constexpr double kMulticastGain = 1.32;
+constexpr double kQueueOffLine = 0.00253;
+constexpr double kMergedRun = 40;
+constexpr double kRereadCost = 0.455;
+constexpr double kWriteCost = 1.04;
+constexpr double kOffLineCost = 2.68;
+constexpr double kOffSectorCost = 3.36;
+constexpr double kShortLineBytes = 194;
 
 // wgmma main loops.
-constexpr double kWgmmaStart = 1.21;
-constexpr double kFullStart = 0.365;
-constexpr double kFullShare = 0.0237;
-constexpr double kClusterStart = 0.0252;
-constexpr double kWgmmaScale = 0.296;
-constexpr double kSmBytesPerCycle = 166;
-constexpr double kTmaLine = 3.84;
-constexpr double kRegisterFed = 2.75;
-constexpr double kFirstStep = 1.35;
-constexpr double kWgmmaDram = 0.933;
-constexpr double kStepLatency = 4590;
-constexpr double kLockstep = 0.0106;
-constexpr double kQueue = 0.00424;
-constexpr double kL2Slices = 14.4;
-constexpr double kWgmmaL2 = 0.47;
-constexpr double kDrift = 0.04;
-constexpr double kDriftSteps = 537;
-constexpr double kMathEnergy = 0.102;
-constexpr double kL2Energy = 0.0029;
-constexpr double kSharedEnergy = 0.00314;
-constexpr double kIdleEnergy = 0.366;
-constexpr double kDramEnergy = 0.32;
-constexpr double kExposedMath = 0.0503;
-constexpr double kBurstyWrites = 0.12;
-constexpr double kStreamKStart = 14800;
-constexpr double kStreamKByte = 0.115;
-constexpr double kOutOfStep = 0.16;
+constexpr double kWgmmaStart = 1.24;
+constexpr double kFullStart = 0.307;
+constexpr double kFullShare = 0.0152;
+constexpr double kLargeClusterStart = 0.25;
+constexpr double kStraddle = 1.56;
+constexpr double kClusterStart = 0.106;
+constexpr double kWgmmaScale = 0.208;
+constexpr double kSmBytesPerCycle = 118;
+constexpr double kTmaLine = 3.78;
+constexpr double kRegisterFed = 2.97;
+constexpr double kFirstStep = 1.88;
+constexpr double kWgmmaDram = 0.959;
+constexpr double kStepLatency = 4380;
+constexpr double kLockstep = 0.00258;
+constexpr double kQueue = 0.00099;
+constexpr double kL2Slices = 5.53;
+constexpr double kWgmmaL2 = 0.739;
+constexpr double kDrift = 0.0255;
+constexpr double kDriftSteps = 845;
+constexpr double kMathEnergy = 0.229;
+constexpr double kL2Energy = 0.00366;
+constexpr double kSharedEnergy = 0.00268;
+constexpr double kIdleEnergy = 0.357;
+constexpr double kDramEnergy = 0.185;
+constexpr double kExposedMath = 0.0166;
+constexpr double kBurstyWrites = 0.125;
+constexpr double kStreamKStart = 15500;
+constexpr double kStreamKByte = 0.107;
+constexpr double kOutOfStep = 0.18;
 
 // wgmma epilogues: a tile, and a patch by each way out and each way that c comes in.
-constexpr double kWgmmaTile = 1270;
-constexpr double kPatchPlain = 776;
-constexpr double kPatchRolled = 1280;
-constexpr double kPatchTma = 227;
-constexpr double kPatchOffLine = 53.2;
-constexpr double kPatchAlignedRows = 2020;
-constexpr double kFewRegisters = 1.67;
-constexpr double kShortRing = 1.08;
-constexpr double kPatchRows = 1400;
-constexpr double kPatchColumns = 1250;
-constexpr double kPatchElements = 3160;
-constexpr double kFetchAsync = 1030;
-constexpr double kFetchRows = 4170;
-constexpr double kFetchElements = 17700;
-constexpr double kNarrowPatch = 0.326;  // the least share of a patch's time
-constexpr double kCooperativePatch = 1.43;
-constexpr double kHiddenStore = 1.08;
+constexpr double kWgmmaTile = 873;
+constexpr double kPatchPlain = 839;
+constexpr double kPatchRolled = 1360;
+constexpr double kPatchTma = 123;
+constexpr double kPatchOffLine = 96.3;
+constexpr double kPatchAlignedRows = 3820;
+constexpr double kFewRegisters = 1.36;
+constexpr double kShortRing = 1.35;
+constexpr double kPatchRows = 2010;
+constexpr double kPatchColumns = 1520;
+constexpr double kPatchElements = 4690;
+constexpr double kFetchAsync = 1860;
+constexpr double kFetchRows = 4340;
+constexpr double kFetchElements = 11900;
+constexpr double kNarrowPatch = 0.688;  // the least share of a patch's time
+constexpr double kCooperativePatch = 1.44;
+constexpr double kHiddenStore = 1;
 
 struct TiledCosts {
   double start, block, step;
@@ -79,14 +79,14 @@ struct TiledCosts {
   double by_elements;
   double full_start, full;  // the added start once this share of the GPU's room is taken
 };
-constexpr TiledCosts kMma{0.46, 5890, 121,  1.09, 0.818,    0.389, 0.162,
-                          4.16, 3.32, 0.99, 1.08, 0.000993, 1.27,  0.42};
-constexpr TiledCosts kSimt{0.356, 1060, 181,   1.02,  1.55,     0.331, 0.422,
-                           2.57,  2.44, 0.824, 0.721, 0.000999, 0.627, 0.557};
-constexpr TiledCosts kSliced{0.183, 3820, 109,   0.96,  0.362,  0.349, 0.327,
-                             2.9,   2.57, 0.435, 0.882, 0.0291, 1.13,  1.21};
-constexpr TiledCosts kDmma{1.25, 273,  49.3, 1.23, 2.59,   0.0917, 2.96,
-                           7.5,  2.35, 1.01, 1.2,  0.0187, 1.82,   1.63};
+constexpr TiledCosts kMma{0.394, 5540, 87.3, 1.22, 0.938,   0.353, 0.263,
+                          4.51,  3.15, 1.01, 1.7,  0.00096, 2.04,  0.472};
+constexpr TiledCosts kSimt{0.445, 1240, 191,   1.17,  1.75,     0.317, 0.403,
+                           1.91,  3.13, 0.817, 0.721, 0.000997, 0.732, 0.635};
+constexpr TiledCosts kSliced{0.182, 4110, 111,   0.881, 0.454,  0.34, 0.345,
+                             2.65,  3.32, 0.679, 0.881, 0.0319, 1.13, 0.645};
+constexpr TiledCosts kDmma{0.704, 781,  52.7, 2.17, 3.75,   0.0582, 2.86,
+                           7.52,  2.81, 1.02, 1.87, 0.0205, 3.72,   2.1};
 
 struct StagedCosts {
   double start, block, step, step_latency;
@@ -95,41 +95,41 @@ struct StagedCosts {
   double dram, run_gap, few_blocks, setup, meet;
   double full_start, full;
 };
-constexpr StagedCosts kPackedSimt{1.43, 60.3, 59.8,  51.8, 0.663, 3.15, 0.611, 1.67, 0.174, 3.04,
-                                  8.97, 9.61, 0.835, 0.22, 0.35,  47.4, 0.05,  1.06, 0.304};
-constexpr StagedCosts kPackedMma{1.66, 34.6, 49.6,  32.5, 0.882, 1.1,  0.989, 3.64,  1,    2.11,
-                                 7.51, 8.2,  0.554, 4.67, 0.302, 24.4, 0.05,  0.811, 0.192};
-constexpr StagedCosts kStreamingSimt{0.279, 405,    211,    254,  0.345, 0.0848, 1,
-                                     1.21,  0.0589, 10.5,   1.02, 21.4,  0.989,  0.118,
-                                     0.129, 888,    0.0637, 1.44, 0.635};
-constexpr StagedCosts kStreamingMma{1.04,   210,  57.9,  574,   0.622, 0.216, 1,
-                                    2.65,   1,    0.548, 1.29,  17.2,  0.875, 0.906,
-                                    0.0704, 1740, 0.833, 0.321, 0.256};
+constexpr StagedCosts kPackedSimt{1.37, 67.6, 68.9, 57.1,  0.677, 3.72, 0.601, 1.45, 0.269, 3.03,
+                                  9.34, 11.1, 0.79, 0.209, 0.337, 42.7, 0.05,  1.1,  0.261};
+constexpr StagedCosts kPackedMma{1.7, 31.7, 56.9, 29.9, 0.939, 1.35, 0.876, 2.88, 1,    2.43,
+                                 9.3, 13.9, 0.38, 4.92, 0.3,   30.3, 0.05,  1.03, 0.222};
+constexpr StagedCosts kStreamingSimt{0.192, 483,    217,    298,  0.336, 0.0619, 1,
+                                     1.14,  0.0496, 10.4,   1.02, 23.2,  0.967,  0.0885,
+                                     0.135, 832,    0.0822, 1.43, 0.626};
+constexpr StagedCosts kStreamingMma{1.08,   152,  66.7,  446,   0.552, 0.399, 1,
+                                    2.39,   1,    0.742, 0.868, 20.7,  0.731, 0.458,
+                                    0.0485, 1750, 1.36,  0.347, 0.268};
 
-constexpr double kDirectStart = 1.12;
-constexpr double kDirectWarp = 49.9;
-constexpr double kDirectRound = 22;
-constexpr double kDirectLine = 0.644;
-constexpr double kDirectLatency = 12.2;
-constexpr double kDirectRoundLatency = 6.54;
-constexpr double kDirectLineLatency = 0.784;
-constexpr double kDirectShuffle = 153;
-constexpr double kDirectFullStart = 0.38;
-constexpr double kDirectFullWarps = 2.84;
+constexpr double kDirectStart = 1.14;
+constexpr double kDirectWarp = 50.9;
+constexpr double kDirectRound = 28.9;
+constexpr double kDirectLine = 0.76;
+constexpr double kDirectLatency = 12.8;
+constexpr double kDirectRoundLatency = 6.73;
+constexpr double kDirectLineLatency = 0.946;
+constexpr double kDirectShuffle = 131;
+constexpr double kDirectFullStart = 0.407;
+constexpr double kDirectFullWarps = 2.88;
 constexpr double kDirectMiss = 1890;
-constexpr double kDirectCached = 0.307;
-constexpr double kDirectDram = 1.37;
+constexpr double kDirectCached = 0.321;
+constexpr double kDirectDram = 1.1;
 
 // The passes before and after a product, in trips through DRAM for each byte.
-constexpr double kRepackStart = 2.76;
-constexpr double kRepackPasses = 1.62;
-constexpr double kTransposePasses = 2.46;
-constexpr double kCachedPasses = 0.325;
+constexpr double kRepackStart = 3.66;
+constexpr double kRepackPasses = 1.76;
+constexpr double kTransposePasses = 2.6;
+constexpr double kCachedPasses = 0.405;
 constexpr double kPointwiseStart = 2;
-constexpr double kReduceStart = 1.19;
-constexpr double kReduceLevel = 0.11;
-constexpr double kReduceRead = 0.968;
-constexpr double kReduceWrite = 0.823;
-constexpr double kReduceScatter = 16.7;
+constexpr double kReduceStart = 1.38;
+constexpr double kReduceLevel = 0.0697;
+constexpr double kReduceRead = 0.672;
+constexpr double kReduceWrite = 2.08;
+constexpr double kReduceScatter = 18.2;
 
 }  // namespace cutlass_ops::cost

@@ -48,19 +48,21 @@ struct Loads {
 Loads loads_of(const Work& w, const Source& source, double bytes, int extent, double inside,
                bool along_k, int sharers, double readers, double run) {
   const bool aligned = lines_aligned(source.matrix, 128);
-  // L2 merges the requests of neighbours, unless they are multicast.
-  const double merged = (w.plan.cluster.size() > 1 ? kMergedInClusters : kMergedAlone) *
-                        (aligned ? 1 : kMergedOffLine) * (1 - 1 / std::min(run, kMergedRun));
-  const double share =
-      sharers > 1 ? kMulticast * std::pow(sharers, -kMulticastGain) : 1 / (1 + merged);
+  // The SMs of one group merge their requests for a line, unless those are multicast.
+  const double neighbours = std::clamp(kMergedRun / w.plan.cluster.size(), 1.0, run);
+  const double share = sharers > 1
+                           ? std::pow(sharers, -kMulticastGain)
+                           : 1 / (1 + (aligned ? kMerged : kMergedOffLine) * (neighbours - 1));
+  const double plain = inside * w.depth * w.size;
+  const double requests = plain * std::pow(bytes / plain, kStraddle) * share;
   // TMA moves a line of up to 128 bytes at a time, also outside the matrix.
   const double lines = along_k ? extent * std::ceil(w.tile.k * w.size / 128)
                                : w.tile.k * extent * w.size / std::gcd(int(extent * w.size), 128);
   // Clusters that read the same few cache lines at once queue for them.
-  const double spread = std::min(inside * w.depth * w.size / 128, kL2Slices);
+  const double spread = std::min(plain / 128, kL2Slices);
   const double queue = (aligned ? kQueue : kQueueOffLine) * bytes / std::max(1.0, spread) *
                        std::min<double>(readers, w.plan.resident_clusters);
-  return {bytes / sharers, bytes * share, kTmaLine * lines / sharers, queue};
+  return {bytes / sharers, requests, kTmaLine * lines / sharers, queue};
 }
 
 }  // namespace
@@ -113,7 +115,8 @@ Times wgmma_times(const Work& w) {
   const double power =
       (w.tiles * w.steps * energy / w.device.sm_count + kIdleEnergy * cycles) * w.cycle +
       kDramEnergy * dram;
-  const double start = kWgmmaStart + kClusterStart * std::log2(cluster) +
+  const double start = kWgmmaStart +
+                       (cluster > 2 ? kLargeClusterStart : (cluster - 1) * kClusterStart) +
                        kFullStart * std::clamp((w.crowding(1) - 0.5) / kFullShare, 0.0, 1.0);
   return {start, kWgmmaScale * cycles * w.cycle,     0,
           dram,  kWgmmaL2 * w.l2(w.steps * fetched), power};

@@ -122,10 +122,17 @@ std::vector<Cluster> cluster_choices(const Kernel& kernel, const Problem& proble
   if (!kernel.uses_tma()) return {{}};
   const int64_t down = ceil_div(problem.m, kernel.tile.m),
                 across = ceil_div(problem.n, kernel.tile.n);
+  // Small tiles are bound by L2. It merges the requests for the larger operand better than a pair
+  // multicasts them, once several neighbours read it.
+  const auto wastes_merging = [&](int m, int n) {
+    const Tile& tile = kernel.tile;
+    return m * n == 2 && tile.m * tile.n < 128 * 128 && std::min(down, across) >= 4 &&
+           (m > n ? tile.n > tile.m : tile.m > tile.n);
+  };
   std::vector<Cluster> clusters;
   for (int m = 1; m <= kMaxClusterSide && m / 2 < down; m *= 2) {
     for (int n = 1; n <= kMaxClusterSide && n / 2 < across; n *= 2) {
-      if (m * n <= kMaxClusterSize && device.resident_clusters(m * n) > 0)
+      if (m * n <= kMaxClusterSize && !wastes_merging(m, n) && device.resident_clusters(m * n) > 0)
         clusters.push_back({m, n});
     }
   }

@@ -31,7 +31,14 @@ def broken_rules(row: Row) -> list[str]:
         given["threadblock"] = (row.tile[0], row.instruction[1], row.tile[2])
     else:
         given["schedule"] = "pingpong" if row.kind == "pingpong" else "cooperative"
-    options = {"stages": max(row.stages, 1), "alignment": row.alignment, "a": a, "b": b}
+    # The register-fed main loop of TF32 takes the room for its stages, not their number.
+    by_room = row.family is WGMMA and (row.dtype, a) == ("f32", "col")
+    options = {
+        "stages": None if by_room else max(row.stages, 1),
+        "alignment": row.alignment,
+        "a": a,
+        "b": b,
+    }
     config = _rules().complete(arch=row.arch, dtype=_DTYPES[row.dtype], **given, **options)
     return list(_rules().broken_rules(config))
 

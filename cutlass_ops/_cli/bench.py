@@ -3,6 +3,7 @@
 import argparse
 import importlib.util
 import json
+import os
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -17,7 +18,7 @@ from .. import _timing as timing
 from .._bench import cases, host, instructions, models, report, selection, speed
 from .._bench.peers import PEERS
 from .._case import Case
-from .._shapes import is_shape
+from .._shapes import cases_from, is_shape
 from . import common
 
 Subject = Case | models.Work
@@ -69,21 +70,24 @@ def run(arguments: argparse.Namespace) -> int:
 
     torch.manual_seed(arguments.seed)
     records: list[report.Record] = []
-    for number, case in enumerate(chosen, 1):
-        with case.precision() if isinstance(case, Case) else nullcontext():
-            records.append(measure(case))
-        torch.cuda.empty_cache()
-        if number == 1:
-            say(f"{'':9}{report.heading(records[0])}")
-        say(f"{f'{number}/{len(chosen)}':9}{report.line(records[-1])}")
-    summary = report.summarize(records)
-    say(f"\n{report.summary_table(summary)}")
-
-    text = json.dumps({"title": title, "summary": summary, "records": records}, indent=1)
-    if arguments.json == "-":
-        common.say(text)
-    elif arguments.json:
-        Path(arguments.json).write_text(text)
+    try:
+        for number, case in enumerate(chosen, 1):
+            with case.precision() if isinstance(case, Case) else nullcontext():
+                records.append(measure(case))
+            torch.cuda.empty_cache()
+            if number == 1:
+                say(f"{'':9}{report.heading(records[0])}")
+            say(f"{f'{number}/{len(chosen)}':9}{report.line(records[-1])}")
+    finally:
+        # What was measured survives an error or an interruption.
+        if records:
+            summary = report.summarize(records)
+            say(f"\n{report.summary_table(summary)}")
+            text = json.dumps({"title": title, "summary": summary, "records": records}, indent=1)
+            if arguments.json == "-":
+                common.say(text)
+            elif arguments.json:
+                Path(arguments.json).write_text(text)
     if arguments.chart:
         report.draw(records, title, arguments.chart)
     return 0 if all(record["correct"] for record in records) else 1
@@ -126,15 +130,26 @@ def _matching(available: Sequence[Subject], patterns: Sequence[str]) -> list[Sub
 
 def _check_outputs(arguments: argparse.Namespace) -> None:
     """Before the timing, so that no result is lost."""
-    for path in map(Path, filter(None, [arguments.json, arguments.chart])):
-        if path.is_dir() or not path.parent.is_dir():
-            raise SystemExit(f"bench: {path} is not a file in a folder that exists")
-    if arguments.json and (is_shape(arguments.json) or arguments.json.lower().endswith(".csv")):
+    for path in (Path(name) for name in (arguments.json, arguments.chart) if name and name != "-"):
+        if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+            raise SystemExit(f"bench: {path} is not a writable file in a folder that exists")
+    if arguments.json and _holds_shapes(arguments.json):
         raise SystemExit(f"bench: --json would write to {arguments.json}; put shapes before it")
     if arguments.chart and arguments.chart.suffix.lower() not in (".png", ".svg"):
         raise SystemExit(f"bench: the chart must be a .png or .svg file, not {arguments.chart}")
     if arguments.chart and not importlib.util.find_spec("matplotlib"):
         raise SystemExit("bench: --chart needs matplotlib. Run `pip install matplotlib`.")
+
+
+def _holds_shapes(name: str) -> bool:
+    try:
+        return (
+            is_shape(name)
+            or name.lower().endswith(".csv")
+            or (Path(name).is_file() and bool(cases_from([name], {})))
+        )
+    except ValueError:
+        return False
 
 
 def _positive(text: str) -> int:

@@ -20,6 +20,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     cases = cases_of(arguments)
+    if arguments.tuning and arguments.arch:
+        raise ValueError("--tuning applies to a real GPU, so it cannot go with --arch")
     if arguments.tuning:
         load_tuning(arguments.tuning)
     forced = {"arch": arguments.arch, "kernel": arguments.kernel, "split_k": arguments.split_k}

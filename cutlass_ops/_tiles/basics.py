@@ -41,7 +41,9 @@ def option_rules(config: Config) -> Iterator[str]:
     loads = _powers_of_two(1 if scalar else VECTOR_BYTES // config.size)
     if config.alignment not in loads:
         yield f"this kernel takes an alignment of {either(loads)}, not {config.alignment}"
-    stores = _powers_of_two(1 if simt else VECTOR_BYTES // ELEMENT_BYTES[config.output_dtype])
+    stores = _powers_of_two(
+        1 if simt else max(4, VECTOR_BYTES // ELEMENT_BYTES[config.output_dtype])
+    )
     if config.output_alignment not in stores:
         yield (
             f"this kernel takes an output alignment of {either(stores)}, "
@@ -103,7 +105,7 @@ def registers(config: Config) -> int:
     else:
         depth = config.instruction[2] * (2 if config.is_volta else 1)
         operands = (m + n) * depth * config.size // 128
-    staged = config.stage_bytes // (32 * config.warps) // 4
+    staged = config.stage_bytes // (32 * config.warps) // min(4, config.alignment * config.size)
     return m * n * config.sum_size // 128 + 2 * operands + staged + 56
 
 

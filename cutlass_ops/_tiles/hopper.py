@@ -20,6 +20,8 @@ def option_rules(config: Config) -> Iterator[str]:
         yield f"TMA needs an alignment of {VECTOR_BYTES // config.size}, not {config.alignment}"
     if config.size == 4 and config.b != "col":
         yield "wgmma cannot transpose float32 in shared memory, so b must be column-major"
+    if config.size == 4 and config.a == "col" and config.stages:
+        yield "for a column-major a of float32, the builder takes no number of stages"
     if config.stages == 1:
         yield "a warp-specialized pipeline needs 2 stages or more"
     down, across, deep = config.cluster

@@ -87,7 +87,5 @@ def _relaxed(config: Config) -> Iterator[Config]:
     names = ("stages", "alignment", "output_alignment", "cluster", "schedule", "instruction")
     for dropped in [*([name] for name in names), names[:-1], names, [*names, "b"]]:
         kept = {name: value for name, value in vars(config).items() if name not in dropped}
-        if config.stages and not config.warp:
-            kept.setdefault("stages", 2)
         if config.warp or config.size < 8:
             yield complete(**kept)

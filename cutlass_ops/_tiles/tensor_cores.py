@@ -79,8 +79,8 @@ def _congruous(config: Config, operand: Operand) -> Iterator[str]:
 def _volta(config: Config, operand: Operand) -> Iterator[str]:
     if not operand.along_k:
         yield from _raked(config, operand, 64, 4)
-    elif config.threadblock[2] != 32:
-        yield f"sm70 lays out {operand} for a threadblock K of 32, not {config.threadblock[2]}"
+    elif config.threadblock[2] not in (32, 64):
+        yield f"sm70 lays out {operand} for a K of 32 or 64, not {config.threadblock[2]}"
     else:
         yield from _raked(config, operand, 32, 8)
 
@@ -100,8 +100,8 @@ def _float64(config: Config, operand: Operand) -> Iterator[str]:
                 f"warps take turns at pairs of lines of {operand}, so their number "
                 f"({config.warps}) must be even and divide half the threadblock's K ({depth})"
             )
-    elif depth != 16:
-        yield f"float64 lays out {operand} for a threadblock K of 16, not {depth}"
+    elif depth % 16:
+        yield f"float64 lays out {operand} for a K in multiples of 16, not {depth}"
     elif operand.extent not in (4 * config.warps, 8 * config.warps) and operand.extent % (
         16 * config.warps
     ):

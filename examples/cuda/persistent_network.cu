@@ -12,22 +12,28 @@
 
 using cutlass_ops::Order;
 
-// y = finish(x @ w.T), where w is kOut x kIn. Blocks take turns at the tiles of y.
-template <int kIn, int kOut>
+// y = x @ w.T, or `finish` of it, where w is kOut x kIn. Blocks take turns at the tiles of y.
+template <int kIn, int kOut, int kStageK = 32>
 struct Layer {
   static constexpr int kTileM = 128, kTileN = 256;
-  using Gemm = cutlass_ops::BlockGemm<half, kTileM, kTileN, kIn, Order::row, Order::col>;
+  using Gemm =
+      cutlass_ops::BlockGemm<half, kTileM, kTileN, kIn, Order::row, Order::col, 256, kStageK>;
 
-  template <class Finish>
-  __device__ static void run(const half* x, const half* w, half* y, int rows, Finish finish) {
+  template <class... Finish>
+  __device__ static void run(const half* x, const half* w, half* y, int rows, Finish... finish) {
     extern __shared__ __align__(16) char shared[];
     constexpr int kAcross = kOut / kTileN;
     for (int tile = blockIdx.x; tile < rows / kTileM * kAcross; tile += gridDim.x) {
       const int top = tile / kAcross * kTileM, left = tile % kAcross * kTileN;
-      half* const corner = y + top * kOut + left;
-      Gemm::run(x + top * kIn, kIn, w + left * kIn, kIn, shared, [&](int row, int col, float sum) {
-        corner[row * kOut + col] = finish(left + col, sum);
-      });
+      const half *a = x + top * kIn, *b = w + left * kIn;
+      half* const d = y + top * kOut + left;
+      if constexpr (sizeof...(finish) == 0) {
+        Gemm::run(a, kIn, b, kIn, d, kOut, shared);
+      } else {
+        Gemm::run(a, kIn, b, kIn, shared, [&](int row, int col, float sum) {
+          d[row * kOut + col] = (finish(left + col, sum), ...);
+        });
+      }
     }
   }
 };
@@ -39,11 +45,12 @@ __global__ void __launch_bounds__(256)
   Layer<kInputs, kHidden>::run(x, w1, hidden, kRows,
                                [&](int col, float sum) { return fmaxf(sum + float(b1[col]), 0); });
   cooperative_groups::this_grid().sync();
-  Layer<kHidden, kOutputs>::run(hidden, w2, y, kRows, [](int, float sum) { return sum; });
+  Layer<kHidden, kOutputs>::run(hidden, w2, y, kRows);
 }
 
+template <class Product>
 __global__ void __launch_bounds__(256) product(const half* a, const half* b, half* d) {
-  Layer<kSide, kSide>::run(a, b, d, kSide, [](int, float sum) { return sum; });
+  Product::run(a, b, d, kSide);
 }
 
 void check(cudaError_t status) {
@@ -70,14 +77,14 @@ struct Matrix {
 
 // A cooperative launch has all blocks resident at once, which a grid-wide barrier needs.
 template <class... Pointers>
-void launch_on_each_sm(void (*kernel)(Pointers...), std::initializer_list<half*> pointers) {
-  constexpr int kBytes = Layer<kSide, kSide>::Gemm::kSharedBytes;
+void launch_on_each_sm(void (*kernel)(Pointers...), int shared_bytes,
+                       std::initializer_list<half*> pointers) {
   int sms;
   std::vector<void*> arguments;
   for (half* const& pointer : pointers) arguments.push_back(const_cast<half**>(&pointer));
   check(cudaDeviceGetAttribute(&sms, cudaDevAttrMultiProcessorCount, 0));
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes));
-  check(cudaLaunchCooperativeKernel(kernel, sms, 256, arguments.data(), kBytes));
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
+  check(cudaLaunchCooperativeKernel(kernel, sms, 256, arguments.data(), shared_bytes));
 }
 
 // Compares a sample of y with finish(x @ w.T) on the host.
@@ -98,10 +105,18 @@ int main() {
   const auto plain = [](int, double sum) { return sum; };
   Matrix x(kRows, kInputs), w1(kHidden, kInputs), b1(1, kHidden), w2(kOutputs, kHidden);
   Matrix hidden(kRows, kHidden), y(kRows, kOutputs);
-  launch_on_each_sm(network, {x.device, w1.device, b1.device, w2.device, hidden.device, y.device});
+  launch_on_each_sm(network, Layer<kInputs, kHidden>::Gemm::kSharedBytes,
+                    {x.device, w1.device, b1.device, w2.device, hidden.device, y.device});
   const auto relu = [&](int col, double sum) { return std::fmax(sum + b1.at(0, col), 0); };
   const bool network_agrees = agrees(x, w1, hidden, relu) && agrees(hidden, w2, y, plain);
   std::printf("two-layer network: %s\n", network_agrees ? "right" : "WRONG");
+
+  // Deeper stages are faster, on a GPU that has room for them.
+  using Shallow = Layer<kSide, kSide>;
+  using Deep = Layer<kSide, kSide, 64>;
+  int room;
+  check(cudaDeviceGetAttribute(&room, cudaDevAttrMaxSharedMemoryPerBlockOptin, 0));
+  const bool has_room = room >= Deep::Gemm::kSharedBytes;
 
   constexpr int kRepeats = 200;
   Matrix a(kSide, kSide), b(kSide, kSide), d(kSide, kSide);
@@ -110,7 +125,9 @@ int main() {
   check(cudaEventCreate(&end));
   for (int repeat = -kRepeats; repeat < kRepeats; ++repeat) {
     if (repeat == 0) check(cudaEventRecord(begin));
-    launch_on_each_sm(product, {a.device, b.device, d.device});
+    launch_on_each_sm(has_room ? product<Deep> : product<Shallow>,
+                      has_room ? Deep::Gemm::kSharedBytes : Shallow::Gemm::kSharedBytes,
+                      {a.device, b.device, d.device});
   }
   check(cudaEventRecord(end));
   const bool product_agrees = agrees(a, b, d, plain);

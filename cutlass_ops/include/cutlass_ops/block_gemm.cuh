@@ -100,6 +100,42 @@ class BlockGemm {
   template <class Finish>
   __device__ __forceinline__ static void run(const T* a, int64_t lda, const T* b, int64_t ldb,
                                              void* shared, Finish finish) {
+    multiply(a, lda, b, ldb, shared, [&](const auto& math, int i, int j) {
+      finish(math.row(i), math.col(j), math.sums[i][j]);
+      finish(math.row(i), math.col(j + 1), math.sums[i][j + 1]);
+    });
+  }
+
+  // d = alpha * a @ b + beta * d, where d is row-major. With beta = 0, d is not read.
+  template <class Out>
+  __device__ __forceinline__ static void run(const T* a, int64_t lda, const T* b, int64_t ldb,
+                                             Out* d, int64_t ldd, void* shared, Sum alpha = 1,
+                                             Sum beta = 0) {
+    struct alignas(2 * sizeof(Out)) Pair {
+      Out first, second;
+    };
+    // Tensor cores leave each thread pairs of neighbours.
+    const bool by_pairs = detail::kIsHalf<T> && beta == 0 && ldd % 2 == 0 &&
+                          reinterpret_cast<uintptr_t>(d) % sizeof(Pair) == 0;
+    multiply(a, lda, b, ldb, shared, [&](const auto& math, int i, int j) {
+      Out* const line = d + math.row(i) * ldd;
+      if (by_pairs) {
+        *reinterpret_cast<Pair*>(line + math.col(j)) = {Out(alpha * math.sums[i][j]),
+                                                        Out(alpha * math.sums[i][j + 1])};
+        return;
+      }
+#pragma unroll
+      for (int own = j; own < j + 2; ++own) {
+        Out& result = line[math.col(own)];
+        result = Out(alpha * math.sums[i][own] + (beta == 0 ? Sum(0) : beta * Sum(result)));
+      }
+    });
+  }
+
+ private:
+  template <class FinishTwo>
+  __device__ __forceinline__ static void multiply(const T* a, int64_t lda, const T* b, int64_t ldb,
+                                                  void* shared, FinishTwo finish_two) {
     if constexpr (kLegal) {
       const int thread = threadIdx.x + blockDim.x * (threadIdx.y + blockDim.y * threadIdx.z);
       if (blockDim.x * blockDim.y * blockDim.z != kThreads) __trap();
@@ -114,25 +150,13 @@ class BlockGemm {
 #pragma unroll
         for (int i = 0; i < Math::kRows; ++i) {
 #pragma unroll
-          for (int j = 0; j < Math::kCols; ++j) finish(math.row(i), math.col(j), math.sums[i][j]);
+          for (int j = 0; j < Math::kCols; j += 2) finish_two(math, i, j);
         }
       }
       __syncthreads();
     }
   }
 
-  // d = alpha * a @ b + beta * d, where d is row-major. With beta = 0, d is not read.
-  template <class Out>
-  __device__ __forceinline__ static void run(const T* a, int64_t lda, const T* b, int64_t ldb,
-                                             Out* d, int64_t ldd, void* shared, Sum alpha = 1,
-                                             Sum beta = 0) {
-    run(a, lda, b, ldb, shared, [=](int row, int col, Sum sum) {
-      Out& result = d[row * ldd + col];
-      result = Out(beta == 0 ? alpha * sum : alpha * sum + beta * Sum(result));
-    });
-  }
-
- private:
   __device__ static bool is_aligned(const T* data, int64_t stride) {
     return (reinterpret_cast<uintptr_t>(data) | stride * sizeof(T)) % 16 == 0;
   }
