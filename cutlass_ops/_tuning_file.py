@@ -88,7 +88,7 @@ def add(path: Path, entries: list[Entry]) -> None:
         return tuple(entry[name] for name in ("gpu", *PROBLEM))
 
     with _locked(path.resolve().parent):
-        empty = {"format": FORMAT, "version": VERSION, "entries": []}
+        empty: dict[str, Any] = {"format": FORMAT, "version": VERSION, "entries": []}
         document = read(path) if path.exists() else empty
         merged = {key(entry): entry for entry in [*document.pop("entries"), *entries]}
         lines = ",\n".join(json.dumps(entry) for entry in merged.values())

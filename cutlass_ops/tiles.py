@@ -96,11 +96,12 @@ def legal(
     like = _config(
         arch=arch, dtype=dtype, threadblock=threadblock or some, warp=any_warp, **options
     )
+    dtypes: dict[str, Any] = {"dtype": dtype, "output_dtype": getattr(torch, like.output_dtype)}
     schedules = [like.schedule]
     if not like.warp and not options.get("schedule"):
         schedules = ["pingpong", "cooperative"]
     return [
-        Tile(**vars(config) | {"dtype": dtype, "output_dtype": getattr(torch, like.output_dtype)})
+        Tile(**vars(config) | dtypes)
         for schedule in schedules
         for config in _tiles.legal_configs(replace(like, schedule=schedule), bool(threadblock))
         if warp is None or config.warp == like.warp

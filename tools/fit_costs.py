@@ -174,7 +174,7 @@ class Fit:
         lowest, names = self._badness(estimates), list(self.reach)
         while time.monotonic() < deadline:
             name = names[rng.integers(len(names))]
-            size = rng.choice([0.02, 0.06, 0.2])
+            size = float(rng.choice([0.02, 0.06, 0.2]))
             for step in (size, -size):
                 moved = self._moved(name, step, estimates)
                 if (badness := self._badness(moved)) < lowest - 2e-5:

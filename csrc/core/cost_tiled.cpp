@@ -22,12 +22,15 @@ Times tiled_times(const Work& w) {
   const double busy = w.turns * (w.steps * step + store);
   const double waiting = waves * (costs.block + w.steps * (costs.step + costs.alone * step) +
                                   costs.store_alone * store);
+  // Each element of a result that is written by columns is a request of its own.
+  const double scattered =
+      w.out.col_stride == 1 || w.problem.n == 1 ? 0 : kScatteredBytes * w.rows * w.cols;
   const double launches = w.kernel.kind == Kind::simt3x ? w.plan.slices : 1;
   return {
       launches * (costs.start + costs.full_start * w.crowding(costs.full * w.kernel.blocks_per_sm)),
       launches * busy * w.cycle, launches * waiting * w.cycle,
       costs.dram * w.dram() * w.unfairness(kUnfairness / (waves * waves)),
-      launches * costs.l2 * w.l2(fetched)};
+      launches * costs.l2 * w.l2(fetched + scattered)};
 }
 
 }  // namespace cutlass_ops::cost

@@ -91,8 +91,8 @@ Times wgmma_times(const Work& w) {
 
   double dram = kWgmmaDram * w.dram() * w.unfairness(kWgmmaUnfairness);
   if (!pingpong) dram += kExposedMath * w.turns * step * std::min(w.steps, 2.0) * w.cycle;
-  // When writing is all that a kernel does, large tiles write in bursts that DRAM cannot absorb.
-  if (w.steps == 1) dram *= 1 + kBurstyWrites * w.rows * w.cols / (128 * 128);
+  // When writing is all that a kernel does, large tiles and clusters write in bursts.
+  if (w.steps == 1 && !w.has_c) dram *= 1 + kBurstyWrites * cluster * w.rows * w.cols / (128 * 128);
   // Over a long K, clusters drift apart, and then each reads from DRAM what they could share.
   const double sharers = w.tiles / cluster / w.problem.batch / w.plan.slices;
   dram *= 1 + kDrift * (1 - 1 / sharers) * std::min(1.0, w.steps / kDriftSteps);

@@ -129,9 +129,12 @@ std::vector<Cluster> cluster_choices(const Kernel& kernel, const Problem& proble
     return m * n == 2 && tile.m * tile.n < 128 * 128 && std::min(down, across) >= 4 &&
            (m > n ? tile.n > tile.m : tile.m > tile.n);
   };
+  // A TF32 a that goes through registers comes in many small boxes, which are slow to multicast.
+  const int widest =
+      kernel.dtype == DType::f32 && kernel.layout_a == Layout::col ? 1 : kMaxClusterSide;
   std::vector<Cluster> clusters;
   for (int m = 1; m <= kMaxClusterSide && m / 2 < down; m *= 2) {
-    for (int n = 1; n <= kMaxClusterSide && n / 2 < across; n *= 2) {
+    for (int n = 1; n <= widest && n / 2 < across; n *= 2) {
       if (m * n <= kMaxClusterSize && !wastes_merging(m, n) && device.resident_clusters(m * n) > 0)
         clusters.push_back({m, n});
     }

@@ -28,7 +28,8 @@ def run(arguments: argparse.Namespace) -> int:
     explained = []
     for case in cases:
         with case.precision():
-            explained.append((case, explain(*case.operands("meta"), **case.options, **forced)))
+            a, b, c = case.operands("meta")
+            explained.append((case, explain(a, b, c, **case.options, **forced)))
     if arguments.json:
         say_json([{"problem": asdict(case), **asdict(plan)} for case, plan in explained])
     else:

@@ -70,7 +70,13 @@ def _operand_rules(config: Config, operand: Operand, sharers: int) -> Iterator[s
         )
     if config.size == 4 and not operand.along_k and depth < 24:
         yield f"{operand} of float32 goes through registers, which needs a K of 24 or more"
-    if box_bytes % (128 * sharers):
+    own_lines = lines // sharers
+    if sharers > 1 and own_lines % 8 and own_lines & (own_lines - 1):
+        yield (
+            f"{sharers} blocks of a cluster each load {own_lines} lines of {operand}, and that "
+            "must be a multiple of 8 or a power of two"
+        )
+    elif box_bytes % (128 * sharers):
         yield (
             f"{sharers} blocks of a cluster each load a part of a {box_bytes}-byte box of "
             f"{operand}, and a part must be a multiple of 128 bytes"
