@@ -53,7 +53,7 @@ class Case:
 
     @property
     def shape(self) -> str:
-        return "x".join(map(str, (*self._batch, self.m, self.n, self.k)))
+        return spell_shape(self.batch, self.m, self.n, self.k)
 
     @property
     def input_bytes(self) -> int:
@@ -106,6 +106,10 @@ class Case:
     @property
     def _batch(self) -> tuple[int, ...]:
         return (self.batch,) if self.batch > 1 else ()
+
+
+def spell_shape(batch: int, m: int, n: int, k: int) -> str:
+    return f"{batch}x{m}x{n}x{k}" if batch > 1 else f"{m}x{n}x{k}"
 
 
 def rotation_length(input_bytes: int, most: int) -> int:

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
-from ._case import Case
+from ._case import Case, spell_shape
 
 _SHAPE = re.compile(r"\s*[\d_]+(\s*[x\N{MULTIPLICATION SIGN}*]\s*[\d_]+)+\s*", re.IGNORECASE)
 _MOST_EXTENT = 2**31 - 1
@@ -125,7 +125,7 @@ def _case(cells: Mapping[str, str]) -> Case:
     if out != own and (out, dtype[-2:]) != ("fp32", "16"):
         raise ValueError(f"{dtype} operands cannot give a result of {out}")
     a, b = (_choice(name, cells[name], _ORDERS) for name in "ab")
-    name = cells.get("name") or "x".join(map(str, [batch] * (batch > 1) + [m, n, k]))
+    name = cells.get("name") or spell_shape(batch, m, n, k)
     c = _choice("c", cells["c"], _CS)
     return Case(cells.get("group", "given"), name, dtype, out, batch, m, n, k, a, b, c)
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from . import _shapes, _tuning_file
-from ._case import Case, Operands, rotation_length
+from ._case import Case, Operands, rotation_length, spell_shape
 from ._explain import Plan
 from ._fake import call_of
 from ._gemm import Precision
@@ -113,7 +113,7 @@ def _tune(search: Search, path: Path, label: str) -> Tuned:
 
     def say(text: str, end: str) -> None:
         if label and (end == "\n" or sys.stderr.isatty()):
-            shape = "x".join(map(str, [batch] * (batch > 1) + [m, n, k]))
+            shape = spell_shape(batch, m, n, k)
             print(
                 f"{label}: {shape} {problem['dtype']}: {text}", end=end, file=sys.stderr, flush=True
             )

@@ -10,6 +10,7 @@ HOPPER_SHARED_BYTES = 227 * 1024
 _BARRIER_BYTES = 1024
 _PATCH_BYTES = 2048
 _STAGED_BYTES = 48 * 1024
+_USUAL_WIDTHS = (8, 16, 32, 64, 96, 128, 192, 256)
 _FUSING_TILES = ((128, 192), (128, 128), (64, 128))
 
 
@@ -97,16 +98,7 @@ class Row:
     @property
     def has_rare_width(self) -> bool:
         """Whether its wgmma is one that CUTLASS leaves out by default."""
-        return self.family is WGMMA and self.instruction[1] not in (
-            8,
-            16,
-            32,
-            64,
-            96,
-            128,
-            192,
-            256,
-        )
+        return self.family is WGMMA and self.instruction[1] not in _USUAL_WIDTHS
 
     @property
     def instruction(self) -> Shape:

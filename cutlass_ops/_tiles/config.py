@@ -23,6 +23,10 @@ class Operand(NamedTuple):
     along_k: bool
     """Whether K is its contiguous direction."""
 
+    def length_and_lines(self, depth: int) -> tuple[int, int]:
+        """Of its tile as it lies in memory."""
+        return (depth, self.extent) if self.along_k else (self.extent, depth)
+
     def __str__(self) -> str:
         return f"a {'row' if self.along_k == (self.name == 'a') else 'column'}-major {self.name}"
 

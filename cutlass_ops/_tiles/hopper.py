@@ -59,7 +59,7 @@ def rules(config: Config) -> Iterator[str]:
 
 def _operand_rules(config: Config, operand: Operand, sharers: int) -> Iterator[str]:
     depth = config.threadblock[2]
-    length, lines = (depth, operand.extent) if operand.along_k else (operand.extent, depth)
+    length, lines = operand.length_and_lines(depth)
     line_bytes = gcd(length * config.size, 128)
     box_bytes = line_bytes * lines
     # CuTe slices a stage off the swizzled layout with offsets in elements, not bytes.

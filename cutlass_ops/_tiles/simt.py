@@ -22,7 +22,7 @@ def padding(config: Config, operand: Operand) -> int:
 
 def rules(config: Config, operand: Operand) -> Iterator[str]:
     depth, threads = config.threadblock[2], 32 * config.warps
-    length, lines = (depth, operand.extent) if operand.along_k else (operand.extent, depth)
+    length, lines = operand.length_and_lines(depth)
     if threads >= length:
         covers = threads % length == 0 and lines % (threads // length) == 0
     else:

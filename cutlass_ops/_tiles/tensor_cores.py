@@ -114,7 +114,7 @@ def _float64(config: Config, operand: Operand) -> Iterator[str]:
 def _raked(config: Config, operand: Operand, width: int, height: int) -> Iterator[str]:
     """A warp loads `height` lines of `width` values. Warps divide the lines, then their length."""
     depth, warps = config.threadblock[2], config.warps
-    length, lines = (depth, operand.extent) if operand.along_k else (operand.extent, depth)
+    length, lines = operand.length_and_lines(depth)
     across, down = length // width, lines // height
     patch = f"{height} lines of {width} values"
     if length % width or lines % height:
