@@ -4,7 +4,7 @@ from pathlib import Path
 from setuptools import setup
 
 sys.path.insert(0, str(Path(__file__).resolve().parent / "csrc"))
-from builder.backend import find_users_torch
+from builder.environment import find_users_torch
 
 if find_users_torch():
     from builder.extension import Build, extension

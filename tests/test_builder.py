@@ -1,4 +1,9 @@
-"""The choice of GPUs and rows to compile."""
+"""The choice of torch, GPUs and rows to compile for."""
+
+import os
+import subprocess
+import sys
+import venv
 
 import pytest
 
@@ -6,6 +11,7 @@ from builder import BuildError, kernels, targets
 from menu import check
 from menu.row import Row
 from menu.rows import MENU
+from support import ROOT
 
 NVCC_13 = {75, 80, 86, 89, 90, 100, 120}
 
@@ -74,3 +80,30 @@ def test_an_illegal_row_stops_the_build_before_any_compiling(tmp_path):
     row = Row(80, "f16", "mma", "rr", (64, 32, 64), warp=(32, 16, 64), depth=4)
     with pytest.raises(BuildError, match=f"{row.name}: a warp can start only"):
         kernels.build([row], targets.choose("8.0", [], NVCC_13), None, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("shares", "holders", "found"),
+    [
+        (False, ["env", "user"], "env"),
+        (False, ["user"], None),
+        (True, ["user"], "user"),
+        (True, ["env", "user"], "env"),
+    ],
+)
+def test_an_isolated_build_finds_the_torch_that_python_would(tmp_path, shares, holders, found):
+    venv.create(tmp_path / "env", system_site_packages=shares, symlinks=True)
+    for holder in holders:
+        folder = tmp_path / holder / f"lib/python3.{sys.version_info.minor}/site-packages"
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "torch.py").write_text(f"holder = {holder!r}")
+    # pip hides the user's folder by a variable, and takes the others off the path.
+    variables = {"PYTHONUSERBASE": str(tmp_path / "user"), "PYTHONNOUSERSITE": "1"}
+    source = (
+        "import sys; sys.path = [p for p in sys.path if not p.endswith('-packages')]\n"
+        "from builder.environment import find_users_torch\n"
+        "print(__import__('torch').holder if find_users_torch() else None)"
+    )
+    command = [tmp_path / "env/bin/python", "-c", source]
+    environment = os.environ | variables | {"PYTHONPATH": str(ROOT / "csrc")}
+    assert subprocess.check_output(command, env=environment, text=True).strip() == str(found)

@@ -1,8 +1,5 @@
 """The setuptools build backend, asking only for the build requirements that are missing."""
 
-import importlib.util
-import sys
-import sysconfig
 from typing import Any
 
 from setuptools.build_meta import (  # noqa: F401
@@ -14,19 +11,9 @@ from setuptools.build_meta import (  # noqa: F401
 )
 
 from . import headers
+from .environment import find_users_torch
 
 TORCH = "torch>=2.11"
-
-
-def find_users_torch() -> bool:
-    """Makes the torch of the target environment importable inside pip's isolated build.
-
-    A second torch installed for the build could be another version, with another ABI.
-    """
-    packages = sysconfig.get_path("platlib")
-    if importlib.util.find_spec("torch") is None and packages not in sys.path:
-        sys.path.append(packages)
-    return importlib.util.find_spec("torch") is not None
 
 
 def get_requires_for_build_wheel(config_settings: dict[str, Any] | None = None) -> list[str]:
