@@ -38,7 +38,11 @@ cudaError_t encode_tensor_map(CUtensorMap& map, const View& view, int64_t batch,
   // Looked up at run time: linking libcuda would break import on a machine with no driver.
   static const auto encode = [] {
     void* function = nullptr;
+#if CUDART_VERSION >= 12050
     cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
+#else
+    cudaGetDriverEntryPoint("cuTensorMapEncodeTiled", &function, cudaEnableDefault);
+#endif
     return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
   }();
   if (!encode) return cudaErrorCallRequiresNewerDriver;
