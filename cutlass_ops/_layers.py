@@ -8,6 +8,7 @@ from typing import Any, Literal
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd import forward_ad
 
 Activation = Literal["relu", "gelu", "gelu_tanh", "silu"]
 
@@ -37,6 +38,8 @@ def linear(
         return _like(x, _affine(_rows(x), weight, bias))
     check_activation(activation)
     inputs = _autocast(_rows(x), weight, bias)
+    if _is_transformed(inputs):
+        return _like(x, _FUNCTIONS[activation](_affine(*inputs)))
     if _needs_graph(inputs):
         return _like(x, _Linear.apply(*inputs, activation))
     return _like(x, _forward(*inputs, activation=activation, for_backward=False)[0])
@@ -56,6 +59,8 @@ def mlp(
     _check_layer("mlp", x.shape, w1, b1, "w1", "b1")
     _check_layer("mlp", (*x.shape[:-1], w1.size(0)), w2, b2, "w2", "b2")
     inputs = _autocast(_rows(x), w1, b1, w2, b2)
+    if _is_transformed(inputs):
+        return _like(x, _affine(_FUNCTIONS[activation](_affine(*inputs[:3])), *inputs[3:]))
     if _needs_graph(inputs):
         return _like(x, _Mlp.apply(*inputs, activation))
     hidden, _ = _forward(*inputs[:3], activation=activation, for_backward=False)
@@ -205,6 +210,13 @@ def _autocast(*tensors: Any) -> tuple[Any, ...]:
     return tuple(
         t.to(dtype) if t is not None and t.is_floating_point() and t.dtype != torch.float64 else t
         for t in tensors
+    )
+
+
+def _is_transformed(tensors: tuple[Tensor | None, ...]) -> bool:
+    """By torch.func or forward-mode AD. The autograd functions here serve neither."""
+    return torch._C._are_functorch_transforms_active() or any(
+        t is not None and forward_ad.unpack_dual(t).tangent is not None for t in tensors
     )
 
 

@@ -163,6 +163,15 @@ def test_compile(device, activation):
         assert_exact(with_gradients(compiled, inputs), with_gradients(layers, inputs))
 
 
+def test_compiled_training_keeps_the_fused_ops():
+    torch.compiler.reset()
+    inputs = mlp_inputs((24,), 16, 40, torch.float32, "cpu")
+    compiled = torch.compile(mlp, fullgraph=True, backend="aot_eager")
+    with_gradients(compiled, inputs)
+    fused = {"cutlass_ops::_activated", "cutlass_ops::_backpropagated"}
+    assert fused <= kernels_run_by(lambda: with_gradients(compiled, inputs))
+
+
 def test_opcheck(device):
     x, w1, b1, w2, _ = (t.detach() for t in mlp_inputs((24,), 16, 40, torch.bfloat16, device))
     for keep in (False, True):

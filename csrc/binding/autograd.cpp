@@ -125,17 +125,22 @@ Tensor gemm(c10::DispatchKeySet keys, const Tensor& a, const Tensor& b, const Op
 
 void refuse_gradients(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                       torch::jit::Stack* stack) {
-  for (const c10::IValue& value : torch::jit::last(*stack, op.schema().arguments().size())) {
-    TORCH_CHECK(!value.isTensor() || !(autograd::compute_requires_grad(value.toTensor()) ||
-                                       autograd::isFwGradDefined(value.toTensor())),
-                "gemm: out= does not support autograd, but an argument requires grad. Call it "
-                "without out=, or under torch.no_grad()");
-  }
+  TORCH_CHECK(!has_derivatives(op, *stack),
+              "gemm: out= does not support autograd, but an argument requires grad. Call it "
+              "without out=, or under torch.no_grad()");
   const at::AutoDispatchBelowAutograd below;
   op.redispatchBoxed(keys & c10::after_autograd_keyset, stack);
 }
 
 }  // namespace
+
+bool has_derivatives(const c10::OperatorHandle& op, const torch::jit::Stack& stack) {
+  const auto values = torch::jit::last(stack, op.schema().arguments().size());
+  return std::any_of(values.begin(), values.end(), [](const c10::IValue& value) {
+    return value.isTensor() && (autograd::compute_requires_grad(value.toTensor()) ||
+                                autograd::isFwGradDefined(value.toTensor()));
+  });
+}
 
 TORCH_LIBRARY_IMPL(cutlass_ops, Autograd, library) {
   library.impl("gemm", TORCH_FN(gemm));

@@ -1,5 +1,6 @@
 // The two products of a layer that can take its activation: linear's forward, and mlp's backward.
-// They have no derivatives of their own; cutlass_ops/_layers.py composes them.
+// cutlass_ops/_layers.py composes them, with derivatives that are fused too.
+#include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/gelu.h>
 #include <ATen/ops/gelu_backward.h>
 #include <ATen/ops/silu.h>
@@ -30,18 +31,15 @@ Tensor plain_product(const Tensor& a, const Tensor& b, const OptionalTensor& c) 
   return gemm_op().call(a, b, c, 1, 1, {}, {}, {}, {}, {});
 }
 
-std::optional<cuda::Fused> fused_product(const Tensor& a, const Tensor& b, const OptionalTensor& c,
-                                         Activation activation, Direction direction,
-                                         bool keep_inputs) {
-  if (!a.is_cuda()) return std::nullopt;
-  return cuda::gemm_fused({a, b, c, 1, 1}, activation, direction, keep_inputs);
-}
-
 // activation(a @ b + bias) and, if they are to be kept, the activation's inputs.
+template <bool kMayFuse>
 std::tuple<Tensor, Tensor> activated(const Tensor& a, const Tensor& b, const OptionalTensor& bias,
                                      std::string_view name, bool keep_inputs) {
   const Activation activation = activation_named(name);
-  auto fused = fused_product(a, b, bias, activation, Direction::forward, keep_inputs);
+  std::optional<cuda::Fused> fused;
+  if (kMayFuse && a.is_cuda()) {
+    fused = cuda::gemm_fused({a, b, bias, 1, 1}, activation, Direction::forward, keep_inputs);
+  }
   if (!fused) {
     const Tensor inputs = plain_product(a, b, bias);
     fused = {activation == Activation::relu   ? inputs.relu()
@@ -49,19 +47,36 @@ std::tuple<Tensor, Tensor> activated(const Tensor& a, const Tensor& b, const Opt
                                               : at::gelu(inputs, approximation(activation)),
              inputs};
   }
-  return {fused->result, keep_inputs ? fused->inputs : a.new_empty({fused->result.size(0), 0})};
+  return {fused->result,
+          keep_inputs ? fused->inputs : a.new_empty_symint({fused->result.sym_size(0), 0})};
 }
 
 // The gradient of an activation's inputs, where a @ b is that of its outputs.
+template <bool kMayFuse>
 Tensor backpropagated(const Tensor& a, const Tensor& b, const Tensor& inputs,
                       std::string_view name) {
   const Activation activation = activation_named(name);
-  if (const auto fused = fused_product(a, b, inputs, activation, Direction::backward, false))
-    return fused->result;
+  if (kMayFuse && a.is_cuda()) {
+    const auto fused =
+        cuda::gemm_fused({a, b, inputs, 1, 1}, activation, Direction::backward, false);
+    if (fused) return fused->result;
+  }
   const Tensor gradient = plain_product(a, b, std::nullopt);
   if (activation == Activation::relu) return at::threshold_backward(gradient, inputs, 0);
   if (activation == Activation::silu) return at::silu_backward(gradient, inputs);
   return at::gelu_backward(gradient, inputs, approximation(activation));
+}
+
+// An exported or traced graph calls the ops bare. Autograd can follow their two steps.
+template <auto kUnfused>
+void unfuse_for_autograd(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                         torch::jit::Stack* stack) {
+  if (has_derivatives(op, *stack)) {
+    static const auto unfused = c10::KernelFunction::makeFromUnboxedRuntimeFunction(kUnfused);
+    return unfused.callBoxed(op, keys, stack);
+  }
+  const at::AutoDispatchBelowADInplaceOrView below;
+  op.redispatchBoxed(keys & c10::after_autograd_keyset, stack);
 }
 
 }  // namespace
@@ -77,8 +92,16 @@ TORCH_LIBRARY_FRAGMENT(cutlass_ops, library) {
 }
 
 TORCH_LIBRARY_IMPL(cutlass_ops, CompositeExplicitAutograd, library) {
-  library.impl("_activated", TORCH_FN(activated));
-  library.impl("_backpropagated", TORCH_FN(backpropagated));
+  library.impl("_activated", TORCH_FN(activated<true>));
+  library.impl("_backpropagated", TORCH_FN(backpropagated<true>));
+}
+
+TORCH_LIBRARY_IMPL(cutlass_ops, Autograd, library) {
+  using torch::CppFunction;
+  library.impl("_activated",
+               CppFunction::makeFromBoxedFunction<unfuse_for_autograd<activated<false>>>());
+  library.impl("_backpropagated",
+               CppFunction::makeFromBoxedFunction<unfuse_for_autograd<backpropagated<false>>>());
 }
 
 }  // namespace cutlass_ops

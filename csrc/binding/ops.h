@@ -17,6 +17,9 @@ using GemmOp = Tensor(const Tensor& a, const Tensor& b, const OptionalTensor& c,
 
 const c10::TypedOperatorHandle<GemmOp>& gemm_op();
 
+// Whether autograd must follow an argument of this call, backward or forward.
+bool has_derivatives(const c10::OperatorHandle& op, const torch::jit::Stack& stack);
+
 // Makes `stream=` current. The first layer of a call does so and passes no stream on, which puts
 // casts, the result and the backward pass on that stream too.
 class StreamScope {
