@@ -5,11 +5,13 @@ import csv
 import io
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from decimal import Decimal
 from pathlib import Path
 
 from ._case import Case, spell_shape
 
 _SHAPE = re.compile(r"\s*[\d_]+(\s*[x\N{MULTIPLICATION SIGN}*]\s*[\d_]+)+\s*", re.IGNORECASE)
+_TOTAL = re.compile(r"(grand )?totals?:?", re.IGNORECASE)
 _MOST_EXTENT = 2**31 - 1
 _DTYPES = {
     "fp16": ("f16", "float16", "half"),
@@ -55,6 +57,8 @@ def dtype_named(text: str) -> str:
 
 def read_table(data: bytes, file_name: str, defaults: Mapping[str, str]) -> list[Case]:
     rows, header = _after_header(_decoded(data), file_name)
+    if rows and any(map(_TOTAL.fullmatch, rows[-1][1])):
+        rows.pop()
     cases = []
     for line, cells in rows:
         try:
@@ -131,17 +135,22 @@ def _case(cells: Mapping[str, str]) -> Case:
 
 
 def _extent(name: str, text: str) -> int:
-    # Spreadsheets add a zero fraction, or group the thousands.
-    match = re.fullmatch(r"([1-9]\d{0,2}(?:[,.'_\s]\d{3})+|\d{1,20})(?:[.,]0{1,2})?", text)
+    # Spreadsheets add a zero fraction, group the thousands, or use an exponent.
+    value: int | Decimal = 0
     if re.fullmatch(r"\d{1,3}\.000", text):
         raise ValueError(
             f"{name} is {text!r}, which may be a fraction or thousands; write it plainly"
         )
-    value = int(re.sub(r"\D", "", match[1])) if match else 0
-    if not 0 < value <= _MOST_EXTENT:
+    if match := re.fullmatch(r"([1-9]\d{0,2}(?:[,.'_\s]\d{3})+|\d{1,20})(?:[.,]0{1,2})?", text):
+        value = int(re.sub(r"\D", "", match[1]))
+    elif match := re.fullmatch(r"\d(?:[.,](\d+))?[eE]\+?(\d{1,2})", text):
+        if len(match[1] or "") < int(match[2]):
+            raise ValueError(f"{name} is {text!r}, which may be rounded; write all its digits")
+        value = Decimal(text.replace(",", "."))
+    if not 0 < value <= _MOST_EXTENT or value != int(value):
         found = f"not {text!r}" if text else "and is missing"
         raise ValueError(f"{name} must be a whole number from 1 to {_MOST_EXTENT}, {found}")
-    return value
+    return int(value)
 
 
 def _named(text: str, choices: Mapping[str, tuple[str, ...]]) -> str | None:

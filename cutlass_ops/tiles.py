@@ -91,8 +91,8 @@ def legal(
     A given `threadblock` or `warp` leaves only the shapes that have it.
     """
     some = (128, 128, 32)
-    is_wgmma = arch == 90 and not (warp or options.get("instruction") or dtype == torch.float64)
-    any_warp = None if is_wgmma else warp or some
+    is_3x = _tiles.is_3x(arch, _name(dtype), warp, options.get("instruction"))
+    any_warp = None if is_3x else warp or some
     like = _config(
         arch=arch, dtype=dtype, threadblock=threadblock or some, warp=any_warp, **options
     )
@@ -111,8 +111,12 @@ def legal(
 def _config(**arguments: Any) -> _tiles.Config:
     for name in ("dtype", "output_dtype"):
         if arguments.get(name) is not None:
-            arguments[name] = str(arguments[name]).removeprefix("torch.")
+            arguments[name] = _name(arguments[name])
     return _tiles.complete(**arguments)
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def _changes(config: _tiles.Config, other: _tiles.Config) -> str:

@@ -61,6 +61,13 @@ def test_tiles(run):
     assert "cooperative" in run("tiles", "--arch", 90)
 
 
+@pytest.mark.parametrize("instruction", [[], ["--instruction", "64x128x16"]], ids=str)
+def test_tiles_gives_a_verdict_on_a_3x_shape(run, instruction):
+    given = ["tiles", "--arch", 90, *instruction, "--threadblock"]
+    assert run(*given, "128x128x64") == "Legal.\n"
+    assert "in multiples of 64" in run(*given, "96x128x64", status=1)
+
+
 @pytest.mark.gpu
 def test_tune(run, tmp_path):
     path = tmp_path / "tuning.json"
@@ -105,6 +112,8 @@ def test_a_reader_that_stops_early_causes_no_error():
         f"Gr\xf6\xdfen, alle;;\n\n{CLEAN}\n,,,,\n# the end\n".encode("cp1252"),
         b'B , K ,Data type,N,M,note\n"column", 6.0,float16,123,64,a\n,"3,072",,768,16 384,\n',
         b"Shape;dtype;b\n64x123x6;half;c\n16384 X 768 X 3072;torch.bfloat16;Row-major",
+        b"M;N;K;dtype;b\n6.4E+01;1,23e2;6.00E+00;fp16;col\n1.6384E+04;768;3072;bf16;row\n",
+        b"layer,m,n,k,dtype,b\ntotal,64,123,6,fp16,col\nup,16384,768,3072\nTotal,16448,891,3078\n",
     ],
 )
 def test_a_table_as_people_save_it(saved):
@@ -123,6 +132,8 @@ def test_a_table_as_people_save_it(saved):
         ('m,n,k\n"1,2,3\n4,5,6\n', "line 2: M must be"),
         ("m,n,k\n#REF!,2,3\n", "line 2: M must be"),
         ("m,n,k\n64.000,2,3\n", "line 2: .*fraction or thousands"),
+        ("m,n,k\n1.68E+07,2,3\n", "line 2: M .*may be rounded"),
+        ("m,n,k\n6.45E+01,2,3\n", "line 2: M must be a whole number"),
         ("1,2,3\n", "has no header row"),
         ("m,n,k\n", "has a header and no shapes"),
     ],

@@ -35,7 +35,11 @@ def test_many_small_products_agree_by_every_route():
 
 @pytest.mark.parametrize(
     ("page", "words"),
-    [("README.md", "plan"), ("docs/tiles.md", "A nearby legal shape"), ("docs/tuning.md", "")],
+    [
+        ("README.md", "plan"),
+        ("docs/tiles.md", "A nearby legal shape"),
+        pytest.param("docs/tuning.md", "2 plans", marks=pytest.mark.gpu),
+    ],
 )
 def test_the_code_of_a_page(page, words, tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)

@@ -4,7 +4,7 @@ import argparse
 import re
 from typing import Any
 
-from .. import tiles
+from .. import _tiles, tiles
 from .._case import DTYPES
 from .._shapes import dtype_named, is_shape
 from .common import add_json, say, say_json, say_table
@@ -41,9 +41,8 @@ def run(arguments: argparse.Namespace) -> int:
     given |= {"arch": arguments.arch, "dtype": DTYPES[dtype]}
     if arguments.out:
         given["output_dtype"] = DTYPES[dtype_named(arguments.out)]
-    is_3x = (
-        arguments.arch == 90 and dtype != "fp64" and not (arguments.warp or arguments.instruction)
-    )
+    element = str(DTYPES[dtype]).removeprefix("torch.")
+    is_3x = _tiles.is_3x(arguments.arch, element, arguments.warp, arguments.instruction)
     if dtype.startswith("tf32") and not is_3x:
         given.setdefault("instruction", (16, 8, 8))
 

@@ -98,6 +98,13 @@ def instructions(arch: int, dtype: str) -> list[Shape]:
     return [(16, 8, 8) if arch == 75 else (8, 8, 4)] * (dtype == "float16") + [SIMT]
 
 
+def is_3x(arch: int, dtype: str, warp: object, instruction: Sequence[int] | None) -> bool:
+    """A given instruction decides: wgmma's M is 64. Without one, the lack of a warp shape does."""
+    if instruction is None:
+        return arch == 90 and warp is None and dtype != "float64"
+    return arch == 90 and _shape("instruction", instruction)[0] == 64
+
+
 def complete(
     *,
     arch: int,
@@ -130,7 +137,7 @@ def complete(
     tile = _shape("threadblock", threadblock)
     step = None if instruction is None else _shape("instruction", instruction)
     vector = VECTOR_BYTES // ELEMENT_BYTES[dtype]
-    if arch == 90 and (step[0] == 64 if step else warp is None and dtype != "float64"):
+    if is_3x(arch, dtype, warp, step):
         warp, step = None, step or (64, tile[1], 2 * vector)
         schedule = schedule or ("pingpong" if tile[0] % 128 else "cooperative")
     elif warp is None:
