@@ -71,6 +71,7 @@ def test_the_report(tmp_path):
         (["--json", "missing/folder/results.json"], "a folder that exists"),
         (["--json", "shapes.csv"], "put shapes before it"),
         (["8x8x8", "--mode", "models"], "takes no shapes"),
+        (["8x8x8", "--mode", "host"], "times addmm: give --c"),
         (["--chart", "chart.txt"], "must be a .png or .svg"),
     ],
 )

@@ -21,6 +21,10 @@ _CALLS = 200
 _ROUNDS = 25
 
 
+def is_addmm(case: Case) -> bool:
+    return case.c == "full" and case.batch == 1 and "out_dtype" not in case.scalars
+
+
 def measure(case: Case) -> dict[str, Any]:
     a, b, c = operands = case.operands()
     assert c is not None

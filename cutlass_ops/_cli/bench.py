@@ -114,6 +114,8 @@ def _work(arguments: argparse.Namespace) -> tuple[Sequence[Subject], Measure]:
         if arguments.mode not in ("suite", "selection", "host"):
             raise SystemExit(f"bench: --mode {arguments.mode} takes no shapes")
         available = common.cases_of(arguments)
+        if arguments.mode == "host" and not all(map(host.is_addmm, available)):
+            raise SystemExit("bench: --mode host times addmm: give --c, and no batch or --out")
     return _matching(available, arguments.only or ["*"]), measure
 
 
