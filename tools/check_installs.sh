@@ -19,8 +19,8 @@ with_torch() {
     [[ -d $TORCH_ENV ]] || "$python" -m venv "$TORCH_ENV"
     "$TORCH_ENV/bin/pip" install torch numpy
   fi
-  "$TORCH_ENV/bin/python" -m venv "$work/env"
-  cp -aln "$TORCH_ENV"/lib/python*/site-packages/. "$work"/env/lib/python*/site-packages/ || true
+  "$TORCH_ENV/bin/python" -m venv --without-pip "$work/env"
+  cp -al "$TORCH_ENV"/lib/python*/site-packages/. "$work"/env/lib/python*/site-packages/
   pip uninstall --yes cutlass_ops nvidia-cutlass ninja
 }
 
@@ -45,7 +45,13 @@ not_isolated() {
   demo
 }
 
-wheel() { with_torch; pip wheel --no-deps -w "$work/dist" .; pip install "$work"/dist/*.whl; demo; }
+wheel() {
+  with_torch
+  pip wheel --no-deps -w "$work/dist" .
+  "$work/env/bin/python" -m zipfile -l "$work"/dist/*.whl | grep 'dist-info/.*CUTLASS-LICENSE.txt'
+  pip install "$work"/dist/*.whl
+  demo
+}
 
 sdist() {
   with_torch
