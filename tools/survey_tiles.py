@@ -36,8 +36,9 @@ FAMILIES = [
     (80, ["float16", "float16", "bfloat16"], False),
     (80, ["float16", "float32"], False),
     (80, ["float64"], False),
+    (90, ["float64"], False),
     (75, ["float32", "float32", "float64", "float16"], True),
-    (80, ["float32", "float32", "float64"], True),
+    (80, ["float32", "float32", "float64", "bfloat16"], True),
 ]
 
 
