@@ -112,6 +112,10 @@ def spell_shape(batch: int, m: int, n: int, k: int) -> str:
     return f"{batch}x{m}x{n}x{k}" if batch > 1 else f"{m}x{n}x{k}"
 
 
+def spell_dtype(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def rotation_length(input_bytes: int, most: int) -> int:
     """How many sets of operands it takes that none is still in the cache at its next turn."""
     return min(math.ceil(_ROTATED_BYTES / input_bytes), most)

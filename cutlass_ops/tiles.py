@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from . import _tiles
+from ._case import spell_dtype as _spell_dtype
 from ._tiles.config import spell as _spell
 
 __all__ = ["Tile", "check", "legal"]
@@ -91,7 +92,7 @@ def legal(
     A given `threadblock` or `warp` leaves only the shapes that have it.
     """
     some = (128, 128, 32)
-    is_3x = _tiles.is_3x(arch, _name(dtype), warp, options.get("instruction"))
+    is_3x = _tiles.is_3x(arch, _spell_dtype(dtype), warp, options.get("instruction"))
     any_warp = None if is_3x else warp or some
     like = _config(
         arch=arch, dtype=dtype, threadblock=threadblock or some, warp=any_warp, **options
@@ -111,12 +112,8 @@ def legal(
 def _config(**arguments: Any) -> _tiles.Config:
     for name in ("dtype", "output_dtype"):
         if arguments.get(name) is not None:
-            arguments[name] = _name(arguments[name])
+            arguments[name] = _spell_dtype(arguments[name])
     return _tiles.complete(**arguments)
-
-
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def _changes(config: _tiles.Config, other: _tiles.Config) -> str:

@@ -51,13 +51,9 @@ const char* key_of_plan(int index) {
   return text;
 }
 
-bool is_avoided(int index) {
-  return copies_needlessly(plans[index], plans[index].swap ? swapped(problem) : problem);
-}
+bool is_avoided(int index) { return copies_needlessly(plans[index], plans[index].seen(problem)); }
 
-void keep(int index) {
-  kept.push_back({plans[index], plans[index].swap ? swapped(problem) : problem});
-}
+void keep(int index) { kept.push_back({plans[index], plans[index].seen(problem)}); }
 
 void estimate(const int64_t* indices, int64_t count, double* microseconds) {
   for (int64_t i = 0; i < count; ++i) {

@@ -124,22 +124,20 @@ py::dict fields_of(const Kernel& kernel) {
 py::dict fields_of(const Candidate& candidate) {
   using namespace py::literals;
   const Plan& plan = candidate.plan;
-  const Usage usage =
-      plan.kernel ? usage_of(plan, plan.swap ? swapped(candidate.problem) : candidate.problem,
-                             candidate.device)
-                  : Usage{0, 0, ""};
+  const Usage usage = plan.kernel ? usage_of(plan, plan.seen(candidate.problem), candidate.device)
+                                  : Usage{0, 0, ""};
   py::list repack;
   if ((plan.swap ? plan.b : plan.a).repacked()) repack.append("a");
   if ((plan.swap ? plan.a : plan.b).repacked()) repack.append("b");
-  return py::dict(
-      "kernel"_a = plan.kernel ? py::cast(plan.kernel->name) : py::none(), "swap"_a = plan.swap,
-      "repack"_a = py::tuple(repack), "split_k"_a = plan.slices,
-      "tile"_a = py::make_tuple(plan.tile.m, plan.tile.n, plan.tile.k),
-      "raster"_a = plan.raster == Raster::along_m ? "m" : "n", "matrices"_a = plan.tile.matrices,
-      "stream_k"_a = plan.stream_k.clusters * plan.cluster.size(),
-      "cluster"_a = py::make_tuple(plan.cluster.m, plan.cluster.n), "swizzle"_a = plan.swizzle,
-      "workspace_bytes"_a = plan.workspace_bytes, "estimated_us"_a = plan.microseconds,
-      "tile_share"_a = usage.tile_share, "sm_share"_a = usage.sm_share, "limit"_a = usage.limit);
+  return py::dict("kernel"_a = plan.kernel ? py::cast(plan.kernel->name) : py::none(),
+                  "swap"_a = plan.swap, "repack"_a = py::tuple(repack), "split_k"_a = plan.slices,
+                  "tile"_a = py::make_tuple(plan.tile.m, plan.tile.n, plan.tile.k),
+                  "raster"_a = plan.raster == Raster::along_m ? "m" : "n",
+                  "matrices"_a = plan.tile.matrices, "stream_k"_a = choice_of(plan).stream_k_blocks,
+                  "cluster"_a = py::make_tuple(plan.cluster.m, plan.cluster.n),
+                  "swizzle"_a = plan.swizzle, "workspace_bytes"_a = plan.workspace_bytes,
+                  "estimated_us"_a = plan.microseconds, "tile_share"_a = usage.tile_share,
+                  "sm_share"_a = usage.sm_share, "limit"_a = usage.limit);
 }
 
 }  // namespace

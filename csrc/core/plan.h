@@ -36,6 +36,8 @@ struct Plan {
   double microseconds = 0;  // the cost model's estimate
   bool tuned = false;
 
+  Problem seen(const Problem& problem) const { return swap ? swapped(problem) : problem; }
+
   bool can_fuse(Direction direction) const {
     return kernel && kernel->fuses && !swap && slices == 1 &&
            (kernel->layout_b == Layout::row) == (direction == Direction::backward);

@@ -86,11 +86,15 @@ std::optional<Tile> streaming_tile(const Plan& plan, const Problem& problem, int
 }
 
 void add_if_new(std::vector<Tile>& tiles, const Tile& tile) {
-  const auto fields = [](const Tile& t) { return std::tie(t.m, t.n, t.k, t.matrices); };
-  if (tiles.empty() || fields(tiles.back()) != fields(tile)) tiles.push_back(tile);
+  if (tiles.empty() || tiles.back() != tile) tiles.push_back(tile);
 }
 
 }  // namespace
+
+bool operator!=(const Tile& left, const Tile& right) {
+  const auto fields = [](const Tile& t) { return std::tie(t.m, t.n, t.k, t.matrices); };
+  return fields(left) != fields(right);
+}
 
 std::vector<Tile> tile_choices(const Plan& plan, const Problem& problem, const Device& device) {
   std::vector<Tile> tiles;

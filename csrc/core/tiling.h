@@ -7,6 +7,8 @@
 
 namespace cutlass_ops {
 
+bool operator!=(const Tile& left, const Tile& right);
+
 // The kernel's own tile, or for a kernel that takes any, the few that suit the problem.
 std::vector<Tile> tile_choices(const Plan& plan, const Problem& problem, const Device& device);
 

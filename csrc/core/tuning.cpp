@@ -1,6 +1,7 @@
 #include "core/tuning.h"
 
 #include "core/image.h"
+#include "core/tiling.h"
 
 namespace cutlass_ops {
 namespace {
@@ -34,12 +35,9 @@ Choice choice_of(const Plan& plan) {
 
 int differences(const Choice& choice, const Plan& plan) {
   const Choice other = choice_of(plan);
-  const auto tile = [](const Choice& c) {
-    return std::tie(c.tile.m, c.tile.n, c.tile.k, c.tile.matrices);
-  };
   const auto cluster = [](const Choice& c) { return std::tie(c.cluster.m, c.cluster.n); };
   return 16 * (choice.swap != other.swap) + 8 * (choice.slices != other.slices) +
-         4 * (tile(choice) != tile(other)) + 2 * (cluster(choice) != cluster(other)) +
+         4 * (choice.tile != other.tile) + 2 * (cluster(choice) != cluster(other)) +
          (choice.stream_k_blocks != other.stream_k_blocks);
 }
 

@@ -42,7 +42,7 @@ cudaError_t zero_flags(Launch launch) {
 }  // namespace
 
 cudaError_t execute(const Plan& plan, const Problem& problem, Call call) {
-  const Problem seen = plan.swap ? swapped(problem) : problem;
+  const Problem seen = plan.seen(problem);
   if (plan.swap) std::swap(call.a, call.b);
   const Output out{view_of(seen.d, call.d), view_of(seen.c, call.c), call.alpha, call.beta};
   Launch launch{seen.batch,

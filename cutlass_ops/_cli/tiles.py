@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from .. import _tiles, tiles
-from .._case import DTYPES
+from .._case import DTYPES, spell_dtype
 from .._shapes import dtype_named, is_shape
 from .common import add_json, say, say_json, say_table
 
@@ -41,7 +41,7 @@ def run(arguments: argparse.Namespace) -> int:
     given |= {"arch": arguments.arch, "dtype": DTYPES[dtype]}
     if arguments.out:
         given["output_dtype"] = DTYPES[dtype_named(arguments.out)]
-    element = str(DTYPES[dtype]).removeprefix("torch.")
+    element = spell_dtype(DTYPES[dtype])
     is_3x = _tiles.is_3x(arguments.arch, element, arguments.warp, arguments.instruction)
     if dtype.startswith("tf32") and not is_3x:
         given.setdefault("instruction", (16, 8, 8))
