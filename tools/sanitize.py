@@ -31,21 +31,31 @@ def rows_for(tool: str) -> list[cutlass_ops.Kernel]:
     ]
 
 
-def matrices(rows: int, cols: int, order: str, dtype: torch.dtype, offset: int = 0) -> Tensor:
+def matrices(
+    rows: int, cols: int, order: str, dtype: torch.dtype, offset: int = 0, pitch_step: int = 1
+) -> Tensor:
     """Two that end where their allocation does. A copy from the host runs no kernel of torch's."""
-    memory = torch.randint(-3, 4, (offset + 2 * rows * cols,)).to(dtype).cuda()[offset:]
-    return memory.view(2, cols, rows).mT if order == "col" else memory.view(2, rows, cols)
+    lines, length = (cols, rows) if order == "col" else (rows, cols)
+    pitch = length + -length % pitch_step
+    memory = torch.randint(-3, 4, (offset + (2 * lines - 1) * pitch + length,)).to(dtype).cuda()
+    stored = memory.as_strided((2, lines, length), (lines * pitch, pitch, 1), offset)
+    return stored.mT if order == "col" else stored
 
 
 def exercise(row: cutlass_ops.Kernel) -> None:
-    """In place, unaligned with a c, and in slices; each as it is and swapped, in large clusters."""
+    """Each problem as it is and swapped, in large clusters."""
     m, n, k = (max(side, 16) for side in row.tile)
     depth = min(5 * k, 240) if row.kind == "packed" else 5 * k
-    problems = [(m + 8, n + 24, depth + 8, 0, 1), (m + 3, n + 5, k + 7, 1, 1), (13, 9, depth, 0, 3)]
-    for rows, cols, inner, offset, split_k in problems:
-        a = matrices(rows, inner, row.layouts[0], row.dtype, offset)
-        b = matrices(inner, cols, row.layouts[1], row.dtype, offset)
-        c = matrices(rows, cols, "row", row.dtype, offset) if offset or split_k > 1 else None
+    problems = [
+        (m + 8, n + 24, depth + 8, 0, 1, 1),  # in place
+        (m + 3, n + 5, k + 7, 1, 1, 1),  # unaligned
+        (m + 3, n + 5, depth + 3, 0, 8, 1),  # aligned lines that end inside a vector
+        (13, 9, depth, 0, 1, 3),  # in slices
+    ]
+    for rows, cols, inner, offset, pitch_step, split_k in problems:
+        a = matrices(rows, inner, row.layouts[0], row.dtype, offset, pitch_step)
+        b = matrices(inner, cols, row.layouts[1], row.dtype, offset, pitch_step)
+        c = matrices(rows, cols, "row", row.dtype, offset, pitch_step) if rows % 8 else None
         exact = on_host(a) @ on_host(b) + (0 if c is None else on_host(c))
         call = call_of(a, b, c, kernel=row.name, split_k=split_k)
         plans = sorted(call.candidates_on_gpu(0), key=lambda plan: plan.fields()["cluster"])
@@ -66,7 +76,9 @@ def exercise_fused() -> None:
 
 
 def on_host(view: Tensor) -> Tensor:
-    return view.cpu().double()
+    """By its whole storage, since a view with gaps would be gathered by a kernel of torch's."""
+    memory = torch.empty(0, dtype=view.dtype).set_(view.untyped_storage().cpu())
+    return memory.as_strided(view.shape, view.stride(), view.storage_offset()).double()
 
 
 def sanitize(tool: str, shard: int, shards: int) -> bool:

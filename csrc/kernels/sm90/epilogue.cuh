@@ -261,7 +261,7 @@ class Epilogue {
   template <class Out>
   __device__ __forceinline__ void fetch_c(const Patch<Out>& patch) const {
     if (patch.empty()) return;
-    if (params_.c_aligned) {
+    if (params_.c_aligned && patch.cols % Patch<Out>::kVector == 0) {
       patch.fetch_async(params_.c);
     } else if (params_.c.col_stride == 1 && params_.c.dtype == params_.d.dtype) {
       patch.template fetch_rows<kUnroll>(params_.c, params_.n - patch.col);

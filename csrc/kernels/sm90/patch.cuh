@@ -31,14 +31,13 @@ struct Patch {
                                   ((c * int(sizeof(Out))) ^ (r % 8 * kVectorBytes)));
   }
 
-  // Starts copying from a view of Out whose rows are aligned.
+  // Starts copying from a view of Out whose rows are aligned, if `cols` is whole vectors.
   __device__ void fetch_async(const View& view) const {
     const int r = lane / 8, c = lane % 8 * kVector;
-    const int bytes = min(cols - c, kVector) * int(sizeof(Out));
     const Out* source = address_of<Out>(view, matrix, row + r, col + c);
 #pragma unroll
     for (int i = 0; i < kPatchRows; i += 4, source += 4 * view.row_stride) {
-      if (r + i < rows && bytes > 0) detail::copy_vector(at(r + i, c), source, bytes);
+      if (r + i < rows && c < cols) detail::copy_vector(at(r + i, c), source);
     }
   }
 

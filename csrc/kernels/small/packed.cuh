@@ -106,9 +106,9 @@ cudaError_t launch(const Launch& launch) {
   const Tile& tile = launch.tile;
   const int tiles_m = ceil_div(launch.m, tile.m), tiles_n = ceil_div(launch.n, tile.n);
   using T = typename Row::Element;
-  const Params<T> params{{launch.a, launch.staging.a},
-                         {launch.b, launch.staging.b},
-                         {launch.out.d, launch.staging.d},
+  const Params<T> params{{launch.a, launch.staging.a, launch.batch, launch.m, launch.k},
+                         {launch.b, launch.staging.b, launch.batch, launch.k, launch.n},
+                         {launch.out.d, launch.staging.d, launch.batch, launch.m, launch.n},
                          launch.out.c,
                          Wide<T>(launch.out.alpha),
                          Wide<T>(launch.out.beta),

@@ -8,7 +8,7 @@
 
 namespace cutlass_ops {
 
-// Divides numbers under 2^16 with one multiplication and no branch.
+// Divides with one multiplication and no branch, while number times divisor is under 2^32.
 struct SmallDivisor {
   SmallDivisor(int value) : value(value), inverse(UINT32_MAX / std::max(value, 1)) {}
 
@@ -29,9 +29,11 @@ struct Piece {
 
 // What is the same for every block.
 struct PanelLayout {
-  PanelLayout(const View& view, const Image& image)
+  PanelLayout(const View& view, const Image& image, int64_t batch, int64_t rows, int64_t cols)
       : view(view),
         image(image),
+        end(static_cast<char*>(view.data) +
+            (offset_of(view, batch - 1, rows - 1, cols - 1) + 1) * size_of(view.dtype)),
         line_stride((image.by_column ? view.col_stride : view.row_stride) * size_of(view.dtype)),
         batch_stride(view.batch_stride * size_of(view.dtype)),
         size(size_of(view.dtype)),
@@ -40,8 +42,11 @@ struct PanelLayout {
         vectors_per_run(image.vectors_per_run),
         runs_per_matrix(image.runs_per_matrix) {}
 
+  bool ends_inside_a_vector() const { return reinterpret_cast<uintptr_t>(end) % kVectorBytes; }
+
   View view;
   Image image;
+  const char* end;                    // of the whole operand
   int64_t line_stride, batch_stride;  // these and the pitches are in bytes
   int size, row_pitch, col_pitch;
   SmallDivisor vectors_per_run, runs_per_matrix;
@@ -74,8 +79,10 @@ class Panel {
   // The first vector of a run may take in bytes before it, which nothing uses.
   template <int kThreads>
   __device__ void load_async(const Extent& extent) const {
-    for_each_piece<kThreads>(extent, [](const Piece& piece) {
-      detail::copy_vector(piece.shared, piece.global, piece.end);
+    for_each_piece<kThreads>(extent, [&](const Piece& piece) {
+      piece.global + kVectorBytes <= layout_.end
+          ? detail::copy_vector(piece.shared, piece.global, piece.end)
+          : load_last_vector(piece);
     });
   }
 
@@ -106,6 +113,19 @@ class Panel {
   }
 
  private:
+  // By words, so as not to name a byte past the operand.
+  __device__ static void load_last_vector(const Piece& piece) {
+    auto* const words = reinterpret_cast<float*>(piece.shared);
+#pragma unroll 1
+    for (int i = 0; i < piece.end / 4; ++i) {
+      detail::copy_element(words + i, reinterpret_cast<const float*>(piece.global) + i, true);
+    }
+    if (const int last = piece.end - 2; last % 4 == 0) {
+      *reinterpret_cast<uint16_t*>(piece.shared + last) =
+          *reinterpret_cast<const uint16_t*>(piece.global + last);
+    }
+  }
+
   __device__ static int misalignment(const char* address) {
     return reinterpret_cast<uintptr_t>(address) % kVectorBytes;
   }

@@ -14,6 +14,7 @@ struct Params {
   Output out;
   TileOrder order;
   int m, n, k, slices, slice_k;
+  int plain_k;  // up to here, no vector reaches past the end of an operand
   Tile tile;
 };
 
@@ -119,11 +120,12 @@ __global__ void __launch_bounds__(kStreamingThreads, Row::kBlocksPerSm)
       __syncthreads();
     }
     const int ahead = k + (kStreamingStages - 1) * p.tile.k;
-    if (ahead == 0 || ahead + p.tile.k <= depth) {
+    const int stage_k = min(p.tile.k, depth - ahead);
+    if ((ahead == 0 || stage_k == p.tile.k) && ahead + stage_k <= p.plain_k - start) {
       copier.load_async(shared + shift);
-    } else if (ahead < depth) {
-      panel_a(shift, ahead).template load_async<kStreamingThreads>({1, rows, depth - ahead});
-      panel_b(shift, ahead).template load_async<kStreamingThreads>({1, depth - ahead, cols});
+    } else if (stage_k > 0) {
+      panel_a(shift, ahead).template load_async<kStreamingThreads>({1, rows, stage_k});
+      panel_b(shift, ahead).template load_async<kStreamingThreads>({1, stage_k, cols});
     }
     detail::close_copy_group();
     shift = shift + kStageBytes == kStagedBytes ? 0 : shift + kStageBytes;
@@ -144,8 +146,14 @@ __global__ void __launch_bounds__(kStreamingThreads, Row::kBlocksPerSm)
 
 template <class Row>
 cudaError_t launch(const Launch& launch) {
-  const Params params{{launch.a, launch.staging.a},
-                      {launch.b, launch.staging.b},
+  const PanelLayout a(launch.a, launch.staging.a, launch.batch, launch.m, launch.k);
+  const PanelLayout b(launch.b, launch.staging.b, launch.batch, launch.k, launch.n);
+  const auto plain_k = [&](const PanelLayout& operand, int64_t k_stride) -> int {
+    if (!operand.ends_inside_a_vector()) return launch.k;
+    return k_stride == 0 ? 0 : launch.k - kVectorBytes / operand.size;
+  };
+  const Params params{a,
+                      b,
                       launch.out,
                       TileOrder(launch, launch.tile.m, launch.tile.n),
                       int(launch.m),
@@ -153,6 +161,7 @@ cudaError_t launch(const Launch& launch) {
                       int(launch.k),
                       launch.slices,
                       int(launch.slice_k),
+                      std::min(plain_k(a, a.view.col_stride), plain_k(b, b.view.row_stride)),
                       launch.tile};
   static DeviceFunction function(gemm<Row>, kStagedBytes);
   return function.launch({params.order.count(), kStreamingThreads, kStagedBytes}, &params,
