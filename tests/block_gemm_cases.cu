@@ -75,6 +75,9 @@ int mistakes_of() {
 
 int main() {
   return mistakes_of<__half>() + mistakes_of<__nv_bfloat16>() + mistakes_of<float>() +
-             mistakes_of<double>() + mistakes<float, 16, 256, 9, Order::row, Order::row, 64>() >
+             mistakes_of<double>() + mistakes<float, 16, 256, 9, Order::row, Order::row, 64>() +
+             mistakes<__half, 128, 192, 333, Order::col, Order::row, 256, 64>() +
+             mistakes<__half, 128, 256, 520, Order::row, Order::col, 256, 64>() +
+             mistakes<__half, 48, 32, 700, Order::row, Order::col, 96, 128, 2>() >
          0;
 }

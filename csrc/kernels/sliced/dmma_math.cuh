@@ -10,7 +10,9 @@ namespace cutlass_ops::sliced {
 template <class A, class B, int kWarpM, int kWarpN>
 struct DmmaMath : detail::WarpSums<A::kExtent, B::kExtent, kWarpM, kWarpN> {
   using T = typename A::Element;
-  static constexpr int kRows = kWarpM / 8, kCols = kWarpN / 4, kStep = 8;
+  using DmmaMath::WarpSums::kCols;
+  using DmmaMath::WarpSums::kRows;
+  static constexpr int kStep = 8;
 
   double sums[kRows][kCols] = {};
 
@@ -18,9 +20,10 @@ struct DmmaMath : detail::WarpSums<A::kExtent, B::kExtent, kWarpM, kWarpN> {
     T a[kRows / 2][4], b[kCols];
   };
 
-  __device__ __forceinline__ Values read(const T* stage_a, const T* stage_b) const {
-    const T* own_a = stage_a + A::offset(this->row(0), this->thread % 4);
-    const T* own_b = stage_b + B::offset(this->left() + this->thread % 32 / 4, this->thread % 4);
+  __device__ __forceinline__ Values read(const T* stage_a, const T* stage_b, int k) const {
+    const T* own_a = stage_a + A::offset(this->row(0), k + this->thread % 4);
+    const T* own_b =
+        stage_b + B::offset(this->left() + this->thread % 32 / 4, k + this->thread % 4);
     Values values;
 #pragma unroll
     for (int j = 0; j < kCols; ++j) values.b[j] = own_b[B::offset(j / 2 * 8, j % 2 * 4)];

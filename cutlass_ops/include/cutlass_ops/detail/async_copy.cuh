@@ -17,7 +17,8 @@ __device__ __forceinline__ void copy_vector(void* shared, const void* global) {
 #endif
 }
 
-// Reads only `bytes`; the rest of the vector becomes zero.
+// Reads only `bytes`; the rest of the vector becomes zero. Unless `bytes` is 0, compute-sanitizer
+// counts all 16 as read, so they must lie inside the operand.
 __device__ __forceinline__ void copy_vector(void* shared, const void* global, int bytes) {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(

@@ -25,8 +25,7 @@ __device__ __forceinline__ void accumulate(A& a, B& b, Math& math, typename A::E
   };
   const auto read = [&](int stage, int step) {
     const auto* start = stages + stage * kStageElements;
-    const int own = own_start + step * Math::kStep;
-    return math.read(start + A::offset(0, own), start + A::kElements + B::offset(0, own));
+    return math.read(start, start + A::kElements, own_start + step * Math::kStep);
   };
   const auto await_stage = [] {
     wait_for_copies<kStages - 2>();

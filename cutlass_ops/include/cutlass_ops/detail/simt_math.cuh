@@ -19,10 +19,10 @@ struct SimtMath {
     T a[kRows][kStep], b[kCols][kStep];
   };
 
-  __device__ __forceinline__ Values read(const T* stage_a, const T* stage_b) const {
+  __device__ __forceinline__ Values read(const T* stage_a, const T* stage_b, int k) const {
     Values values;
-    read_operand<A>(stage_a, thread / kAcross, values.a);
-    read_operand<B>(stage_b, thread % kAcross, values.b);
+    read_operand<A>(stage_a + A::offset(0, k), thread / kAcross, values.a);
+    read_operand<B>(stage_b + B::offset(0, k), thread % kAcross, values.b);
     return values;
   }
 

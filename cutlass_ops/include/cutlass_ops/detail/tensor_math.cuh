@@ -37,11 +37,11 @@ struct TensorMath : WarpSums<A::kExtent, B::kExtent, kWarpM, kWarpN> {
     uint4 a[kWarpM / 16], b[kWarpN / 16];
   };
 
-  __device__ __forceinline__ Values read(const T* stage_a, const T* stage_b) const {
+  __device__ __forceinline__ Values read(const T* stage_a, const T* stage_b, int k) const {
     const int low = this->thread / 8 % 2 * 8, high = this->thread / 16 % 2 * 8;
     Values values;
-    read_operand<A>(stage_a + A::offset(this->top() + low, high), values.a);
-    read_operand<B>(stage_b + B::offset(this->left() + high, low), values.b);
+    read_operand<A>(stage_a, this->top() + low, k + high, values.a);
+    read_operand<B>(stage_b, this->left() + high, k + low, values.b);
     return values;
   }
 
@@ -58,14 +58,19 @@ struct TensorMath : WarpSums<A::kExtent, B::kExtent, kWarpM, kWarpN> {
 
  private:
   template <class Operand, int kCount>
-  __device__ __forceinline__ void read_operand(const T* quarter, uint4 (&values)[kCount]) const {
+  __device__ __forceinline__ void read_operand(const T* stage, int index, int k,
+                                               uint4 (&values)[kCount]) const {
     using Load =
         std::conditional_t<Operand::kMajorK, cute::SM75_U32x4_LDSM_N, cute::SM75_U16x8_LDSM_T>;
-    const T* const line = quarter + this->thread % 8 * Operand::kPitch;
+    // A swizzle repeats every 8 lines, so whole groups of them are a plain distance away.
+    const int own = this->thread & 7;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      Load::copy(*reinterpret_cast<const cute::uint128_t*>(line + Operand::offset(16 * i, 0)),
-                 values[i].x, values[i].y, values[i].z, values[i].w);
+      const int lines = Operand::kMajorK ? index + 16 * i : k;
+      const int place = Operand::kMajorK ? k : index + 16 * i;
+      const T* const line = stage + lines * Operand::kPitch + Operand::offset_in_line(own, place);
+      Load::copy(*reinterpret_cast<const cute::uint128_t*>(line), values[i].x, values[i].y,
+                 values[i].z, values[i].w);
     }
   }
 
