@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +17,8 @@ from ._gemm import gemm
 MOST_INPUTS = 40
 _SCREEN_US = 300
 _AT_A_TIME = 32
+_UNLIKELY = 10
+"""A slow plan whose estimate is over this many times the lowest runs only once."""
 
 
 @dataclass
@@ -38,10 +41,11 @@ class Search:
         candidates = self._calls[0][0].candidates_on_gpu(self._out.device.index)
         self.entrants = [Entrant(candidate, candidate.fields()) for candidate in candidates]
         """The plan that `gemm` runs, and then the others by their estimates."""
+        self._lowest_estimate = min(entrant.fields["estimated_us"] for entrant in self.entrants)
 
     def within(self, factor: float) -> list[Entrant]:
         """Those whose estimate is at most so many times the lowest."""
-        limit = factor * min(entrant.fields["estimated_us"] for entrant in self.entrants)
+        limit = factor * self._lowest_estimate
         return [self.entrants[0]] + [
             entrant for entrant in self.entrants[1:] if entrant.fields["estimated_us"] <= limit
         ]
@@ -51,17 +55,16 @@ class Search:
     ) -> None:
         """Gives each a quick time, good enough to find the finalists."""
         for first in range(0, len(entrants), _AT_A_TIME):
-            pool = torch.cuda.graph_pool_handle()
-            started = []
-            for entrant in entrants[first : first + _AT_A_TIME]:
-                calls = timing.calls_in(_SCREEN_US, entrant.fields["estimated_us"])
-                calls = min(max(calls, len(self._calls)), MOST_INPUTS)
-                replay = timing.Replay(self._runner(entrant), self._calls, calls, pool)
-                started.append((entrant, replay, replay.start()))
-            for entrant, _, microseconds in started:
+            pool, group = torch.cuda.graph_pool_handle(), entrants[first : first + _AT_A_TIME]
+            timers = []
+            for entrant in group:
+                # A plan whose workspace does not fit is no candidate.
+                with suppress(torch.OutOfMemoryError):
+                    timers.append((entrant, self._start(entrant, pool)))
+            for entrant, microseconds in timers:
                 entrant.us = microseconds()
             if report:
-                report(first + len(started))
+                report(first + len(group))
 
     def screen_the_likely(self) -> None:
         """The two likeliest plans of each kernel, and then the other plans of the fastest three."""
@@ -91,6 +94,13 @@ class Search:
         """For the first set of operands. The next run overwrites it."""
         self._runner(entrant)(*self._calls[0])
         return self._out
+
+    def _start(self, entrant: Entrant, pool: Any) -> Callable[[], float]:
+        run, estimate = self._runner(entrant), entrant.fields["estimated_us"]
+        if estimate > max(_UNLIKELY * self._lowest_estimate, _SCREEN_US):
+            return timing.start(lambda: run(*self._calls[0]))
+        calls = min(max(timing.calls_in(_SCREEN_US, estimate), len(self._calls)), MOST_INPUTS)
+        return timing.Replay(run, self._calls, calls, pool).start()
 
     def _runner(self, entrant: Entrant) -> Callable[..., object]:
         return lambda call: call.run(entrant.candidate, self._out)

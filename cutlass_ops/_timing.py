@@ -38,16 +38,23 @@ class Replay:
 
     def start(self) -> Callable[[], float]:
         """Queues one replay. The result waits for it and gives the microseconds of one call."""
-        begin, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        begin.record()
-        self._graph.replay()
-        end.record()
+        whole = start(self._graph.replay)
+        # Holding `self` keeps the graph alive until it has run.
+        return lambda: whole() / self._calls
 
-        def microseconds() -> float:
-            end.synchronize()
-            return float(1000 * begin.elapsed_time(end) / self._calls)
 
-        return microseconds
+def start(work: Callable[[], object]) -> Callable[[], float]:
+    """Queues GPU work. The result waits for it and gives its microseconds."""
+    begin, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    begin.record()
+    work()
+    end.record()
+
+    def microseconds() -> float:
+        end.synchronize()
+        return float(1000 * begin.elapsed_time(end))
+
+    return microseconds
 
 
 def calls_in(microseconds: float, each: float) -> int:

@@ -20,8 +20,6 @@ from ._search import MOST_INPUTS, Search
 
 Problem = str | os.PathLike[str] | Sequence[int] | Sequence[Tensor | None]
 
-_HOPELESS = 10
-"""A plan whose estimate is over this many times the lowest is not timed."""
 _FINALISTS = 4
 _FINAL_US = 10_000
 
@@ -109,7 +107,7 @@ def _tune(search: Search, path: Path, label: str) -> Tuned:
     key = search.entrants[0].candidate.tuning_key()
     problem = dict(zip(_tuning_file.PROBLEM, key, strict=True))
     batch, m, n, k = (problem[name] for name in ("batch", "m", "n", "k"))
-    entrants = search.within(_HOPELESS)
+    entrants = search.entrants
 
     def say(text: str, end: str) -> None:
         if label and (end == "\n" or sys.stderr.isatty()):
@@ -120,7 +118,8 @@ def _tune(search: Search, path: Path, label: str) -> Tuned:
 
     search.screen(entrants, lambda done: say(f"{done} of {len(entrants)} plans", "\r"))
     winner, us, before_us = search.final(_FINALISTS, _FINAL_US)
-    say(f"{len(entrants)} plans timed, {before_us:.1f} us before, {us:.1f} us now", "\n")
+    timed = len(search.ranking())
+    say(f"{timed} plans timed, {before_us:.1f} us before, {us:.1f} us now", "\n")
     plan = {name: winner.fields[name] for name in _tuning_file.PLAN}
     entry = {"gpu": torch.cuda.get_device_name(), **problem, **plan, "us": round(us, 2)}
     _tuning_file.add(path, [entry])
@@ -130,7 +129,7 @@ def _tune(search: Search, path: Path, label: str) -> Tuned:
         plan=Plan(**winner.fields),
         us=us,
         before_us=before_us,
-        plans_timed=len(entrants),
+        plans_timed=timed,
     )
 
 

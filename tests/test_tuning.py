@@ -12,6 +12,7 @@ import torch
 
 import cutlass_ops
 from cutlass_ops import _tuning, _tuning_file, explain, load_tuning, tune, unload_tuning
+from cutlass_ops._fake import call_of
 from menu.rows import RETIRED
 from support import check, integers
 
@@ -162,7 +163,9 @@ def test_tune_saves_winners_that_gemm_runs_once_they_are_loaded(tmp_path, capsys
     path = tmp_path / "tuning.json"
     results = tune([(a, b), (3, 16, 24, 8)], path, dtype=torch.float32)
     assert "tune 2/2" in capsys.readouterr().err
-    assert all(result.plans_timed > 1 and 0 < result.us <= result.before_us for result in results)
+    assert all(0 < result.us <= result.before_us for result in results)
+    counts = [len(call_of(*operands).candidates_on_gpu(0)) for operands in [(a, b), (x, y)]]
+    assert [result.plans_timed for result in results] == counts
     assert not explain(a, b).tuned
 
     with warnings.catch_warnings():

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .._layers import linear, mlp
 from .._routing import enabled
-from .._timing import ROUNDS
+from .._timing import ROUNDS, start
 
 Step = Callable[[], Tensor]
 _TOKENS, _WIDTH, _HIDDEN = 16384, 768, 3072
@@ -142,10 +142,8 @@ def _peak_megabytes(step: Step) -> float:
 
 
 def _microseconds(step: Step, repeats: int) -> float:
-    begin, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    begin.record()
-    for _ in range(repeats):
-        step()
-    end.record()
-    end.synchronize()
-    return float(1000 * begin.elapsed_time(end) / repeats)
+    def run() -> None:
+        for _ in range(repeats):
+            step()
+
+    return start(run)() / repeats
