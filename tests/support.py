@@ -15,6 +15,7 @@ from cutlass_ops._fake import call_of
 ROOT = Path(__file__).resolve().parents[1]
 SENTINEL = 7777.0
 GUARD = 64
+PRECISIONS = ["ieee", "tf32", "tf32x3"]
 
 
 def surrounded(shape, dtype, device, fill, order="row", offset=0, pad=0, step=1, gap=0):
@@ -87,8 +88,11 @@ def check_each_plan(a, b, c=None, alpha=1, beta=1, expected=None, **options):
     if a.is_cuda:
         out = surrounded(expected.shape, expected.dtype, a.device, SENTINEL)
         wanted = surrounded(expected.shape, expected.dtype, a.device, SENTINEL).copy_(expected)
-        call = call_of(a, b, c, alpha, beta, **options)
-        check_plans(call, out, lambda: (out._base != wanted._base).any())
+        # Small integers are exact in every precision, and each has plans of its own.
+        free = a.dtype == torch.float32 and not options.keys() & {"precision", "kernel"}
+        for more in [{"precision": name} for name in PRECISIONS] if free else [{}]:
+            call = call_of(a, b, c, alpha, beta, **options, **more)
+            check_plans(call, out, lambda: (out._base != wanted._base).any())
 
 
 def check_plans(call, out, is_wrong):

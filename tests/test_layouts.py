@@ -10,6 +10,7 @@ import torch
 from cutlass_ops import gemm, kernels
 from cutlass_ops._fake import call_of
 from support import (
+    PRECISIONS,
     SENTINEL,
     assert_exact,
     assert_only_out_written,
@@ -146,7 +147,6 @@ def test_offsets_past_two_to_the_31_by_every_plan():
         strides[dim] = far
         return memory.view(tensor.dtype).as_strided(tensor.shape, strides, offset).copy_(tensor)
 
-    precisions = {torch.float32: ["ieee", "tf32", "tf32x3"]}
     for dtype, dim in itertools.product([torch.float16, torch.float32, torch.float64], range(3)):
         shape = [10 if axis == dim else 16 for axis in range(3)]
         a = spread(integers(*shape, dtype=dtype), dim, 0)
@@ -154,7 +154,7 @@ def test_offsets_past_two_to_the_31_by_every_plan():
         c, out = (spread(integers(*shape, dtype=dtype), dim, offset) for offset in (1024, 2048))
         expected, compact = reference(a, b, c), torch.empty(shape, dtype=dtype, device="cuda")
         is_wrong = functools.partial(lambda x, y: (x != y).any(), compact, expected)
-        for precision in precisions.get(dtype, [None]):
+        for precision in PRECISIONS if dtype == torch.float32 else [None]:
             check_plans(call_of(a, b, c, precision=precision), compact, is_wrong)
         for row in kernels():
             if row.dtype == dtype and runs_here(row):

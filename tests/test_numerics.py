@@ -7,7 +7,16 @@ import pytest
 import torch
 
 from cutlass_ops import explain, gemm, kernels
-from support import assert_exact, check, check_each_plan, each_plan, integers, reference, runs_here
+from support import (
+    PRECISIONS,
+    assert_exact,
+    check,
+    check_each_plan,
+    each_plan,
+    integers,
+    reference,
+    runs_here,
+)
 
 
 @pytest.fixture
@@ -42,7 +51,8 @@ def test_an_infinity_reaches_its_own_row_only(make, order):
     a, b = make(40, 75, order=order), make(75, 72).abs_().add_(1)
     expected = reference(a, b)
     a[7, 0] = a[9, 74] = expected[7] = expected[9] = math.inf
-    check_each_plan(a, b, expected=expected)
+    for precision in ["ieee", "tf32"] if a.dtype == torch.float32 else [None]:
+        check_each_plan(a, b, expected=expected, precision=precision)
 
 
 @pytest.mark.parametrize("split_k", [None, 2])
@@ -77,8 +87,10 @@ def test_error_is_within_twice_torchs(dtype, shape):
 @pytest.mark.gpu
 def test_every_plan_repeats_to_the_bit(dtype):
     a, b = (torch.randn(shape, dtype=dtype, device="cuda") for shape in [(72, 4104), (4104, 40)])
-    for (plan, first), (_, second) in zip(each_plan(a, b), each_plan(a, b), strict=True):
-        assert torch.equal(first, second), plan
+    for precision in PRECISIONS if dtype == torch.float32 else [None]:
+        runs = (each_plan(a, b, precision=precision) for _ in range(2))
+        for (plan, first), (_, second) in zip(*runs, strict=True):
+            assert torch.equal(first, second), plan
     expected = gemm(a, b)
     torch.cuda.synchronize()
     results = [gemm(a, b, stream=torch.cuda.Stream()) for _ in range(100)]
@@ -124,13 +136,12 @@ def test_the_result_follows_torchs_tf32_setting(allow_tf32):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("precision", ["tf32", "tf32x3"])
 @pytest.mark.parametrize("orders", ["row col", "row row", "col row", "col col"])
-def test_tensor_core_precisions_by_every_plan(precision, orders):
+def test_batches_of_float32_in_each_precision(orders):
     first, second = orders.split()
     for m, n, k in [(136, 200, 264), (75, 91, 133)]:
         a, b = integers(2, m, k, order=first), integers(2, k, n, order=second)
-        check_each_plan(a, b, integers(m, n), 2, 3, precision=precision)
+        check_each_plan(a, b, integers(m, n), 2, 3)
 
 
 @pytest.mark.gpu
