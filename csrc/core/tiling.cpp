@@ -11,6 +11,8 @@ namespace {
 
 // A step that keeps tiles of every dtype on 16-byte boundaries.
 constexpr int kTileStep = 8;
+// Keeps the count of a tile's units within the range of SmallDivisor.
+constexpr int kMostPackedElements = 1 << 24;
 
 // Lanes share an element until each has one round of loads left, or the GPU is full.
 Tile direct_tile(const Problem& problem, const Device& device) {
@@ -53,7 +55,8 @@ Tile packed_tile(const Plan& plan, const Problem& problem, const Device& device,
   if (tile.m < problem.m || tile.n < problem.n) return tile;
 
   // Counts of 2, 3, 4, 6, 8, 12 and so on keep every lane busy in each pass.
-  const int64_t most = std::min<int64_t>(ceil_div(problem.batch, 2 * device.sm_count), 1024);
+  const int64_t most = std::min<int64_t>({ceil_div(problem.batch, 2 * device.sm_count), 1024,
+                                          kMostPackedElements / (tile.m * tile.n)});
   for (int power = 1; power <= most; power *= 2) {
     for (const int matrices : {power, power + power / 2}) {
       const Tile larger{tile.m, tile.n, tile.k, matrices};

@@ -76,9 +76,6 @@ struct Gemm {
 template <class Row>
 cudaError_t launch(const Launch& launch) {
   using Kernel = typename Gemm<Row>::Kernel;
-
-  // The driver encodes tensor maps only on a thread that has a context bound.
-  if (auto error = cudaSetDevice(launch.device)) return error;
   typename Kernel::Params params{
       cutlass::gemm::GemmUniversalMode::kBatched,
       {int(launch.m), int(launch.n), int(launch.slice_k), int(launch.batch * launch.slices)}};

@@ -33,12 +33,13 @@ struct TmaOperand {
     constexpr auto kHint = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
     const int first = sharer * own_lines;
     char* const start = static_cast<char*>(stages) + stage * kBytes + first * kLineBytes;
-    const int along = kMajorK ? step * kDepth : tile * kExtent;
-    const int line = (kMajorK ? tile * kExtent : step * kDepth) + first;
+    // Unsigned, because the last slice's steps past K can pass 2^31. TMA reads zeros there.
+    const unsigned k = unsigned(step) * kDepth, index = tile * kExtent;
+    const unsigned along = kMajorK ? k : index, line = (kMajorK ? index : k) + first;
     const auto each_chunk = [&](auto copy) {
 #pragma unroll
       for (int chunk = 0; chunk < kChunks; ++chunk) {
-        copy(start + chunk * kLines * kLineBytes, along + chunk * kLength, line, matrix);
+        copy(start + chunk * kLines * kLineBytes, int(along + chunk * kLength), int(line), matrix);
       }
     };
     if (own_lines == kLines) {
