@@ -47,7 +47,7 @@ def _gemm_out(
 
 @torch.library.register_fake("cutlass_ops::_activated")
 def _activated(
-    a: Tensor, b: Tensor, bias: Tensor | None, activation: str, keep_inputs: bool
+    a: Tensor, b: Tensor, bias: Tensor | None, activation: str, keep_inputs: int
 ) -> tuple[Tensor, Tensor]:
     rows, cols = call_of(a, b, bias).result_shape()
     return a.new_empty(rows, cols), a.new_empty(rows, cols if keep_inputs else 0)

@@ -105,7 +105,7 @@ class _Mlp(torch.autograd.Function):
         activation: str,
     ) -> Tensor:
         hidden, inner = _forward(x, w1, b1, activation=activation, for_backward=True)
-        ctx.save_for_backward(x, w1, b1, w2, hidden, inner)
+        ctx.save_for_backward(x, w1, b1, w2, hidden if ctx.needs_input_grad[3] else None, inner)
         ctx.activation = activation
         return _affine(hidden, w2, b2)
 
@@ -136,7 +136,7 @@ def _forward(
 ) -> tuple[Tensor, Tensor]:
     """The result, and what the derivative is taken at. For ReLU the result itself will do."""
     keep = for_backward and activation != "relu"
-    result, inner = _ops._activated.default(x, weight.T, bias, activation, keep)
+    result, inner = _ops._activated.default(x, weight.T, bias, activation, int(keep))
     return result, inner if keep else result
 
 

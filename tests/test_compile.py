@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from cutlass_ops import explain, gemm
-from support import assert_exact, integers, reference
+from support import assert_exact, integers, reference, run_python
 
 
 @pytest.fixture(autouse=True)
@@ -53,6 +53,16 @@ def test_inductor_takes_every_option_and_out(device):
     assert_exact(torch.compile(lambda: gemm(a, b, c, **options), fullgraph=True)(), expected)
     torch.compile(lambda: gemm(a, b, c, out=c, **options), fullgraph=True)()
     assert_exact(c, expected)
+
+
+def test_import_after_an_earlier_compilation():
+    run_python("""
+        import torch
+        a = torch.ones(8, 8)
+        torch.compile(lambda: a @ a)()
+        import cutlass_ops
+        assert torch.equal(torch.compile(lambda: cutlass_ops.gemm(a, a), fullgraph=True)(), 8 * a)
+    """)
 
 
 def test_meta_tensors_are_checked_and_shaped():

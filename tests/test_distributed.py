@@ -82,6 +82,10 @@ def placements(mesh):
     assert check(gemm, operands[:2], (Shard(1), Shard(0))) == Partial()
     assert check(gemm, random((2, 4, 6), (1, 6, 3)), (Shard(0), whole)) == Shard(0)
     layer = random((4, 6), (8, 6), (8,), (6, 8), (6,))
+    # Validation before training must not leave shapes behind that training cannot use.
+    with torch.no_grad():
+        mlp(*(distribute_tensor(t, mesh, [whole]) for t in layer))
+    assert check(mlp, layer, [whole] * 5) == whole
     assert check(mlp, layer, (whole, Shard(0), Shard(0), Shard(1), whole)) == Partial()
 
 

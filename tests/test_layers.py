@@ -138,6 +138,14 @@ def test_one_gradient_alone(device, wanted):
     )
 
 
+def test_a_frozen_second_layer_keeps_no_hidden_values():
+    x, w1, w2 = torch.randn(5, 4, requires_grad=True), torch.randn(7, 4), torch.randn(3, 7)
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.shape), lambda t: t):
+        mlp(x, w1, None, w2, None)
+    assert saved.count((5, 7)) == 1
+
+
 def test_autocast(device):
     inputs = mlp_inputs((2, 24), 16, 40, torch.float32, device)
     with torch.autocast(device, torch.bfloat16):

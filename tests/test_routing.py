@@ -171,3 +171,26 @@ def test_compiled_code_is_routed_when_it_runs():
     assert calls() == 1
     compiled(a, b)
     assert calls() == 0
+
+
+@pytest.mark.gpu
+def test_no_tf32_where_torchs_own_formulas_forbid_it(monkeypatch):
+    factor = torch.linalg.cholesky(torch.eye(2048, device="cuda").requires_grad_())
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+    with enabled():
+        factor.backward(torch.ones_like(factor))
+    kernels = [route.kernel for route in routed()]
+    assert kernels and all("_f32_" in kernel for kernel in kernels)
+
+
+def test_torch_may_replace_its_own_kernel_between_two_blocks():
+    run_python("""
+        import torch, cutlass_ops
+        a = torch.ones(2, 3, 3)
+        for value in (1, 2):
+            with torch.library._scoped_library("aten", "IMPL") as library:
+                library.impl("bmm", lambda left, right: left + value, "CUDA")
+                with cutlass_ops.enabled():
+                    passed_on = torch.ops.aten.bmm.default._op_dk(torch._C.DispatchKey.CUDA, a, a)
+                assert torch.equal(passed_on, a + value)
+    """)

@@ -113,6 +113,8 @@ Precision precision_of(const Arguments& arguments, const Request& request) {
   if (arguments.precision) return precision_named(*arguments.precision);
   if (arguments.a.scalar_type() != at::kFloat) return Precision::ieee;
   if (request.kernel) return request.kernel->precision;
+  // torch's own linear algebra forbids TF32 inside some of its formulas.
+  if (at::NoTF32Guard::should_disable_tf32()) return Precision::ieee;
   const auto setting =
       at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL);
   return setting == at::Float32Precision::TF32 ? Precision::tf32 : Precision::ieee;

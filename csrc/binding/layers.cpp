@@ -34,7 +34,7 @@ Tensor plain_product(const Tensor& a, const Tensor& b, const OptionalTensor& c) 
 // activation(a @ b + bias) and, if they are to be kept, the activation's inputs.
 template <bool kMayFuse>
 std::tuple<Tensor, Tensor> activated(const Tensor& a, const Tensor& b, const OptionalTensor& bias,
-                                     std::string_view name, bool keep_inputs) {
+                                     std::string_view name, int64_t keep_inputs) {
   const Activation activation = activation_named(name);
   std::optional<cuda::Fused> fused;
   if (kMayFuse && a.is_cuda()) {
@@ -83,8 +83,9 @@ void unfuse_for_autograd(const c10::OperatorHandle& op, c10::DispatchKeySet keys
 
 TORCH_LIBRARY_FRAGMENT(cutlass_ops, library) {
   library.set_python_module("cutlass_ops._fake");
+  // keep_inputs is an int, because DTensor leaves a bool out of the key of its cached shapes.
   library.def(
-      "_activated(Tensor a, Tensor b, Tensor? bias, str activation, bool keep_inputs) -> "
+      "_activated(Tensor a, Tensor b, Tensor? bias, str activation, int keep_inputs) -> "
       "(Tensor, Tensor)",
       {at::Tag::pt2_compliant_tag});
   library.def("_backpropagated(Tensor a, Tensor b, Tensor inputs, str activation) -> Tensor",

@@ -41,20 +41,28 @@ Overload describe_overload(const char* name) {
           in_place ? 0 : place("out")};
 }
 
-// Filled before the first override, and never freed: other threads may outlive static objects.
-const std::vector<Overload>& overloads() {
-  static const auto* const all = [] {
-    auto* found = new std::vector<Overload>;
-    for (const char* name :
-         {"mm", "addmm", "bmm", "baddbmm", "mm.out", "addmm.out", "bmm.out", "baddbmm.out",
-          "addmm_", "baddbmm_", "mm.dtype", "addmm.dtype", "bmm.dtype", "baddbmm.dtype",
-          "mm.dtype_out", "addmm.dtype_out", "bmm.dtype_out", "baddbmm.dtype_out"}) {
-      found->push_back(describe_overload(name));
-    }
-    return found;
-  }();
-  return *all;
-}
+constexpr const char* kNames[] = {"mm",
+                                  "addmm",
+                                  "bmm",
+                                  "baddbmm",
+                                  "mm.out",
+                                  "addmm.out",
+                                  "bmm.out",
+                                  "baddbmm.out",
+                                  "addmm_",
+                                  "baddbmm_",
+                                  "mm.dtype",
+                                  "addmm.dtype",
+                                  "bmm.dtype",
+                                  "baddbmm.dtype",
+                                  "mm.dtype_out",
+                                  "addmm.dtype_out",
+                                  "bmm.dtype_out",
+                                  "baddbmm.dtype_out"};
+
+// Filled each time that routing starts, since torch may replace its own kernels in between. Never
+// freed: other threads may outlive static objects.
+std::vector<Overload>& overloads = *new std::vector<Overload>;
 
 std::mutex record_mutex;
 std::map<Route, int64_t> record;
@@ -100,7 +108,7 @@ std::optional<c10::SymDimVector> shape_if_served(const Overload& overload,
 }
 
 void route(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
-  const Overload& overload = *std::find_if(overloads().begin(), overloads().end(),
+  const Overload& overload = *std::find_if(overloads.begin(), overloads.end(),
                                            [&](const Overload& known) { return known.op == op; });
   const size_t count_of_arguments = op.schema().arguments().size();
   const auto values = torch::jit::last(*stack, count_of_arguments);
@@ -134,9 +142,10 @@ void set_routing(bool on) {
 
   Silence silence;
   const c10::WarningUtils::WarningHandlerGuard guard(&silence);
-  const std::vector<Overload>& all = overloads();
+  overloads.clear();
+  for (const char* name : kNames) overloads.push_back(describe_overload(name));
   overrides->emplace(torch::Library::IMPL, "aten", c10::DispatchKey::CUDA, __FILE__, __LINE__);
-  for (const Overload& overload : all) {
+  for (const Overload& overload : overloads) {
     (*overrides)->impl(overload.name, torch::CppFunction::makeFromBoxedFunction<route>());
   }
 }

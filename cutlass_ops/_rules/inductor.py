@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch._inductor.decomposition import register_decomposition
+from torch._inductor.decomposition import fast_random_decomps, register_decomposition
 
 _ops = torch.ops.cutlass_ops
 
@@ -11,3 +11,7 @@ _ops = torch.ops.cutlass_ops
 @register_decomposition(_ops.gemm.default)
 def _renamed(*arguments: Any, kernel: str | None = None, **options: Any) -> Any:
     return _ops._gemm.default(*arguments, kernel_name=kernel, **options)
+
+
+# An earlier compilation has left a copy of the table.
+fast_random_decomps.cache_clear()

@@ -37,7 +37,7 @@ def _gemm(a: Any, b: Any, c: Any = None, *scalars: Any, **options: Any) -> Rules
     return [*_independent(a, b, c), ([Partial()], split_k)]
 
 
-def _activated(a: Any, b: Any, bias: Any, activation: str, keep_inputs: bool) -> Rules:
+def _activated(a: Any, b: Any, bias: Any, activation: str, keep_inputs: int) -> Rules:
     return [
         ([result, result if keep_inputs else Replicate()], inputs)
         for (result,), inputs in _independent(a, b, bias)
