@@ -9,7 +9,7 @@ __device__ __forceinline__ void wait_for_earlier_kernels() {
 #endif
 }
 
-// The next kernel may start once every block has called this or ended. A long kernel calls it late:
+// The next kernel may start once every block has called this or ended. Most kernels call it late:
 // blocks admitted early would crowd onto the few SMs that have room.
 __device__ __forceinline__ void admit_next_kernel() {
 #if __CUDA_ARCH__ >= 900

@@ -47,7 +47,6 @@ __global__ void __launch_bounds__(kPackedThreads, Row::kBlocksPerSm)
     gemm(const __grid_constant__ Params<typename Row::Element> p) {
   using T = typename Row::Element;
   extern __shared__ __align__(16) char shared[];
-  admit_next_kernel();
 
   int rest, tile_m, tile_n, group;
   p.tiles_n(rest, tile_n, blockIdx.x);
@@ -97,6 +96,7 @@ __global__ void __launch_bounds__(kPackedThreads, Row::kBlocksPerSm)
       stage_sums<T>(unit, d[matrix]);
     }
   }
+  admit_next_kernel();
   __syncthreads();
   d.store<kPackedThreads>({matrices, rows, cols});
 }
