@@ -96,6 +96,9 @@ Plan whole_plan(const Plan& sourced, const Tile& tile, const Cluster& cluster,
   plan.resident_clusters = device.resident_clusters(cluster.size());
   if (plan.kernel->layout_a == Layout::either) plan.staging = staging_of(plan, problem, tile);
   choose_tile_order(plan, problem, device);
+  // L2 cannot keep such a result for the next kernel, and it would push the operands out.
+  plan.streams_result =
+      double(problem.batch) * problem.m * problem.n * size_of(problem.d.dtype) > device.l2_bytes;
   return plan;
 }
 

@@ -32,6 +32,7 @@ struct Plan {
   Staging staging;
   Raster raster = Raster::along_n;
   int swizzle = 1;
+  bool streams_result = false;  // whether L2 is to drop the result before anything else
   int64_t workspace_bytes = 0;
   double microseconds = 0;  // the cost model's estimate
   bool tuned = false;

@@ -59,6 +59,7 @@ cudaError_t execute(const Plan& plan, const Problem& problem, Call call) {
                 plan.resident_clusters,
                 plan.raster,
                 plan.swizzle,
+                plan.streams_result,
                 plan.staging,
                 plan.stream_k,
                 call.workspace + plan.scratch.workspace_offset,

@@ -40,6 +40,7 @@ struct Launch {
   int resident_clusters;  // how many the GPU holds at once
   Raster raster;
   int swizzle;
+  bool streams_result;
   Staging staging;
   StreamK stream_k;
   void* scratch;  // for stream-K: zeroed flags, then partial sums

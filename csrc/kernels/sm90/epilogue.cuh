@@ -19,6 +19,7 @@ class Epilogue {
   using ElementD = T;
   using StrideC = cute::Stride<int64_t, int64_t, int64_t>;
   using StrideD = StrideC;
+  using Policy = cute::TMA::CacheHintSm90;
   // Carries no data: it keeps the prefetch of c one tile ahead of the stores.
   using LoadPipeline = cutlass::PipelineTransactionAsync<1>;
   using LoadPipelineState = cutlass::PipelineState<1>;
@@ -32,6 +33,7 @@ class Epilogue {
 
   struct Params {
     CUtensorMap d_map;
+    Policy d_policy;
     View d, c;
     float alpha, beta;
     int m, n;
@@ -42,6 +44,7 @@ class Epilogue {
   static cudaError_t make_params(const Launch& launch, Params& params) {
     const auto& [d, c, alpha, beta] = launch.out;
     const int vector = kVectorBytes / size_of(d.dtype);
+    params.d_policy = launch.streams_result ? Policy::EVICT_FIRST : Policy::EVICT_NORMAL;
     params.d = d;
     params.c = c;
     params.alpha = alpha;
@@ -194,7 +197,7 @@ class Epilogue {
           __syncwarp();
         }
         stage_patch<index / kAcross, kLeft - kMoved, Terms::sums>(patch, sums);
-        send_by_tma(patch, params_.d_map);
+        send_by_tma(patch, params_.d_map, params_.d_policy);
         cute::tma_store_arrive();
       });
       return;
@@ -277,7 +280,7 @@ class Epilogue {
     // TMA writes the whole width of a patch, which must not reach into the next tile.
     const bool fills_box = kWidth % Patch<Out>::kCols == 0 || patch.cols == Patch<Out>::kCols ||
                            patch.col + patch.cols == params_.n;
-    if (params_.d_by_tma && fills_box) return send_by_tma(patch, params_.d_map);
+    if (params_.d_by_tma && fills_box) return send_by_tma(patch, params_.d_map, params_.d_policy);
     __syncwarp();
     if (params_.d.col_stride == 1) {
       patch.template store_rows<kUnroll>(params_.d);
@@ -290,11 +293,18 @@ class Epilogue {
 
   template <class Out>
   __device__ __forceinline__ static void send_by_tma(const Patch<Out>& patch,
-                                                     const CUtensorMap& map) {
+                                                     const CUtensorMap& map,
+                                                     Policy policy = Policy::EVICT_NORMAL) {
     cute::tma_store_fence();
     __syncwarp();
     if (patch.lane == 0) {
-      cute::SM90_TMA_STORE_3D::copy(&map, patch.staging, patch.col, patch.row, patch.matrix);
+      // CuTe's store takes no L2 policy.
+      asm volatile(
+          "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint"
+          " [%0, {%2, %3, %4}], [%1], %5;" ::"l"(&map),
+          "r"(cute::cast_smem_ptr_to_uint(patch.staging)), "r"(patch.col), "r"(patch.row),
+          "r"(patch.matrix), "l"(uint64_t(policy))
+          : "memory");
     }
   }
 
