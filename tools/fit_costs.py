@@ -3,8 +3,8 @@
     python -m cutlass_ops bench --mode selection --count 1000 --seed 1 --json times.json
     python tools/fit_costs.py times.json --write
 
-A least squares fit of the logarithms comes first. A search of one constant at a time then lowers
-what matters: the time lost by choosing the lowest estimate. Needs g++ and scipy.
+It lowers what matters, the time lost by choosing the lowest estimate, while it holds the estimates
+near the times and the constants near today's. Needs g++ and scipy.
 """
 
 import argparse
@@ -14,14 +14,13 @@ import re
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.optimize import least_squares
-from scipy.sparse import csc_matrix, identity, vstack
+from scipy.optimize import minimize
+from scipy.sparse import csc_matrix, hstack
 
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT / "csrc"))
@@ -32,7 +31,12 @@ CONSTANTS = ROOT / "csrc/core/cost_constants.h"
 DEFINITION = re.compile(r"(constexpr \w+ (k\w+)\s*(?:= |\{))([^;}]*)")
 DTYPES = {"fp16": 0, "bf16": 1, "fp32": 2, "tf32": 2, "tf32x3": 2, "fp64": 3}
 PRECISIONS = {"tf32": 1, "tf32x3": 2}
-SLOWEST_THAT_MATTERS = 1.7
+SLOWEST_THAT_MATTERS = 2.5
+# Of each step: how far a constant may move, and the softness of the choice. A plan whose estimate
+# is higher by the softness is chosen 1/e as often.
+STEPS = [(0.3, 0.03)] * 3 + [(0.15, 0.02)] * 3 + [(0.05, 0.01)] * 4 + [(0.02, 0.005)] * 4
+OUTLIER = 0.08  # an error beyond this counts by its size, not by its square
+ERROR_WEIGHT, CHANGE_WEIGHT = 10.0, 2e-4
 
 
 def plan_key(plan: dict[str, Any]) -> str:
@@ -133,54 +137,54 @@ class Fit:
         self.starts = np.searchsorted(self.shape, np.arange(len(self.records)))
         self.times = np.log([plan["us"] for plan in self.plans])
         self.loss = self.times - np.minimum.reduceat(self.times, self.starts)[self.shape]
-        self.shape_weights = np.array([record.get("weight", 1.0) for record in self.records])
-        counts = np.bincount(self.shape)[self.shape]
-        self.weights = (0.2 + np.exp(-4 * self.loss)) * np.sqrt(
-            self.shape_weights[self.shape] * 20 / (counts + 10)
-        )
+        weights = np.array([record.get("weight", 1.0) for record in self.records])
+        self.shape_weights = weights / weights.sum()
+        nearness = (0.2 + np.exp(-4 * self.loss)) ** 2
+        self.shares = nearness / self._total(nearness)
         self.everything = np.arange(len(self.plans))
         self.reach = self._reach()
+        self.first = np.array([model[name] for name in self.reach])
 
-    def least_squares(self, evaluations: int) -> None:
-        names = list(self.reach)
-        first = np.array([self.model[name] for name in names])
-        # An error that all plans of a shape share changes no choice, so it counts for less.
-        member = csc_matrix((self.weights, (self.shape, self.everything)))
-        totals = np.add.reduceat(self.weights, self.starts)
-
-        def weighted(errors: Floats) -> Floats:
-            shared = (member @ errors / totals)[self.shape]
-            return np.asarray(self.weights * (errors - 0.7 * shared))
-
-        def residuals(values: Floats) -> Floats:
-            for name, value in zip(names, values, strict=True):
-                self.model[name] = value
-            errors = self.model.estimate(self.everything) - self.times
-            return np.concatenate([weighted(errors), 0.15 * (values - first)])
-
-        def jacobian(values: Floats) -> Any:
-            residuals(values)
-            before = self.model.estimate(self.everything)
-            slopes = [weighted((self._moved(name, 1e-4, before) - before) / 1e-4) for name in names]
-            return vstack([csc_matrix(np.array(slopes).T), 0.15 * identity(len(names))]).toarray()
-
-        bounds = (first - 2, first + 2)
-        options = {"loss": "soft_l1", "f_scale": 0.08, "max_nfev": evaluations}
-        residuals(least_squares(residuals, first, jacobian, bounds, **options).x)
-
-    def refine(self, seconds: float) -> None:
-        rng, deadline = np.random.default_rng(0), time.monotonic() + seconds
+    def step(self, most: float, softness: float) -> None:
+        """Moves each constant by up to `most`, taking the model for linear over that range."""
+        values = np.array([self.model[name] for name in self.reach])
         estimates = self.model.estimate(self.everything)
-        lowest, names = self._badness(estimates), list(self.reach)
-        while time.monotonic() < deadline:
-            name = names[rng.integers(len(names))]
-            size = float(rng.choice([0.02, 0.06, 0.2]))
-            for step in (size, -size):
-                moved = self._moved(name, step, estimates)
-                if (badness := self._badness(moved)) < lowest - 2e-5:
-                    self.model[name] += step
-                    lowest, estimates = badness, moved
-                    break
+        slopes = self.slopes(estimates)
+
+        def objective(moves: Floats) -> tuple[float, Floats]:
+            badness, gradient = self.badness(estimates + slopes @ moves, softness)
+            change = values + moves - self.first
+            return (
+                badness + CHANGE_WEIGHT * float(change @ change),
+                slopes.T @ gradient + 2 * CHANGE_WEIGHT * change,
+            )
+
+        bounds = [(-most, most)] * len(values)
+        found = minimize(objective, 0 * values, jac=True, bounds=bounds, options={"maxiter": 150})
+        for name, value in zip(self.reach, values + found.x, strict=True):
+            self.model[name] = value
+
+    def slopes(self, estimates: Floats) -> Any:
+        columns = [(self._moved(name, 1e-4, estimates) - estimates) / 1e-4 for name in self.reach]
+        return hstack([csc_matrix(column[:, None]) for column in columns])
+
+    def badness(self, estimates: Floats, softness: float) -> tuple[float, Floats]:
+        """The time lost by a softened choice plus the estimates' errors, and its gradient."""
+        lowest = np.minimum.reduceat(estimates, self.starts)[self.shape]
+        odds = np.exp((lowest - estimates) / softness)
+        odds /= self._total(odds)
+        lost = np.expm1(self.loss)
+        gradient = odds * (self._total(odds * lost) - lost) / softness
+
+        # An error that all plans of a shape share changes no choice, so it counts for less.
+        errors = estimates - self.times
+        errors -= 0.7 * self._total(self.shares * errors)
+        size = np.hypot(errors, OUTLIER)
+        pull = ERROR_WEIGHT * self.shares * OUTLIER * errors / size
+        gradient += pull - 0.7 * self.shares * self._total(pull)
+        each = odds * lost + ERROR_WEIGHT * self.shares * OUTLIER * (size - OUTLIER)
+        weights = self.shape_weights[self.shape]
+        return float(weights @ each), weights * gradient
 
     def choices(self) -> NDArray[np.int64]:
         order = np.lexsort((self.model.estimate(self.everything), self.shape))
@@ -190,13 +194,9 @@ class Fit:
         ratios = np.exp(self.loss[self.choices()])
         return f"the chosen plan over the best: {ratios.mean():.4f}, at worst {ratios.max():.2f}"
 
-    def _badness(self, estimates: Floats) -> float:
-        """The time lost by a softened choice, and a little for estimates that are off."""
-        odds = np.exp((np.minimum.reduceat(estimates, self.starts)[self.shape] - estimates) / 0.01)
-        lost = np.add.reduceat(odds * np.expm1(self.loss), self.starts)
-        lost /= np.add.reduceat(odds, self.starts)
-        off = np.average((estimates - self.times) ** 2, weights=self.weights**2)
-        return float(np.average(lost, weights=self.shape_weights) + 0.4 * off)
+    def _total(self, values: Floats) -> Floats:
+        """For each plan, the sum over the plans of its shape."""
+        return np.add.reduceat(values, self.starts)[self.shape]
 
     def _moved(self, name: str, step: float, estimates: Floats) -> Floats:
         value, moved = self.model[name], estimates.copy()
@@ -222,17 +222,14 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("files", type=Path, nargs="+")
-    parser.add_argument("--evaluations", type=int, default=12, help="of the least squares fit")
-    parser.add_argument("--seconds", type=float, default=60, help="of the search")
     parser.add_argument("--write", action="store_true", help="change the source")
     given = parser.parse_args()
     files = [json.loads(path.read_text()) for path in given.files]
     fit = Fit(Model(), [record for file in files for record in file["records"]])
     print(f"{len(fit.records)} shapes and {len(fit.plans)} plans; {fit}")
-    fit.least_squares(given.evaluations)
-    print(f"after least squares, {fit}")
-    fit.refine(given.seconds)
-    print(f"after the search, {fit}")
+    for most, softness in STEPS:
+        fit.step(most, softness)
+        print(f"after steps of up to {most}, {fit}")
     if given.write:
         fit.model.write()
 
