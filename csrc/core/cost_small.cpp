@@ -32,16 +32,19 @@ Times staged_times(const Work& w) {
                         costs.store_copy * vectors(w.plan.staging.d);
 
   const double work = w.steps * unit_steps * std::max(reads * costs.read, math) + sums * costs.sum;
-  const double busy =
-      w.turns * (costs.setup + w.steps * (costs.step + copies * costs.copy) + warps * work);
+  const double finish =
+      w.tile.matrices * w.rows * w.cols * (costs.finish + costs.finish_c * w.has_c);
+  const double busy = w.turns * (costs.setup + finish +
+                                 w.steps * (costs.step + copies * costs.copy) + warps * work);
   const int resident = packed
                            ? std::clamp(w.device.shared_bytes / (w.plan.staging.bytes() + 1024), 1,
                                         w.kernel.blocks_per_sm)
                            : std::min(w.kernel.blocks_per_sm, w.device.shared_bytes / kStagedBytes);
   const double waiting =
       (packed ? std::max(1.0, w.turns / resident) : std::ceil(w.turns / resident)) *
-      (costs.block + w.steps * (costs.step_latency + copies * costs.copy_alone) +
-       passes * work * costs.alone + (packed ? 0 : w.rows * w.cols * groups * costs.meet));
+      (costs.block + finish * costs.finish_alone +
+       w.steps * (costs.step_latency + copies * costs.copy_alone) + passes * work * costs.alone +
+       (packed ? 0 : w.rows * w.cols * groups * costs.meet));
   const auto gapped = [&](const Image& image) {
     return image.bytes * (1 + costs.run_gap / image.vectors_per_run * !image.lines_join);
   };

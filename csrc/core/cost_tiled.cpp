@@ -16,7 +16,11 @@ Times tiled_times(const Work& w) {
   const double step =
       w.step_math + costs.by_elements * by_elements * (w.tile.m + w.tile.n) * w.tile.k;
   const double waves = std::ceil(w.turns / w.kernel.blocks_per_sm);
-  const double store = (w.rows * w.cols * (w.out.col_stride == 1 ? 1 : costs.scatter) +
+  const double ragged = !lines_aligned(w.out, kVectorBytes) ? 1
+                        : w.problem.n % w.tile.n            ? w.cols / w.problem.n
+                                                            : 0;
+  const double store = (1 + costs.ragged * ragged) *
+                       (w.rows * w.cols * (w.out.col_stride == 1 ? 1 : costs.scatter) +
                         costs.idle_share * w.tile.m * w.tile.n) *
                        (w.has_c ? costs.with_c : 1) * costs.store;
   const double busy = w.turns * (w.steps * step + store);
@@ -29,7 +33,8 @@ Times tiled_times(const Work& w) {
   return {
       launches * (costs.start + costs.full_start * w.crowding(costs.full * w.kernel.blocks_per_sm)),
       launches * busy * w.cycle, launches * waiting * w.cycle,
-      costs.dram * w.dram() * w.unfairness(kUnfairness / (waves * waves)),
+      (costs.dram + costs.shallow / w.steps) * w.dram() *
+          w.unfairness(kUnfairness / (waves * waves)),
       launches * costs.l2 * w.l2(fetched + scattered)};
 }
 

@@ -58,11 +58,14 @@ Loads loads_of(const Work& w, const Source& source, double bytes, int extent, do
   // TMA moves a line of up to 128 bytes at a time, also outside the matrix.
   const double lines = along_k ? extent * std::ceil(w.tile.k * w.size / 128)
                                : w.tile.k * extent * w.size / std::gcd(int(extent * w.size), 128);
+  const double line_cycles = aligned                            ? kTmaLine
+                             : lines_aligned(source.matrix, 32) ? kTmaOffLine
+                                                                : kTmaOffSector;
   // Clusters that read the same few cache lines at once queue for them.
   const double spread = std::min(plain / 128, kL2Slices);
   const double queue = (aligned ? kQueue : kQueueOffLine) * bytes / std::max(1.0, spread) *
                        std::min<double>(readers, w.plan.resident_clusters);
-  return {bytes / sharers, requests, kTmaLine * lines / sharers, queue};
+  return {bytes / sharers, requests, line_cycles * lines / sharers, queue};
 }
 
 }  // namespace
@@ -90,9 +93,9 @@ Times wgmma_times(const Work& w) {
                            : w.turns * (loop + store);
 
   double dram = kWgmmaDram * w.dram() * w.unfairness(kWgmmaUnfairness);
+  // Large clusters that leave the GPU part empty crowd into a few groups of SMs.
+  if (cluster > 2) dram *= 1 + kCrowdedGroups * (1 - w.crowding(1));
   if (!pingpong) dram += kExposedMath * w.turns * step * std::min(w.steps, 2.0) * w.cycle;
-  // When writing is all that a kernel does, large tiles and clusters write in bursts.
-  if (w.steps == 1 && !w.has_c) dram *= 1 + kBurstyWrites * cluster * w.rows * w.cols / (128 * 128);
   // Over a long K, clusters drift apart, and then each reads from DRAM what they could share.
   const double sharers = w.tiles / cluster / w.problem.batch / w.plan.slices;
   dram *= 1 + kDrift * (1 - 1 / sharers) * std::min(1.0, w.steps / kDriftSteps);
@@ -111,7 +114,7 @@ Times wgmma_times(const Work& w) {
   // The card throttles on power, which the math, the traffic and the mere passing of time all use.
   const double staged = (w.tile.m + w.tile.n) * w.tile.k * w.size;
   const double energy = kMathEnergy * w.step_math * w.kernel.efficiency + kL2Energy * fetched +
-                        kSharedEnergy * staged;
+                        kSharedEnergy * staged + kRequestEnergy * (a.bytes + b.bytes);
   const double power =
       (w.tiles * w.steps * energy / w.device.sm_count + kIdleEnergy * cycles) * w.cycle +
       kDramEnergy * dram;

@@ -62,7 +62,8 @@ struct Gemm {
       for (int j = 0; j < Math::kCols; ++j) line[math.col(j)] = math.sums[i][j];
     }
     __syncthreads();
-#pragma unroll 4
+    // Many blocks on an SM leave no registers for unrolling.
+#pragma unroll(Row::kBlocksPerSm > 4 ? 1 : 4)
     for (int at = threadIdx.x * kRun; at < Row::kTileM * Row::kTileN; at += kThreads * kRun) {
       const int row = at / Row::kTileN, col = at % Row::kTileN;
       Vector<T, kRun> total{};
