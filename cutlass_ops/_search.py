@@ -58,9 +58,14 @@ class Search:
             pool, group = torch.cuda.graph_pool_handle(), entrants[first : first + _AT_A_TIME]
             timers = []
             for entrant in group:
-                # A plan whose workspace does not fit is no candidate.
-                with suppress(torch.OutOfMemoryError):
+                try:
                     timers.append((entrant, self._start(entrant, pool)))
+                except torch.OutOfMemoryError:
+                    # Another plan whose workspace does not fit is just no candidate.
+                    if entrant is self.entrants[0]:
+                        raise
+                    # A pool dies with its last graph, which the failed one may have been.
+                    pool = torch.cuda.graph_pool_handle()
             for entrant, microseconds in timers:
                 entrant.us = microseconds()
             if report:
@@ -87,7 +92,8 @@ class Search:
         for entrant in self.ranking()[:finalists]:
             if entrant is not chosen:
                 sides = self._runner(entrant), self._runner(chosen)
-                results.append((entrant, *timing.race(*sides, self._calls, graph_us, 2)))
+                with suppress(torch.OutOfMemoryError):
+                    results.append((entrant, *timing.race(*sides, self._calls, graph_us, 2)))
         return min(results, key=lambda result: result[1] / result[2])
 
     def result_of(self, entrant: Entrant) -> Tensor:

@@ -5,6 +5,7 @@ import os
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ import torch
 import cutlass_ops
 from cutlass_ops import _tuning, _tuning_file, explain, load_tuning, tune, unload_tuning
 from cutlass_ops._fake import call_of
+from cutlass_ops._search import Search
 from menu.rows import RETIRED
 from support import check, integers
 
@@ -175,6 +177,30 @@ def test_tune_saves_winners_that_gemm_runs_once_they_are_loaded(tmp_path, capsys
         plan = explain(*operands)
         assert plan.tuned and cutlass_ops.Plan.__str__(plan) == str(result.plan)
         check(*operands)
+
+
+@pytest.mark.gpu
+def test_a_plan_that_runs_out_of_memory_in_a_graph_is_passed_over(monkeypatch):
+    search = Search([(integers(256, 512), integers(512, 256), None)], {})
+    chosen, *others = search.entrants[:4]
+    runner = search._runner
+
+    def starve(*starved):
+        def run(entrant, call):
+            runner(entrant)(call)
+            if any(entrant is e for e in starved) and torch.cuda.is_current_stream_capturing():
+                raise torch.OutOfMemoryError
+
+        monkeypatch.setattr(search, "_runner", lambda entrant: partial(run, entrant))
+
+    starve(others[0])
+    search.screen([*others, chosen])
+    assert [entrant.us is None for entrant in others] == [True, False, False]
+    starve(*others)
+    assert search.final(3, 1000)[0] is chosen
+    starve(chosen)
+    with pytest.raises(torch.OutOfMemoryError):
+        search.screen([chosen])
 
 
 @pytest.mark.gpu
