@@ -38,6 +38,12 @@ int mistakes() {
   using Gemm = BlockGemm<T, kM, kN, kK, kA, kB, kThreads, kStaging...>;
   using Sum = typename Gemm::Sum;
   constexpr bool kRowA = kA == Order::row, kRowB = kB == Order::row;
+  int room = 0;
+  cudaDeviceGetAttribute(&room, cudaDevAttrMaxSharedMemoryPerBlockOptin, 0);
+  if (int(Gemm::kSharedBytes) > room) {
+    std::printf("%zu bytes, %dx%dx%d: too large for this GPU\n", sizeof(T), kM, kN, kK);
+    return 0;
+  }
   const auto kernel = repeat<Gemm, T, Sum>;
   cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, Gemm::kSharedBytes);
   int wrong = 0;

@@ -14,7 +14,7 @@ from support import ROOT
 PROGRAMS = {
     "examples/cuda/persistent_network.cu": r"network: right\n.*product: right",
     "examples/cuda/gemm_universal_f64.cu": "^right",
-    "tests/block_gemm_cases.cu": r"(.*: 0 wrong\n){20}",
+    "tests/block_gemm_cases.cu": r"(.*: 0 wrong\n){17}(.*: (0 wrong|too large for this GPU)\n){3}",
 }
 
 
