@@ -14,6 +14,7 @@ import re
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 from typing import Any
 
@@ -222,12 +223,17 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("files", type=Path, nargs="+")
+    parser.add_argument("--evaluations", type=int, default=len(STEPS), help="the most steps")
+    parser.add_argument("--seconds", type=float, default=np.inf, help="start no step after this")
     parser.add_argument("--write", action="store_true", help="change the source")
     given = parser.parse_args()
     files = [json.loads(path.read_text()) for path in given.files]
     fit = Fit(Model(), [record for file in files for record in file["records"]])
     print(f"{len(fit.records)} shapes and {len(fit.plans)} plans; {fit}")
-    for most, softness in STEPS:
+    deadline = time.monotonic() + given.seconds
+    for most, softness in STEPS[: given.evaluations]:
+        if time.monotonic() >= deadline:
+            break
         fit.step(most, softness)
         print(f"after steps of up to {most}, {fit}")
     if given.write:
