@@ -1,9 +1,11 @@
 """Times the plans of one problem on its GPU."""
 
-from collections import Counter
+import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
+from itertools import cycle
 from typing import Any
 
 import torch
@@ -17,19 +19,17 @@ from ._gemm import gemm
 MOST_INPUTS = 40
 _SCREEN_US = 300
 _AT_A_TIME = 32
+_HEAD_START_US = 1500
+"""Keeps the GPU busy while the host queues single runs, which leaves the host out of their times."""
 _UNLIKELY = 10
 """A slow plan whose estimate is over this many times the lowest runs only once."""
 
 
-@dataclass
+@dataclass(eq=False)
 class Entrant:
     candidate: Any
     fields: dict[str, Any]
     us: float | None = None
-
-    @property
-    def way(self) -> tuple[str, bool]:
-        return self.fields["kernel"], self.fields["swap"]
 
 
 class Search:
@@ -42,13 +42,6 @@ class Search:
         self.entrants = [Entrant(candidate, candidate.fields()) for candidate in candidates]
         """The plan that `gemm` runs, and then the others by their estimates."""
         self._lowest_estimate = min(entrant.fields["estimated_us"] for entrant in self.entrants)
-
-    def within(self, factor: float) -> list[Entrant]:
-        """Those whose estimate is at most so many times the lowest."""
-        limit = factor * self._lowest_estimate
-        return [self.entrants[0]] + [
-            entrant for entrant in self.entrants[1:] if entrant.fields["estimated_us"] <= limit
-        ]
 
     def screen(
         self, entrants: Sequence[Entrant], report: Callable[[int], None] | None = None
@@ -71,16 +64,23 @@ class Search:
             if report:
                 report(first + len(group))
 
-    def screen_the_likely(self) -> None:
-        """The two likeliest plans of each kernel, and then the other plans of the fastest three."""
-        seen: Counter[tuple[str, bool]] = Counter()
-        likely = []
-        for entrant in self.within(3):
-            seen[entrant.way] += 1
-            likely += [entrant] * (seen[entrant.way] <= 2)
-        self.screen(likely)
-        ways = list(dict.fromkeys(entrant.way for entrant in self.ranking()))[:3]
-        self.screen([e for e in self.within(2) if e.way in ways and e.us is None])
+    def by_single_runs(self) -> list[Entrant]:
+        """All that fit in memory, the fastest first. It is rough, but far quicker than `screen`."""
+        chosen = self.entrants[0]
+        calls = timing.calls_in(_HEAD_START_US, chosen.fields["estimated_us"])
+        head_start = timing.Replay(self._runner(chosen), self._calls, calls)
+        # A first run may also wait for its code to load, or for memory.
+        runs = self.entrants + [e for e in self.entrants if not self._is_unlikely(e)]
+        times: dict[Entrant, float] = {}
+        for first in range(0, len(runs), _AT_A_TIME):
+            head_start.start()
+            timers = []
+            for entrant, call in zip(runs[first : first + _AT_A_TIME], cycle(self._calls)):
+                with suppress(torch.OutOfMemoryError):
+                    timers.append((entrant, timing.start(partial(self._runner(entrant), *call))))
+            for entrant, microseconds in timers:
+                times[entrant] = min(microseconds(), times.get(entrant, math.inf))
+        return sorted(times, key=times.__getitem__)
 
     def ranking(self) -> list[Entrant]:
         return sorted((e for e in self.entrants if e.us is not None), key=lambda e: e.us or 0)
@@ -103,10 +103,15 @@ class Search:
 
     def _start(self, entrant: Entrant, pool: Any) -> Callable[[], float]:
         run, estimate = self._runner(entrant), entrant.fields["estimated_us"]
-        if estimate > max(_UNLIKELY * self._lowest_estimate, _SCREEN_US):
+        if self._is_unlikely(entrant):
             return timing.start(lambda: run(*self._calls[0]))
         calls = min(max(timing.calls_in(_SCREEN_US, estimate), len(self._calls)), MOST_INPUTS)
         return timing.Replay(run, self._calls, calls, pool).start()
+
+    def _is_unlikely(self, entrant: Entrant) -> bool:
+        return bool(
+            entrant.fields["estimated_us"] > max(_UNLIKELY * self._lowest_estimate, _SCREEN_US)
+        )
 
     def _runner(self, entrant: Entrant) -> Callable[..., object]:
         return lambda call: call.run(entrant.candidate, self._out)
