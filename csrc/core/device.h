@@ -19,6 +19,9 @@ struct Device {
   // A cluster lies within one group of SMs, so larger ones leave some SMs out.
   int sms_in_fours = 0, sms_in_eights = 0;
 
+  // The part of L2 that can be counted on to keep operands from one wave to the next.
+  double operand_cache_bytes() const { return l2_bytes / 4.0; }
+
   int resident_clusters(int size) const {
     return (size == 8 ? sms_in_eights : size == 4 ? sms_in_fours : sm_count) / size;
   }

@@ -33,8 +33,10 @@ int half_of(int extent, int step) {
   return extent > step ? round_up(ceil_div(extent, 2), step) : ceil_div(extent, 2);
 }
 
-// Whole matrices while they fit in `room` bytes, or else a part of one.
-Tile packed_tile(const Plan& plan, const Problem& problem, const Device& device, int room) {
+// Whole matrices while they fit in `room` bytes, or else a part of one: squarish, or a strip of
+// rows.
+Tile packed_tile(const Plan& plan, const Problem& problem, const Device& device, int room,
+                 bool strip = false) {
   const int step = std::max(plan.kernel->tile.m, kTileStep);
   const auto bytes = [&](const Tile& tile) { return staging_of(plan, problem, tile).bytes(); };
   const auto blocks = [&](const Tile& tile) {
@@ -49,8 +51,8 @@ Tile packed_tile(const Plan& plan, const Problem& problem, const Device& device,
   Tile tile{even_part(problem.m, 4096, step), even_part(problem.n, 4096, step), int(problem.k)};
   while (bytes(tile) > room || (blocks(tile) < device.sm_count && !is_one_pass(tile))) {
     if (tile.m == 1 && tile.n == 1) break;
-    int& longer = tile.m >= tile.n ? tile.m : tile.n;
-    longer = half_of(longer, step);
+    int& side = tile.m >= tile.n || (strip && tile.m > step) ? tile.m : tile.n;
+    side = half_of(side, step);
   }
   if (tile.m < problem.m || tile.n < problem.n) return tile;
 
@@ -89,7 +91,8 @@ std::optional<Tile> streaming_tile(const Plan& plan, const Problem& problem, int
 }
 
 void add_if_new(std::vector<Tile>& tiles, const Tile& tile) {
-  if (tiles.empty() || tiles.back() != tile) tiles.push_back(tile);
+  const auto differs = [&](const Tile& other) { return other != tile; };
+  if (std::all_of(tiles.begin(), tiles.end(), differs)) tiles.push_back(tile);
 }
 
 }  // namespace
@@ -112,6 +115,13 @@ std::vector<Tile> tile_choices(const Plan& plan, const Problem& problem, const D
       }
       for (const int room : {kStagedBytes / 2, kStagedBytes / 4}) {
         add_if_new(tiles, packed_tile(plan, problem, device, room));
+      }
+      // Whole rows join into one run, which spares each its two unaligned ends.
+      if (problem.d.col_stride == 1 && !lines_aligned(problem.d, kVectorBytes)) {
+        for (const int room : {kStagedBytes, kStagedBytes / 2}) {
+          const Tile tile = packed_tile(plan, problem, device, room, true);
+          if (tile.n == problem.n && tile.m < problem.m) add_if_new(tiles, tile);
+        }
       }
       return tiles;
     case Kind::streaming:
@@ -178,7 +188,7 @@ void choose_tile_order(Plan& plan, const Problem& problem, const Device& device)
   double width = std::sqrt(double(device.sm_count) * kernel.blocks_per_sm * tile.m * tile.n);
   if (kernel.uses_tma()) {
     const double run = tile.m * tile.n <= 128 * 128 ? 32 : tile.m * tile.n < 128 * 256 ? 16 : 8;
-    const double cached = device.l2_bytes / 4.0 / (problem.k * size_of(problem.dtype()));
+    const double cached = device.operand_cache_bytes() / (problem.k * size_of(problem.dtype()));
     width = std::max({width, run * step, cached});
   }
   plan.raster = along_m ? Raster::along_m : Raster::along_n;
