@@ -20,7 +20,7 @@ MOST_INPUTS = 40
 _SCREEN_US = 300
 _AT_A_TIME = 32
 _HEAD_START_US = 1500
-"""Keeps the GPU busy while the host queues single runs, which leaves the host out of their times."""
+"""Keeps the GPU busy while the host queues single runs, so that their times leave it out."""
 _UNLIKELY = 10
 """A slow plan whose estimate is over this many times the lowest runs only once."""
 

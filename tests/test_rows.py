@@ -43,7 +43,7 @@ def result_dtypes(kernel):
 
 def past_the_tile(kernel):
     m, n, k = kernel.tile
-    return 2 * m + 24, 2 * n + 40, 7 * k + 56
+    return 2 * m + 24, 2 * n + 40, (3 if kernel.kind == "shallow" else 7) * k + 56
 
 
 @for_rows()

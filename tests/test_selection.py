@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cutlass_ops import explain, kernels
+from cutlass_ops._fake import call_of
 
 SHARED_KB = {70: 96, 75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 BY_NAME = {kernel.name: kernel for kernel in kernels()}
@@ -67,7 +68,7 @@ def test_every_problem_gets_a_kernel_that_fits(arch, data, dtype, batch, m, n, k
         (70, torch.float16, "sm70_f16_mma"),
         (75, torch.float16, "sm75_f16_mma"),
         (75, torch.float64, "sm70_f64_simt3x"),
-        (80, torch.bfloat16, "sm80_bf16_mma"),
+        (80, torch.bfloat16, "sm80_bf16_mma_128x128"),
         (80, torch.float64, "sm80_f64_mma"),
         (89, torch.float16, "sm80_f16_mma"),
         (89, torch.float64, "sm70_f64_simt3x"),
@@ -104,6 +105,19 @@ def test_ten_times_the_rows_take_ten_times_the_memory():
 
 def test_a_deep_k_is_split():
     assert explain(meta(64, 2**20), meta(2**20, 64), arch=90).split_k > 32
+
+
+def test_a_short_k_with_a_whole_c_takes_small_blocks():
+    plan = explain(meta(20000, 32), meta(32, 3072), meta(20000, 3072), arch=90)
+    assert BY_NAME[plan.kernel].kind == "shallow"
+    deeper = explain(meta(20000, 264), meta(264, 3072), arch=90)
+    assert "K up to 256" in deeper.cannot_run[plan.kernel]
+
+
+def test_a_packed_kernel_may_take_whole_unaligned_rows():
+    call = call_of(meta(6000, 10), meta(10, 571), kernel="sm70_bf16_packed_4x4x1")
+    plans = [plan.fields() for plan in call.candidates_on_arch(90)]
+    assert any(plan["tile"][1] == 571 and not plan["swap"] for plan in plans)
 
 
 def test_no_product_needs_no_kernel():

@@ -30,7 +30,7 @@ def near_an_edge(rng, tile):
 def run_a_problem(rng, row, forced):
     """Returns whether it went wrong, still on the GPU, and what it was."""
     m, n, k = (near_an_edge(rng, side) for side in row.tile)
-    k = min(k * rng.choice([1, 1, 1, 7]), 256 if row.kind == "packed" else 4000)
+    k = min(k * rng.choice([1, 1, 1, 7]), 256 if row.kind in ("packed", "shallow") else 4000)
     out_dtype = (
         rng.choice([row.dtype, row.dtype, torch.float32]) if row.dtype.itemsize == 2 else row.dtype
     )

@@ -180,6 +180,14 @@ def test_tune_saves_winners_that_gemm_runs_once_they_are_loaded(tmp_path, capsys
 
 
 @pytest.mark.gpu
+def test_single_runs_rank_every_plan():
+    search = Search([(integers(1024, 1024), integers(1024, 1024), None)], {})
+    ranked = search.by_single_runs()
+    assert set(ranked) == set(search.entrants)
+    assert "direct" not in ranked[0].fields["kernel"]
+
+
+@pytest.mark.gpu
 def test_a_plan_that_runs_out_of_memory_in_a_graph_is_passed_over(monkeypatch):
     search = Search([(integers(256, 512), integers(512, 256), None)], {})
     chosen, *others = search.entrants[:4]

@@ -13,7 +13,7 @@ double* const kConstants[] = {
 #include "constants.inc"
 };
 
-Menu menu = compiled_menu();
+const Menu& menu = compiled_menu();
 const Device h100 = *typical_device(90);
 Problem problem;
 std::vector<Plan> plans;
@@ -24,8 +24,6 @@ std::vector<std::pair<Plan, Problem>> kept;
 extern "C" {
 
 double* constant(int index) { return kConstants[index]; }
-
-double* efficiency(int row) { return &menu.kernels[row].efficiency; }
 
 // Lists the plans of a problem with contiguous operands, and returns their number.
 int list_plans(int64_t batch, int64_t m, int64_t n, int64_t k, DType dtype, DType out_dtype,

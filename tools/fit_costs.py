@@ -1,4 +1,4 @@
-"""Fits the cost model to measured times, and rewrites cost_constants.h and the rows' efficiencies.
+"""Fits the cost model to measured times, and rewrites cost_constants.h.
 
     python -m cutlass_ops bench --mode selection --count 1000 --seed 1 --json times.json
     python tools/fit_costs.py times.json --write
@@ -29,7 +29,7 @@ from menu import generate, rows  # noqa: E402
 
 Floats = NDArray[np.float64]
 CONSTANTS = ROOT / "csrc/core/cost_constants.h"
-DEFINITION = re.compile(r"(constexpr \w+ (k\w+)\s*(?:= |\{))([^;}]*)")
+DEFINITION = re.compile(r"(constexpr double (k\w+) = )[^;]*")
 DTYPES = {"fp16": 0, "bf16": 1, "fp32": 2, "tf32": 2, "tf32x3": 2, "fp64": 3}
 PRECISIONS = {"tf32": 1, "tf32x3": 2}
 SLOWEST_THAT_MATTERS = 2.5
@@ -46,23 +46,16 @@ def plan_key(plan: dict[str, Any]) -> str:
     return " ".join([plan["kernel"], *(str(int(number)) for number in numbers)])
 
 
-def line_of(name: str) -> str:
-    """Rows that differ only in layouts or 16-bit dtype share a line, and an efficiency."""
-    return re.sub(r"_[rc]{2}$", "", name).replace("bf16", "f16")
-
-
 class Model:
     """The project's own cost model, compiled with constants that can be set."""
 
     def __init__(self) -> None:
-        header, addresses = CONSTANTS.read_text(), {}
-        for _, name, values in DEFINITION.findall(header):
-            for field in range(len(values.split(","))):
-                addresses[f"{name}.{field}"] = f"reinterpret_cast<double*>(&cost::{name}) + {field}"
+        header = CONSTANTS.read_text()
+        names = [name for _, name in DEFINITION.findall(header)]
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "core").mkdir()
             Path(folder, "core", CONSTANTS.name).write_text(header.replace("constexpr", "inline"))
-            Path(folder, "constants.inc").write_text(",\n".join(addresses.values()))
+            Path(folder, "constants.inc").write_text(",\n".join(f"&cost::{name}" for name in names))
             Path(folder, "table.cpp").write_text(generate.table(rows.MENU, rows.MENU, [], [90], []))
             sources = [*(ROOT / "csrc/core").glob("*.cpp"), Path(__file__).with_suffix(".cpp")]
             whole = "".join(f'#include "{path.resolve()}"\n' for path in sources)
@@ -71,22 +64,16 @@ class Model:
             command = ["g++", *flags, "-I.", f"-I{ROOT / 'csrc'}", "whole.cpp", "-o", "model.so"]
             subprocess.run(command, cwd=folder, check=True)
             self.native = ctypes.CDLL(f"{folder}/model.so")
-        cell = ctypes.POINTER(ctypes.c_double)
-        self.native.constant.restype = self.native.efficiency.restype = cell
+        self.native.constant.restype = ctypes.POINTER(ctypes.c_double)
         self.native.key_of_plan.restype = ctypes.c_char_p
         self.native.is_avoided.restype = ctypes.c_bool
-        self.cells = {name: [self.native.constant(i)] for i, name in enumerate(addresses)}
-        for index, row in enumerate(rows.MENU):
-            # An H100's times say nothing of the rows that are there for other GPUs.
-            if row.layouts and (row.arch == 90 or row.math in ("f32", "tf32x3")):
-                self.cells.setdefault(line_of(row.name), []).append(self.native.efficiency(index))
+        self.cells = {name: self.native.constant(i) for i, name in enumerate(names)}
 
     def __getitem__(self, name: str) -> float:
-        return float(np.log(self.cells[name][0][0]))
+        return float(np.log(self.cells[name][0]))
 
     def __setitem__(self, name: str, logarithm: float) -> None:
-        for cell in self.cells[name]:
-            cell[0] = np.exp(logarithm)
+        self.cells[name][0] = np.exp(logarithm)
 
     def keep_plans(self, record: dict[str, Any]) -> list[dict[str, Any]]:
         """Those of the record's plans that selection would weigh today."""
@@ -111,20 +98,10 @@ class Model:
         return np.log(times)
 
     def write(self) -> None:
-        def spelled(name: str) -> str:
-            return f"{float(f'{np.exp(self[name]):.3g}'):g}"
-
         def definition(match: re.Match[str]) -> str:
-            fields = range(len(match[3].split(",")))
-            return match[1] + ", ".join(spelled(f"{match[2]}.{field}") for field in fields)
-
-        def row_line(match: re.Match[str]) -> str:
-            name = line_of(eval(match[1] + ")", vars(rows))[0].name)
-            return f"{match[1]}, efficiency={spelled(name)})" if name in self.cells else match[0]
+            return f"{match[1]}{float(f'{np.exp(self[match[2]]):.3g}'):g}"
 
         CONSTANTS.write_text(DEFINITION.sub(definition, CONSTANTS.read_text()))
-        menu = Path(rows.__file__)
-        menu.write_text(re.sub(r"(_rows\(.*), efficiency=[\d.]+\)", row_line, menu.read_text()))
 
 
 class Fit:

@@ -16,7 +16,7 @@ from torch import Tensor
 import cutlass_ops
 from cutlass_ops._fake import call_of
 
-OWN_KINDS = ("sliced", "dmma", "streaming", "packed", "direct")
+OWN_KINDS = ("sliced", "dmma", "shallow", "streaming", "packed", "direct")
 TOOLS = ("memcheck", "racecheck", "initcheck")
 
 
@@ -45,7 +45,7 @@ def matrices(
 def exercise(row: cutlass_ops.Kernel) -> None:
     """Each problem as it is and swapped, in large clusters."""
     m, n, k = (max(side, 16) for side in row.tile)
-    depth = min(5 * k, 240) if row.kind == "packed" else 5 * k
+    depth = min(5 * k, 240) if row.kind in ("packed", "shallow") else 5 * k
     problems = [
         (m + 8, n + 24, depth + 8, 0, 1, 1),  # in place
         (m + 3, n + 5, k + 7, 1, 1, 1),  # unaligned

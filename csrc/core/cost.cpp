@@ -20,9 +20,9 @@ Times product_times(const Work& work) {
 }
 
 double repack_microseconds(const Source& source, const Device& device) {
-  const double cached = std::min<double>(source.bytes, kL2Share * device.l2_bytes);
-  return ((source.transposes ? kTransposePasses : kRepackPasses) * source.bytes -
-          kCachedPasses * cached) /
+  const double cached = std::min<double>(source.bytes, device.operand_cache_bytes());
+  return (2 * source.bytes * (1 + kAddedByTransposing * source.transposes) -
+          kSavedByCachedCopy * cached) /
          device.dram_bytes_per_us;
 }
 
@@ -37,9 +37,9 @@ double estimate_microseconds(const Plan& plan, const Problem& problem, const Dev
   if (plan.slices > 1) {
     const double sums = plan.partials.bytes / plan.slices;
     const double result =
-        sums * (problem.d.col_stride == 1 ? kReduceWrite : kReduceScatter) * (1 + problem.has_c);
+        sums * (problem.d.col_stride == 1 ? 1 : kReduceScatterCost) * (1 + problem.has_c);
     time += kReduceStart + kReduceLevel * std::log2(plan.slices) +
-            (kReduceRead * plan.partials.bytes + result) / device.dram_bytes_per_us;
+            (plan.partials.bytes + result) / device.dram_bytes_per_us;
   }
   // Where the model sees no difference, rows are better written as rows.
   return plan.swap ? 1.005 * time : time;
@@ -48,10 +48,11 @@ double estimate_microseconds(const Plan& plan, const Problem& problem, const Dev
 Usage usage_of(const Plan& plan, const Problem& problem, const Device& device) {
   const Work work{plan, problem, device};
   const Times times = product_times(work);
-  const std::pair<double, const char*> limits[] = {
-      {times.start, "starting"},  {times.math, "the SMs' instructions"},
-      {times.latency, "latency"}, {times.dram, "DRAM"},
-      {times.l2, "L2"},           {times.power, "power"}};
+  const std::pair<double, const char*> limits[] = {{times.start, "starting"},
+                                                   {times.math, "the SMs' instructions"},
+                                                   {times.latency, "latency"},
+                                                   {times.dram, "DRAM"},
+                                                   {times.l2, "L2"}};
   const Tile& tile = plan.tile;
   const double elements = double(problem.batch) * problem.m * problem.n * plan.slices;
   // A tile of the direct kernel is an element, which takes some lanes of a block of 128.
@@ -65,7 +66,7 @@ Usage usage_of(const Plan& plan, const Problem& problem, const Device& device) {
 }
 
 double pointwise_microseconds(const Problem& problem, const Device& device) {
-  return kPointwiseStart +
+  return kReduceStart +
          2 * bytes_of(problem.d, problem.batch, problem.m, problem.n) / device.dram_bytes_per_us;
 }
 

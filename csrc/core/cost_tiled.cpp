@@ -2,40 +2,59 @@
 #include "core/work.h"
 
 namespace cutlass_ops::cost {
+namespace {
 
-// Blocks that share an SM share its math, and hide each other's latency.
+double main_loop_cycles(Kind kind) {
+  switch (kind) {
+    case Kind::mma:
+      return kMmaCycles;
+    case Kind::sliced:
+      return kSlicedCycles;
+    case Kind::shallow:
+      return kShallowCycles;
+    case Kind::dmma:
+      return 0;  // float64 math is slow enough to hide the rest
+    default:
+      return kSimtCycles;
+  }
+}
+
+double store_cycles(const Work& w) {
+  const double staged = double(w.tile.m) * w.tile.n * w.tile.k / w.kernel.warp.k;
+  const double way = w.out.col_stride != 1                ? kScatterCost
+                     : lines_aligned(w.out, kVectorBytes) ? 1
+                                                          : 2;
+  return kStoreCycles * (w.kernel.kind == Kind::shallow ? kShallowStoreCost : 1) / kWarp *
+         (staged + w.rows * w.cols * way * (1 + kAddedByC * w.has_c));
+}
+
+}  // namespace
+
 Times tiled_times(const Work& w) {
-  const TiledCosts& costs = w.kernel.kind == Kind::mma      ? kMma
-                            : w.kernel.kind == Kind::sliced ? kSliced
-                            : w.kernel.kind == Kind::dmma   ? kDmma
-                                                            : kSimt;
-  const double fetched = w.steps * (w.a_bytes + w.b_bytes);
-  // Some kernels copy an unaligned operand by elements.
-  const int by_elements =
-      !lines_aligned(w.plan.a.matrix, kVectorBytes) + !lines_aligned(w.plan.b.matrix, kVectorBytes);
+  const bool shallow = w.kernel.kind == Kind::shallow;
+  const Tile& warp = w.kernel.warp;
+  const double m = w.tile.m, n = w.tile.n, warps = m * n * w.tile.k / (warp.m * warp.n * warp.k);
+  const double k = shallow ? std::min<double>(w.tile.k, round_up(w.problem.k, 16)) : w.tile.k;
+  // Operands enter shared memory once, and each warp reads its own rows and columns.
+  const double shared_bytes = (m + n + m * n / warp.m + m * n / warp.n) * k * w.size;
+  const double by_elements = m * !lines_aligned(w.plan.a.matrix, kVectorBytes) +
+                             n * !lines_aligned(w.plan.b.matrix, kVectorBytes);
   const double step =
-      w.step_math + costs.by_elements * by_elements * (w.tile.m + w.tile.n) * w.tile.k;
-  const double waves = std::ceil(w.turns / w.kernel.blocks_per_sm);
-  const double ragged = !lines_aligned(w.out, kVectorBytes) ? 1
-                        : w.problem.n % w.tile.n            ? w.cols / w.problem.n
-                                                            : 0;
-  const double store = (1 + costs.ragged * ragged) *
-                       (w.rows * w.cols * (w.out.col_stride == 1 ? 1 : costs.scatter) +
-                        costs.idle_share * w.tile.m * w.tile.n) *
-                       (w.has_c ? costs.with_c : 1) * costs.store;
-  const double busy = w.turns * (w.steps * step + store);
-  const double waiting = waves * (costs.block + w.steps * (costs.step + costs.alone * step) +
-                                  costs.store_alone * store);
+      main_loop_cycles(w.kernel.kind) * shared_bytes / kCacheLineBytes +
+      kElementLoadCycles * (shallow ? kShallowElementLoadCost : 1) * by_elements * w.tile.k / kWarp;
+  const double instructions = warps * kSetupCycles + w.steps * step + store_cycles(w);
   // Each element of a result that is written by columns is a request of its own.
-  const double scattered =
-      w.out.col_stride == 1 || w.problem.n == 1 ? 0 : kScatteredBytes * w.rows * w.cols;
-  const double launches = w.kernel.kind == Kind::simt3x ? w.plan.slices : 1;
-  return {
-      launches * (costs.start + costs.full_start * w.crowding(costs.full * w.kernel.blocks_per_sm)),
-      launches * busy * w.cycle, launches * waiting * w.cycle,
-      (costs.dram + costs.shallow / w.steps) * w.dram() *
-          w.unfairness(kUnfairness / (waves * waves)),
-      launches * costs.l2 * w.l2(fetched + scattered)};
+  const double scattered = w.out.col_stride == 1 || shallow ? 0 : kSectorBytes * w.rows * w.cols;
+  const double resident = w.kernel.blocks_per_sm;
+  Times times = w.times_of({w.steps * m * n * k / w.rate, instructions, instructions / warps,
+                            2 + w.steps / std::max(1, w.kernel.stages - 1),
+                            w.steps * (w.a_bytes + w.b_bytes) + scattered, resident,
+                            std::ceil(w.turns / resident)});
+  // Its slices are launched one after another.
+  if (w.kernel.kind == Kind::simt3x) {
+    for (double* time : {&times.start, &times.math, &times.latency}) *time *= w.plan.slices;
+  }
+  return times;
 }
 
 }  // namespace cutlass_ops::cost

@@ -2,12 +2,13 @@
 
 #include <algorithm>
 
-#include "core/staging.h"
-
 namespace cutlass_ops {
 namespace {
 
 constexpr int kHopper = 90;
+
+// Of the kernels that have no pipeline.
+constexpr int kMaxShallowK = 256;
 
 // CUTLASS rounds extents up to whole tiles in int32.
 constexpr int64_t kMaxTiledExtent = kMaxExtent - (1 << 16);
@@ -56,7 +57,8 @@ Obstacle obstacle(const Menu& menu, const Kernel& kernel, const Problem& problem
       std::max({problem.m, problem.n, problem.k}) > kMaxTiledExtent) {
     return Obstacle::too_large;
   }
-  if (kernel.kind == Kind::packed && problem.k > kPackedMaxK) return Obstacle::too_deep;
+  if ((kernel.kind == Kind::packed || kernel.kind == Kind::shallow) && problem.k > kMaxShallowK)
+    return Obstacle::too_deep;
   return Obstacle::none;
 }
 
@@ -81,7 +83,7 @@ std::string explain(Obstacle obstacle, const Kernel& kernel, const Problem& prob
     case Obstacle::too_large:
       return "it takes extents and tile counts up to " + to_string(kMaxTiledExtent);
     case Obstacle::too_deep:
-      return "it takes K up to " + to_string(kPackedMaxK) + ", not " + to_string(problem.k);
+      return "it takes K up to " + to_string(kMaxShallowK) + ", not " + to_string(problem.k);
     default:
       return "it can run";
   }
@@ -94,9 +96,9 @@ std::string rebuild_command(int arch) {
 }
 
 const char* name_of(Kind kind) {
-  constexpr const char* kNames[] = {"pingpong",  "cooperative", "streamk", "mma",
-                                    "simt",      "simt3x",      "sliced",  "dmma",
-                                    "streaming", "packed",      "direct"};
+  constexpr const char* kNames[] = {"pingpong", "cooperative", "streamk", "mma",
+                                    "simt",     "simt3x",      "sliced",  "dmma",
+                                    "shallow",  "streaming",   "packed",  "direct"};
   return kNames[int(kind)];
 }
 

@@ -19,6 +19,7 @@ enum class Kind {
   simt3x,
   sliced,
   dmma,
+  shallow,
   streaming,
   packed,
   direct
@@ -33,11 +34,11 @@ struct Kernel {
   Precision precision;
   Layout layout_a, layout_b;
   Tile tile;
+  Tile warp;  // or one wgmma
   int alignment;
   int stages;
   int shared_bytes;
   int blocks_per_sm;
-  double efficiency;
   bool fuses;
   bool built;
 

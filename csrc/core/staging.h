@@ -7,7 +7,6 @@ namespace cutlass_ops {
 
 constexpr int kStagedBytes = 48 << 10;  // of shared memory, which every GPU grants
 constexpr int kPackedThreads = 128;
-constexpr int kPackedMaxK = 256;
 constexpr int kStreamingThreads = 256;
 constexpr int kStreamingStages = 3;
 

@@ -4,7 +4,7 @@ namespace cutlass_ops::cost {
 
 double peak_rate(const Kernel& kernel, const Device& device) {
   if (kernel.kind == Kind::dmma) return device.f64_mma_rate;
-  const bool tensor = kernel.uses_tma() || kernel.kind == Kind::mma;
+  const bool tensor = kernel.uses_tma() || kernel.kind == Kind::mma || kernel.kind == Kind::shallow;
   if (kernel.dtype == DType::f64) {
     if (!tensor) return device.f64_rate;
     if (device.f64_mma_rate == 0) return device.f64_rate / 2;
@@ -24,6 +24,11 @@ double bytes_of(const Matrix& matrix, double batch, double rows, double cols) {
          (matrix.col_stride ? cols : 1) * size_of(matrix.dtype);
 }
 
+double straddling(const Matrix& matrix) {
+  return 1 + kAddedByStraddling *
+                 (!lines_aligned(matrix, kCacheLineBytes) + !lines_aligned(matrix, kSectorBytes));
+}
+
 // What each wave reads comes from DRAM again, unless L2 can keep it.
 double Work::dram() const {
   const double batch = problem.batch, m = problem.m, n = problem.n, k = problem.k;
@@ -34,7 +39,7 @@ double Work::dram() const {
   const double wave = device.sm_count * kernel.blocks_per_sm * rows * cols / band;
   const auto reread = [&](double bytes, double in_use, double passes) {
     return bytes * std::max(0.0, passes - 1) *
-           std::max(0.0, 1 - kL2Share * device.l2_bytes / in_use);
+           std::max(0.0, 1 - device.operand_cache_bytes() / in_use);
   };
   const double length = along_m ? m : n, breadth = along_m ? n : m, line = plan.slice_k * size;
   const double again =
@@ -42,15 +47,27 @@ double Work::dram() const {
       reread(along_m ? b : a, (std::min(band, breadth) + wave) * line, length / wave);
   const double written = batch * plan.slices * m * n * size_of(out.dtype);
   const double c = has_c ? bytes_of(problem.c, batch, m, n) : 0;
-  return (a + b + c + kRereadCost * again + kWriteCost * written) / device.dram_bytes_per_us;
+  return (a + b + c + again + written) / device.dram_bytes_per_us;
 }
 
 double Work::load_bytes(const Source& source, Layout layout, double rows, double cols) const {
+  const bool by_sectors =
+      kernel.kind == Kind::mma || kernel.kind == Kind::simt || kernel.kind == Kind::simt3x;
   const double length = (layout == Layout::row ? cols : rows) * size;
-  const double straddle = lines_aligned(source.matrix, 128)  ? 1
-                          : lines_aligned(source.matrix, 32) ? kOffLineCost
-                                                             : kOffSectorCost;
-  return (layout == Layout::row ? rows : cols) * std::max(length * straddle, kShortLineBytes);
+  return (layout == Layout::row ? rows : cols) *
+         std::max<double>(length * straddling(source.matrix),
+                          by_sectors ? kSectorBytes : kCacheLineBytes);
+}
+
+// Blocks that share an SM share its units, and hide each other's latency.
+Times Work::times_of(const Block& block) const {
+  const double busy = turns * (block.math + block.instructions);
+  const bool dmma = kernel.kind == Kind::dmma || (kernel.kind == Kind::mma && size == 8);
+  const double waiting =
+      block.waves * (block.trips * kLatencyCycles + (dmma ? kLoneDmmaCost : 1) * block.math +
+                     kLoneWarpCost * block.busiest_warp);
+  const double fullness = std::min(1.0, 2 * tiles / (device.sm_count * block.resident));
+  return {kFullStart * fullness, busy * cycle, waiting * cycle, dram(), l2(block.l2_bytes)};
 }
 
 }  // namespace cutlass_ops::cost

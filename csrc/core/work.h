@@ -9,23 +9,37 @@
 
 namespace cutlass_ops::cost {
 
+constexpr int kCacheLineBytes = 128, kSectorBytes = 32, kWarp = 32;
+
 // A maximum that is a little higher when limits are close, since they never overlap perfectly.
 template <class... Times>
 double slowest(Times... times) {
-  return std::sqrt(std::sqrt(((times * times * times * times) + ...)));
+  return std::cbrt(((times * times * times) + ...));
 }
 
 // In microseconds. All but the start overlap.
 struct Times {
-  double start = 0, math = 0, latency = 0, dram = 0, l2 = 0, power = 0;
+  double start = 0, math = 0, latency = 0, dram = 0, l2 = 0;
 
-  double total() const { return start + slowest(math, latency, dram, l2, power); }
+  double total() const { return start + slowest(math, latency, dram, l2); }
 };
 
 // Multiply-adds per SM and cycle.
 double peak_rate(const Kernel& kernel, const Device& device);
 
 double bytes_of(const Matrix& matrix, double batch, double rows, double cols);
+
+// How many more requests lines take that straddle cache lines.
+double straddling(const Matrix& matrix);
+
+// One block of a kernel whose threads both copy and multiply. Times are in cycles.
+struct Block {
+  double math;                        // of the math units
+  double instructions, busiest_warp;  // all else, for all warps and for one
+  double trips;                       // to memory, that the block waits for
+  double l2_bytes;
+  double resident, waves;
+};
 
 // The product kernel of a plan. Members named for bytes or cycles are per tile.
 struct Work {
@@ -43,8 +57,7 @@ struct Work {
   const double rows = std::min<double>(tile.m, problem.m);
   const double cols = std::min<double>(tile.n, problem.n);
   const double steps = ceil_div(plan.slice_k, tile.k), depth = std::min<double>(tile.k, problem.k);
-  const double step_math =
-      double(tile.m) * tile.n * tile.k / peak_rate(kernel, device) / kernel.efficiency;
+  const double rate = peak_rate(kernel, device);
   const double a_bytes = load_bytes(plan.a, kernel.layout_a, rows, depth);
   const double b_bytes = load_bytes(plan.b, kernel.layout_b, depth, cols);
 
@@ -54,16 +67,9 @@ struct Work {
     return tiles * bytes_per_tile / (kL2BytesPerCycle * device.sm_count) * cycle;
   }
 
-  // While SMs have room, the next kernel can set itself up beside this one.
-  double crowding(double full) const { return std::min(1.0, tiles / (device.sm_count * full)); }
+  Times times_of(const Block& block) const;
 
-  // Memory serves slices that share nothing unevenly, and the slowest sets the time.
-  double unfairness(double cost) const {
-    const double own = problem.batch * plan.slices / tiles;
-    return plan.slices > 1 ? 1 + cost * own * own * crowding(1) : 1;
-  }
-
-  // Of one step. Lines that straddle cache lines, or are very short, take more requests.
+  // Of one step. A short line takes as long as a whole sector or cache line.
   double load_bytes(const Source& source, Layout layout, double rows, double cols) const;
 };
 

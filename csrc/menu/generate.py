@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from .row import SLICED, V2, WGMMA, Row
+from .row import SHALLOW, SLICED, V2, WGMMA, Row
 
 _NOTICE = "// Generated from csrc/menu/rows.py.\n"
 
@@ -80,7 +80,7 @@ def _traits(row: Row) -> str:
         values |= {"Width": row.instruction[1], "ThreeProducts": str(row.math == "tf32x3").lower()}
         values |= {"Pingpong": str(row.kind == "pingpong").lower(), "Ring": row.ring}
         values |= {"StreamK": str(row.kind == "streamk").lower(), "Fuses": str(row.fuses).lower()}
-    if row.family is SLICED:
+    if row.family in (SLICED, SHALLOW):
         values |= _axes("Warp", row.warp or row.tile)
         values |= {"Threads": row.threads, "Tensor": str(row.kind == "dmma").lower()}
     if row.family is V2:
@@ -106,11 +106,11 @@ def _entry(row: Row, built: bool) -> str:
             _layout(row, 0),
             _layout(row, 1),
             _braces(row.tile),
+            _braces(row.share),
             row.alignment,
             row.stages,
             row.shared_bytes,
             row.blocks_per_sm,
-            row.efficiency,
             str(row.fuses).lower(),
             str(built).lower(),
         ]

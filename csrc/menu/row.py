@@ -27,6 +27,7 @@ class Family:
 WGMMA = Family("kernels/sm90/gemm.cuh", "sm90", 8)
 V2 = Family("kernels/v2/gemm.cuh", "v2", 8)
 SLICED = Family("kernels/sliced/gemm.cuh", "sliced", 12)
+SHALLOW = Family("kernels/shallow.cuh", "shallow", 12)
 FAMILIES = {
     "pingpong": WGMMA,
     "cooperative": WGMMA,
@@ -36,6 +37,7 @@ FAMILIES = {
     "simt3x": Family("kernels/simt3x.cuh", "simt3x", 4),
     "sliced": SLICED,
     "dmma": SLICED,
+    "shallow": SHALLOW,
     "streaming": Family("kernels/small/streaming.cuh", "streaming", 8),
     "packed": Family("kernels/small/packed.cuh", "packed", 8),
     "direct": Family("kernels/small/direct.cuh", "direct", 4),
@@ -60,8 +62,6 @@ class Row:
     depth: int = 2
     """Pipeline stages. wgmma rows ignore it and take all that fit."""
     blocks_per_sm: int = 1
-    efficiency: float = 1.0
-    """The main loop's rate over the cost model's peak for it. Fitted, so it may pass 1."""
 
     @property
     def family(self) -> Family:
@@ -115,6 +115,14 @@ class Row:
         return (16, 8, 8) if self.arch == 75 or self.dtype == "f32" else (16, 8, 16)
 
     @property
+    def share(self) -> Shape:
+        """The part of a tile that reads shared memory together: a warp's, or one wgmma."""
+        m, n, k = self.tile
+        if self.kind == "simt3x":
+            return (m // 4, n // 2, k)
+        return self.instruction if self.family is WGMMA else self.warp or self.tile
+
+    @property
     def threads(self) -> int:
         """Of a row that has a warp shape."""
         return 32 * prod(self.tile) // prod(self.warp or self.tile)
@@ -138,6 +146,9 @@ class Row:
             return HOPPER_SHARED_BYTES - room
         if not self.layouts:
             return 0 if self.kind == "direct" else _STAGED_BYTES
+        if self.family is SHALLOW:
+            m, n, k = self.tile
+            return ELEMENT_BYTES[self.dtype] * (m * n + (m + n) * (k + 8))
         if self.family is SLICED:
             (m, n, k), size = self.tile, ELEMENT_BYTES[self.dtype]
             stage = sum(

@@ -4,28 +4,23 @@
 
 #include "cutlass_ops/detail/pipeline.cuh"
 #include "cutlass_ops/detail/simt_math.cuh"
-#include "kernels/output.cuh"
+#include "kernels/block_work.cuh"
 #include "kernels/pdl.cuh"
 #include "kernels/runtime.h"
 #include "kernels/sliced/dmma_math.cuh"
-#include "kernels/tile_order.cuh"
 
 namespace cutlass_ops::sliced {
 
-struct Params {
-  View a, b;
-  Output out;
-  TileOrder order;
-  int m, n, k, slices, slice_k;
-  bool a_aligned, b_aligned, vectorized;
+struct Params : TiledProblem {
+  bool vectorized;
 };
 
 template <class Row>
 struct Gemm {
   using T = typename Row::Element;
   static constexpr int kThreads = Row::kThreads, kRun = kVectorBytes / sizeof(T);
-  using A = detail::Operand<T, Row::kTileM, Row::kTileK, Row::kLayoutA == Layout::row, kThreads>;
-  using B = detail::Operand<T, Row::kTileN, Row::kTileK, Row::kLayoutB == Layout::col, kThreads>;
+  using A = typename BlockWork<Row>::A;
+  using B = typename BlockWork<Row>::B;
   using Math = std::conditional_t<Row::kTensor, DmmaMath<A, B, Row::kWarpM, Row::kWarpN>,
                                   detail::SimtMath<A, B, 8, 8>>;
 
@@ -85,49 +80,28 @@ __global__ void __launch_bounds__(Row::kThreads, Row::kBlocksPerSm)
     gemm(const __grid_constant__ Params p) {
   using G = Gemm<Row>;
   using T = typename G::T;
-  using A = typename G::A;
-  using B = typename G::B;
   extern __shared__ __align__(16) char shared[];
   T* const stages = reinterpret_cast<T*>(shared);
 
-  const TileIndex tile = p.order[blockIdx.x];
-  const int matrix = tile.matrix / p.slices, start = (tile.matrix - matrix * p.slices) * p.slice_k;
-  const int top = tile.m * Row::kTileM, left = tile.n * Row::kTileN;
-  const int depth = min(p.slice_k, p.k - start);
-  A a(address_of<T>(p.a, matrix, top, start), A::kMajorK ? p.a.row_stride : p.a.col_stride,
-      p.m - top, Row::kAlignment > 1 || p.a_aligned, threadIdx.x);
-  B b(address_of<T>(p.b, matrix, start, left), B::kMajorK ? p.b.col_stride : p.b.row_stride,
-      p.n - left, Row::kAlignment > 1 || p.b_aligned, threadIdx.x);
+  BlockWork<Row> work{p};
   const int group = threadIdx.x / G::Math::kThreads;
   typename G::Math math{int(threadIdx.x % G::Math::kThreads)};
 
   wait_for_earlier_kernels();
-  detail::accumulate<Row::kStages, Row::kWarpK>(a, b, math, stages, depth, group * Row::kWarpK);
+  detail::accumulate<Row::kStages, Row::kWarpK>(work.a, work.b, math, stages, work.depth,
+                                                group * Row::kWarpK);
   admit_next_kernel();
   if constexpr (Row::kTensor && G::kGroups == 1) {
-    if (p.vectorized && !p.out.c.data && left + Row::kTileN <= p.n)
-      return G::store_pairs(p, tile, math);
+    if (p.vectorized && !p.out.c.data && work.left + Row::kTileN <= p.n)
+      return G::store_pairs(p, work.tile, math);
   }
   __syncthreads();
-  G::finish(p, tile, math, group, stages);
+  G::finish(p, work.tile, math, group, stages);
 }
 
 template <class Row>
 cudaError_t launch(const Launch& launch) {
-  const auto aligned = [](const View& view, Layout layout) {
-    return rows_aligned(layout == Layout::row ? view : transposed(view), Gemm<Row>::kRun);
-  };
-  const Params params{launch.a,
-                      launch.b,
-                      launch.out,
-                      TileOrder(launch, Row::kTileM, Row::kTileN),
-                      int(launch.m),
-                      int(launch.n),
-                      int(launch.k),
-                      launch.slices,
-                      int(launch.slice_k),
-                      aligned(launch.a, Row::kLayoutA),
-                      aligned(launch.b, Row::kLayoutB),
+  const Params params{TiledProblem(launch, Row::kLayoutA, Row::kLayoutB),
                       vectorizable(launch.out, Gemm<Row>::kRun)};
   static DeviceFunction function(gemm<Row>, Gemm<Row>::kSharedBytes);
   return function.launch({params.order.count(), Row::kThreads, Gemm<Row>::kSharedBytes}, &params,

@@ -37,7 +37,8 @@ class Epilogue {
     View d, c;
     float alpha, beta;
     int m, n;
-    bool d_by_tma, d_by_columns, c_aligned, c_prefetched;
+    PatchAccess access;
+    bool d_by_tma, c_prefetched;
   };
   using Arguments = Params;
 
@@ -51,10 +52,9 @@ class Epilogue {
     params.beta = beta;
     params.m = launch.m;
     params.n = launch.n;
+    params.access = access_of(launch.out);
     // Whole vectors only, as CUTLASS too asks of a TMA store.
-    params.d_by_tma = rows_aligned(d, vector) && launch.n % vector == 0;
-    params.d_by_columns = rows_aligned(transposed(d), vector);
-    params.c_aligned = c.data && c.dtype == d.dtype && rows_aligned(c, vector);
+    params.d_by_tma = params.access.d_aligned && launch.n % vector == 0;
     params.c_prefetched = c.data && c.col_stride == 1 && c.row_stride != 0;
     if (!params.d_by_tma) return cudaSuccess;
     return encode_tensor_map(params.d_map, d, launch.batch * launch.slices, launch.m, launch.n,
@@ -252,11 +252,7 @@ class Epilogue {
 #pragma unroll
       for (int i = 0; i < 8; ++i)
         values.values[i] = (kTerms == Terms::sums ? 1 : params_.alpha) * first[group * 8 + i];
-      if constexpr (kTerms == Terms::with_c) {
-        const auto c = patch.read_group(group);
-#pragma unroll
-        for (int i = 0; i < 8; ++i) values.values[i] += params_.beta * c.values[i];
-      }
+      if constexpr (kTerms == Terms::with_c) patch.add_group(group, params_.beta, values);
       patch.write_group(group, values);
     }
   }
@@ -264,15 +260,7 @@ class Epilogue {
   template <class Out>
   __device__ __forceinline__ void fetch_c(const Patch<Out>& patch) const {
     if (patch.empty()) return;
-    if (params_.c_aligned && patch.cols % Patch<Out>::kVector == 0) {
-      patch.fetch_async(params_.c);
-    } else if (params_.c.col_stride == 1 && params_.c.dtype == params_.d.dtype) {
-      patch.template fetch_rows<kUnroll>(params_.c, params_.n - patch.col);
-    } else if (sizeof(Out) > sizeof(T) && holds_wide<T>(params_.c)) {
-      patch.template fetch_elements<Out>(params_.c);
-    } else {
-      patch.template fetch_elements<T>(params_.c);
-    }
+    patch.template fetch<T, kUnroll>(params_.c, params_.access, params_.n - patch.col);
   }
 
   template <class Out>
@@ -282,13 +270,7 @@ class Epilogue {
                            patch.col + patch.cols == params_.n;
     if (params_.d_by_tma && fills_box) return send_by_tma(patch, params_.d_map, params_.d_policy);
     __syncwarp();
-    if (params_.d.col_stride == 1) {
-      patch.template store_rows<kUnroll>(params_.d);
-    } else if (params_.d_by_columns && patch.rows == kPatchRows) {
-      patch.store_columns(params_.d);
-    } else {
-      patch.store_elements(params_.d);
-    }
+    patch.template store<kUnroll>(params_.d, params_.access);
   }
 
   template <class Out>

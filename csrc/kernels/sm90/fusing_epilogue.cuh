@@ -35,7 +35,7 @@ class FusingEpilogue : public Epilogue<Row> {
     // A plain bias is also cheaper from registers than as a c.
     const auto& [d, c, alpha, beta] = launch.out;
     params.fused = launch.fusion.activation != Activation::none ||
-                   (params.c_aligned && params.d_by_tma && size_of(d.dtype) == 2 &&
+                   (params.access.c_aligned && params.d_by_tma && size_of(d.dtype) == 2 &&
                     c.row_stride == 0 && c.batch_stride == 0 && alpha == 1 && beta == 1);
     if (!launch.fusion.inputs) return cudaSuccess;
     View inputs = d;

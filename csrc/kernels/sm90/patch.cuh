@@ -12,6 +12,18 @@ constexpr int kPatchRows = 16;
 constexpr int kPatchRowBytes = 128;
 constexpr int kPatchBytes = kPatchRows * kPatchRowBytes;
 
+// Which ways in and out are open to the patches of a launch.
+struct PatchAccess {
+  bool c_like_d, c_aligned, d_aligned, d_by_columns;
+};
+
+inline PatchAccess access_of(const Output& out) {
+  const int vector = kVectorBytes / size_of(out.d.dtype);
+  const bool c_like_d = out.c.data && out.c.dtype == out.d.dtype && out.c.col_stride == 1;
+  return {c_like_d, c_like_d && rows_aligned(out.c, vector), rows_aligned(out.d, vector),
+          rows_aligned(transposed(out.d), vector)};
+}
+
 template <class Out>
 struct Patch {
   static constexpr int kCols = kPatchRowBytes / sizeof(Out);
@@ -31,14 +43,44 @@ struct Patch {
                                   ((c * int(sizeof(Out))) ^ (r % 8 * kVectorBytes)));
   }
 
+  __device__ bool is_whole_vectors(bool aligned) const { return aligned && cols % kVector == 0; }
+
+  // From any c, which holds T or float. `room` columns exist from `col` on.
+  template <class T, int kUnroll>
+  __device__ __forceinline__ void fetch(const View& c, const PatchAccess& access, int room) const {
+    if (is_whole_vectors(access.c_aligned)) {
+      fetch_async(c);
+    } else if (access.c_like_d) {
+      fetch_rows<kUnroll>(c, room);
+    } else if (sizeof(Out) > sizeof(T) && holds_wide<T>(c)) {
+      fetch_elements<Out>(c);
+    } else {
+      fetch_elements<T>(c);
+    }
+  }
+
+  // To any d.
+  template <int kUnroll>
+  __device__ __forceinline__ void store(const View& d, const PatchAccess& access) const {
+    if (d.col_stride == 1) {
+      store_rows<kUnroll>(d);
+    } else if (access.d_by_columns && rows == kPatchRows) {
+      store_columns(d);
+    } else {
+      store_elements(d);
+    }
+  }
+
+  // To a view whose rows are aligned, if `cols` is whole vectors.
+  __device__ void store_vectors(const View& view) const {
+    for_each_vector(view, [](Out* staged, Out* global) {
+      *reinterpret_cast<uint4*>(global) = *reinterpret_cast<uint4*>(staged);
+    });
+  }
+
   // Starts copying from a view of Out whose rows are aligned, if `cols` is whole vectors.
   __device__ void fetch_async(const View& view) const {
-    const int r = lane / 8, c = lane % 8 * kVector;
-    const Out* source = address_of<Out>(view, matrix, row + r, col + c);
-#pragma unroll
-    for (int i = 0; i < kPatchRows; i += 4, source += 4 * view.row_stride) {
-      if (r + i < rows && c < cols) detail::copy_vector(at(r + i, c), source);
-    }
+    for_each_vector(view, [](Out* staged, Out* global) { detail::copy_vector(staged, global); });
   }
 
   // From a view of Out with contiguous rows, at any alignment. `room` columns exist from `col` on.
@@ -136,6 +178,12 @@ struct Patch {
     return values;
   }
 
+  __device__ void add_group(int group, float factor, Sums& sums) const {
+    const Sums staged = read_group(group);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) sums.values[i] += factor * staged.values[i];
+  }
+
   __device__ void write_group(int group, const Sums& sums) const {
     const auto* pairs = reinterpret_cast<const float2*>(&sums);
     if constexpr (sizeof(Out) == 2) {
@@ -166,6 +214,16 @@ struct Patch {
   }
 
  private:
+  template <class Copy>
+  __device__ __forceinline__ void for_each_vector(const View& view, Copy copy) const {
+    const int r = lane / 8, c = lane % 8 * kVector;
+    Out* global = address_of<Out>(view, matrix, row + r, col + c);
+#pragma unroll
+    for (int i = 0; i < kPatchRows; i += 4, global += 4 * view.row_stride) {
+      if (r + i < rows && c < cols) copy(at(r + i, c), global);
+    }
+  }
+
   __device__ uint4& vector_at(int r, int c) const { return *reinterpret_cast<uint4*>(at(r, c)); }
 
   // The 16 bytes that start `bytes` into `low` and run on into `high`.

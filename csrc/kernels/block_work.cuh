@@ -1,0 +1,56 @@
+// What one block computes, in the kernels whose threads copy their own operands.
+#pragma once
+
+#include "cutlass_ops/detail/operand.cuh"
+#include "kernels/output.cuh"
+#include "kernels/tile_order.cuh"
+
+namespace cutlass_ops {
+
+struct TiledProblem {
+  TiledProblem(const Launch& launch, Layout layout_a, Layout layout_b)
+      : a(launch.a),
+        b(launch.b),
+        out(launch.out),
+        order(launch, launch.tile.m, launch.tile.n),
+        m(launch.m),
+        n(launch.n),
+        k(launch.k),
+        slices(launch.slices),
+        slice_k(launch.slice_k),
+        a_aligned(aligned(a, layout_a)),
+        b_aligned(aligned(b, layout_b)) {}
+
+  View a, b;
+  Output out;
+  TileOrder order;
+  int m, n, k, slices, slice_k;
+  bool a_aligned, b_aligned;
+
+ private:
+  static bool aligned(const View& view, Layout layout) {
+    return rows_aligned(layout == Layout::row ? view : transposed(view),
+                        kVectorBytes / size_of(view.dtype));
+  }
+};
+
+template <class Row>
+struct BlockWork {
+  using T = typename Row::Element;
+  using A =
+      detail::Operand<T, Row::kTileM, Row::kTileK, Row::kLayoutA == Layout::row, Row::kThreads>;
+  using B =
+      detail::Operand<T, Row::kTileN, Row::kTileK, Row::kLayoutB == Layout::col, Row::kThreads>;
+
+  const TiledProblem& p;
+  const TileIndex tile = p.order[blockIdx.x];
+  const int matrix = tile.matrix / p.slices, start = (tile.matrix - matrix * p.slices) * p.slice_k;
+  const int top = tile.m * Row::kTileM, left = tile.n * Row::kTileN;
+  const int depth = min(p.slice_k, p.k - start);
+  A a{address_of<T>(p.a, matrix, top, start), A::kMajorK ? p.a.row_stride : p.a.col_stride,
+      p.m - top, Row::kAlignment > 1 || p.a_aligned, int(threadIdx.x)};
+  B b{address_of<T>(p.b, matrix, start, left), B::kMajorK ? p.b.col_stride : p.b.row_stride,
+      p.n - left, Row::kAlignment > 1 || p.b_aligned, int(threadIdx.x)};
+};
+
+}  // namespace cutlass_ops
