@@ -9,6 +9,7 @@ from cutlass_ops import explain
 from cutlass_ops.__main__ import main
 from cutlass_ops._bench import cases, report
 from cutlass_ops._bench.accuracy import Yardstick
+from cutlass_ops._bench.peers import PEERS
 
 SUITE = {case.label: case for case in cases.suite()}
 
@@ -80,11 +81,22 @@ def test_bad_arguments_stop_it_before_any_timing(arguments, message):
         main(["bench", *arguments])
 
 
+def test_the_compiled_peer_can_read_the_precision_as_autotuning_does(monkeypatch):
+    read = torch.get_float32_matmul_precision
+    monkeypatch.setattr(torch, "compile", lambda *_, **__: lambda *operands: read())
+    case = SUITE["tf32/wgrad"]
+    with case.precision():
+        assert PEERS["compile"](case)(None, None, None) == "high"
+        assert torch.backends.cuda.matmul.fp32_precision == "tf32"
+    assert read() == "highest"
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     "arguments",
     [
         ["--only", "tiny/conv1d", "--peers", "cublaslt"],
+        ["--dtype", "tf32", "256x256x256", "--peers", "compile"],
         ["--mode", "random", "--count", "2"],
         ["--mode", "selection", "--count", "2"],
         ["--mode", "layers", "--count", "1"],

@@ -23,7 +23,20 @@ def _cublaslt(case: Case) -> Contender:
 
 def _compiled(case: Case) -> Contender:
     torch.compiler.reset()
-    return torch.compile(case.with_torch, mode="max-autotune-no-cudagraphs", dynamic=False)
+    compiled = torch.compile(case.with_torch, mode="max-autotune-no-cudagraphs", dynamic=False)
+    setting = torch.backends.cuda.matmul
+
+    def contender(a: Tensor, b: Tensor, c: Tensor | None) -> Tensor:
+        # Inductor also reads torch's older TF32 flag, which raises unless the two agree.
+        before = setting.fp32_precision
+        setting.allow_tf32 = before == "tf32"
+        try:
+            return compiled(a, b, c)
+        finally:
+            setting.allow_tf32 = False
+            setting.fp32_precision = before
+
+    return contender
 
 
 PEERS: dict[str, Callable[[Case], Contender]] = {"cublaslt": _cublaslt, "compile": _compiled}
