@@ -70,11 +70,12 @@ def test_every_problem_gets_a_kernel_that_fits(arch, data, dtype, batch, m, n, k
         (75, torch.float64, "sm70_f64_simt3x"),
         (80, torch.bfloat16, "sm80_bf16_mma_128x128"),
         (80, torch.float64, "sm80_f64_mma"),
-        (89, torch.float16, "sm80_f16_mma"),
+        (86, torch.float16, "sm80_f16_mma_128x128"),
+        (89, torch.float16, "sm80_f16_mma_128x128"),
         (89, torch.float64, "sm70_f64_simt3x"),
         (90, torch.bfloat16, "sm90_bf16"),
         (90, torch.float64, "sm90_f64_dmma"),
-        (120, torch.bfloat16, "sm80_bf16_mma"),
+        (120, torch.bfloat16, "sm80_bf16_mma_128x128"),
     ],
 )
 def test_a_large_problem_gets_the_gpus_best_instructions(arch, dtype, family):
