@@ -35,12 +35,10 @@ Times tiled_times(const Work& w) {
   const Tile& warp = w.kernel.warp;
   const double m = w.tile.m, n = w.tile.n, warps = m * n * w.tile.k / (warp.m * warp.n * warp.k);
   const double k = shallow ? std::min<double>(w.tile.k, round_up(w.problem.k, 16)) : w.tile.k;
-  // Operands enter shared memory once, and each warp reads its own rows and columns.
-  const double shared_bytes = (m + n + m * n / warp.m + m * n / warp.n) * k * w.size;
   const double by_elements = m * !lines_aligned(w.plan.a.matrix, kVectorBytes) +
                              n * !lines_aligned(w.plan.b.matrix, kVectorBytes);
   const double step =
-      main_loop_cycles(w.kernel.kind) * shared_bytes / kCacheLineBytes +
+      main_loop_cycles(w.kernel.kind) * w.shared_traffic(k) / kCacheLineBytes +
       kElementLoadCycles * (shallow ? kShallowElementLoadCost : 1) * by_elements * w.tile.k / kWarp;
   const double instructions = warps * kSetupCycles + w.steps * step + store_cycles(w);
   // Each element of a result that is written by columns is a request of its own.

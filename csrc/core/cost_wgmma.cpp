@@ -9,7 +9,7 @@ namespace {
 // About so many neighbouring SMs have their requests for a cache line merged.
 constexpr double kNeighbours = 32;
 
-// The sums of a large ping-pong tile take most of a thread's.
+// The sums of a large ping-pong tile take most of a thread's registers.
 bool has_few_registers(const Work& w) {
   return w.kernel.kind == Kind::pingpong && w.tile.m * w.tile.n > 128 * 128;
 }
@@ -55,7 +55,6 @@ struct Loads {
 // The blocks along `other` share it, and `neighbours` of their clusters are near each other.
 Loads loads_of(const Work& w, const Side& own, const Side& other, double neighbours) {
   // Requests that are multicast are not merged.
-
   const double merged =
       lines_aligned(own.matrix, kCacheLineBytes) * kMergedByNeighbour * (neighbours - 1);
   const double sharers = other.in_cluster > 1 ? other.in_cluster : 1 + merged;
@@ -82,13 +81,6 @@ double math_cycles(const Work& w) {
          (1 + kAddedByFewRegisters * has_few_registers(w));
 }
 
-// Operands enter shared memory once, and each wgmma reads its own rows and columns.
-double shared_memory_cycles(const Work& w) {
-  const double m = w.tile.m, n = w.tile.n;
-  return kSharedByteCycles * (m + n + m * n / w.kernel.warp.m + m * n / w.kernel.warp.n) *
-         w.tile.k * w.size;
-}
-
 }  // namespace
 
 Times wgmma_times(const Work& w) {
@@ -104,10 +96,11 @@ Times wgmma_times(const Work& w) {
   const double behind = std::min(near / abreast, (along_m ? down : across).clusters());
   const Loads a = loads_of(w, down, across, along_m ? abreast : behind);
   const Loads b = loads_of(w, across, down, along_m ? behind : abreast);
-  const double step = slowest(math_cycles(w), shared_memory_cycles(w), a.issue + b.issue,
-                              a.queue + b.queue, kLatencyCycles / (w.kernel.stages - 1),
-                              kSignalCycles * (plan.cluster.m + plan.cluster.n - 2)) *
-                      (1 + kAddedByLockstep * std::log2(plan.cluster.size()));
+  const double step =
+      slowest(math_cycles(w), kSharedByteCycles * w.shared_traffic(w.tile.k), a.issue + b.issue,
+              a.queue + b.queue, kLatencyCycles / (w.kernel.stages - 1),
+              kSignalCycles * (plan.cluster.m + plan.cluster.n - 2)) *
+      (1 + kAddedByLockstep * std::log2(plan.cluster.size()));
   const bool pingpong = w.kernel.kind == Kind::pingpong;
   const double loop = w.steps * step * (1 + kAddedByCooperating * !pingpong),
                store = epilogue_cycles(w);

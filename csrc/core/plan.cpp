@@ -8,7 +8,6 @@
 namespace cutlass_ops {
 namespace {
 
-constexpr int kLineBytes = 128;
 constexpr int64_t kMaxTmaStrideBytes = int64_t{1} << 40;
 
 // An operand seen as lines that are contiguous in the kernel's layout.
@@ -35,7 +34,8 @@ bool readable_in_place(const Kernel& kernel, const Lines& lines) {
 
 // Long lines start on cache lines, which costs them at most a sixteenth more memory.
 int64_t pitch_of(int64_t length, int size) {
-  return round_up(length, (length * size >= 16 * kLineBytes ? kLineBytes : kVectorBytes) / size);
+  return round_up(length,
+                  (length * size >= 16 * kCacheLineBytes ? kCacheLineBytes : kVectorBytes) / size);
 }
 
 Source packed(DType dtype, int64_t matrices, int64_t count, int64_t length) {
@@ -63,7 +63,7 @@ Source source_of(const Kernel& kernel, Layout layout, const Matrix& matrix, int6
 
 void append_to_workspace(Plan& plan, Source& source) {
   if (!source.repacked()) return;
-  source.workspace_offset = round_up(plan.workspace_bytes, kLineBytes);
+  source.workspace_offset = round_up(plan.workspace_bytes, kCacheLineBytes);
   plan.workspace_bytes = source.workspace_offset + source.bytes;
 }
 

@@ -6,6 +6,8 @@
 
 namespace cutlass_ops {
 
+constexpr int kCacheLineBytes = 128;
+
 // How a kernel reads one operand: in place, or from a copy in the workspace.
 struct Source {
   Matrix matrix;

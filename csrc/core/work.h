@@ -9,7 +9,7 @@
 
 namespace cutlass_ops::cost {
 
-constexpr int kCacheLineBytes = 128, kSectorBytes = 32, kWarp = 32;
+constexpr int kSectorBytes = 32, kWarp = 32;
 
 // A maximum that is a little higher when limits are close, since they never overlap perfectly.
 template <class... Times>
@@ -65,6 +65,12 @@ struct Work {
 
   double l2(double bytes_per_tile) const {
     return tiles * bytes_per_tile / (kL2BytesPerCycle * device.sm_count) * cycle;
+  }
+
+  // In bytes, for `k` of K. Operands enter once, and each warp or wgmma reads its rows and columns.
+  double shared_traffic(double k) const {
+    const double m = tile.m, n = tile.n;
+    return (m + n + m * n / kernel.warp.m + m * n / kernel.warp.n) * k * size;
   }
 
   Times times_of(const Block& block) const;
