@@ -90,10 +90,8 @@ struct Gemm {
         for_each_whole_patch<Out>(first, [&](const auto& patch) { patch.store_vectors(p.out.d); });
         continue;
       }
-      for_each_patch<Out>(first, [&](const Patch<Out>& patch) {
-        patch.is_whole_vectors(p.access.d_aligned) ? patch.store_vectors(p.out.d)
-                                                   : patch.template store<2>(p.out.d, p.access);
-      });
+      for_each_patch<Out>(
+          first, [&](const Patch<Out>& patch) { patch.template store<2>(p.out.d, p.access); });
     }
   }
 

@@ -62,7 +62,9 @@ struct Patch {
   // To any d.
   template <int kUnroll>
   __device__ __forceinline__ void store(const View& d, const PatchAccess& access) const {
-    if (d.col_stride == 1) {
+    if (is_whole_vectors(access.d_aligned)) {
+      store_vectors(d);
+    } else if (d.col_stride == 1) {
       store_rows<kUnroll>(d);
     } else if (access.d_by_columns && rows == kPatchRows) {
       store_columns(d);
