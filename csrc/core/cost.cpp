@@ -55,9 +55,10 @@ Usage usage_of(const Plan& plan, const Problem& problem, const Device& device) {
                                                    {times.l2, "L2"}};
   const Tile& tile = plan.tile;
   const double elements = double(problem.batch) * problem.m * problem.n * plan.slices;
-  // A tile of the direct kernel is an element, which takes some lanes of a block of 128.
-  const double blocks =
-      plan.kernel->kind == Kind::direct ? std::ceil(work.tiles * tile.k / 128) : work.tiles;
+  // A tile of the direct kernel is an element, which takes some lanes of a block.
+  const double blocks = plan.kernel->kind == Kind::direct
+                            ? std::ceil(work.tiles * tile.k / kDirectThreads)
+                            : work.tiles;
   const double rounds = std::ceil(blocks / plan.cluster.size() / plan.resident_clusters);
   const double shared = (plan.stream_k.clusters - plan.stream_k.tiles) * plan.cluster.size();
   return {elements / (work.tiles * tile.matrices * tile.m * tile.n),

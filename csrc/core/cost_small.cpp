@@ -42,7 +42,7 @@ Times staged_times(const Work& w) {
 
 // A warp's load or store takes a cycle for each cache line that it touches.
 Times direct_times(const Work& w) {
-  constexpr double kLoadsInFlight = 8, kResidentWarps = 48;
+  constexpr double kResidentWarps = 48;
   const double lanes = w.tile.k, across = std::min<double>(kWarp / lanes, w.problem.n),
                down = kWarp / lanes / across;
   const auto lines = [&](double count, int64_t stride) {
@@ -55,9 +55,9 @@ Times direct_times(const Work& w) {
   const double warps = w.tiles * lanes / kWarp / w.device.sm_count;
   const double busy = warps * (kDirectSetupCycles + lines(across, w.out.col_stride) +
                                loads * std::max(touched, kWarp / w.rate));
-  const double waiting =
-      std::max(1.0, warps / kResidentWarps) *
-      (std::ceil(loads / kLoadsInFlight) * 2 * kLatencyCycles + std::log2(lanes) * kShuffleCycles);
+  const double waiting = std::max(1.0, warps / kResidentWarps) *
+                         (std::ceil(loads / kDirectLoadsInFlight) * 2 * kLatencyCycles +
+                          std::log2(lanes) * kShuffleCycles);
   return {kDirectFullStart * std::min(1.0, warps / 2), busy * w.cycle, waiting * w.cycle, w.dram()};
 }
 

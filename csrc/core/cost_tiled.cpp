@@ -43,9 +43,8 @@ Times tiled_times(const Work& w) {
   const double instructions = warps * kSetupCycles + w.steps * step + store_cycles(w);
   // Each element of a result that is written by columns is a request of its own.
   const double scattered = w.out.col_stride == 1 || shallow ? 0 : kSectorBytes * w.rows * w.cols;
-  // A row that runs on many GPUs may meet one with room for fewer blocks than it was built for.
-  const int room = w.device.shared_bytes / w.kernel.shared_bytes, most = w.kernel.blocks_per_sm;
-  const double resident = w.kernel.arch == 90 ? most : std::min(room, most);
+  const double resident =
+      std::min(w.device.shared_bytes / w.kernel.shared_bytes, w.kernel.blocks_per_sm);
   Times times = w.times_of({w.steps * m * n * k / w.rate, instructions, instructions / warps,
                             2 + w.steps / std::max(1, w.kernel.stages - 1),
                             w.steps * (w.a_bytes + w.b_bytes) + scattered, resident,

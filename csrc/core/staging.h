@@ -1,4 +1,4 @@
-// What selection and the packed and streaming kernels must agree on.
+// What selection and the direct, packed and streaming kernels must agree on.
 #pragma once
 
 #include "core/types.h"
@@ -6,6 +6,8 @@
 namespace cutlass_ops {
 
 constexpr int kStagedBytes = 48 << 10;  // of shared memory, which every GPU grants
+constexpr int kDirectThreads = 128;
+constexpr int kDirectLoadsInFlight = 8;
 constexpr int kPackedThreads = 128;
 constexpr int kStreamingThreads = 256;
 constexpr int kStreamingStages = 3;

@@ -4,14 +4,14 @@
 
 #include <algorithm>
 
+#include "core/staging.h"
 #include "kernels/output.cuh"
 #include "kernels/pdl.cuh"
 #include "kernels/runtime.h"
 
 namespace cutlass_ops::direct {
 
-constexpr int kThreads = 128;
-constexpr int kLoadsInFlight = 8;
+constexpr int kThreads = kDirectThreads, kLoadsInFlight = kDirectLoadsInFlight;
 
 struct Params {
   Launch launch;
@@ -21,7 +21,6 @@ struct Params {
 
 template <class T>
 __global__ void __launch_bounds__(kThreads) gemm(const Params params) {
-  admit_next_kernel();
   const Launch& p = params.launch;
   const int lanes = 1 << params.lanes_log2, lane = threadIdx.x & (lanes - 1);
   const int per_block = kThreads >> params.lanes_log2;
@@ -40,6 +39,8 @@ __global__ void __launch_bounds__(kThreads) gemm(const Params params) {
 
     // The index arithmetic above overlaps the previous kernel, and the read of c those of a and b.
     wait_for_earlier_kernels();
+    // Not sooner, or a long chain of calls would all be resident, waiting, in this one's way.
+    admit_next_kernel();
     const bool writes = inside && lane == 0;
     Wide<T> c = 0, sum = 0;
     if (writes && p.out.c.data) {
