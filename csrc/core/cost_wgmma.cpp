@@ -58,12 +58,14 @@ Loads loads_of(const Work& w, const Side& own, const Side& other, double neighbo
   const double merged =
       lines_aligned(own.matrix, kCacheLineBytes) * kMergedByNeighbour * (neighbours - 1);
   const double sharers = other.in_cluster > 1 ? other.in_cluster : 1 + merged;
-  // TMA moves up to a cache line at a time, also outside the matrix.
-  const int breadth = own.tile * w.size;
+  // TMA moves up to a cache line at a time, also in the part of a box that is outside the matrix.
+  const int breadth = own.tile * w.size, line_bytes = std::gcd(breadth, kCacheLineBytes);
   const double lines = own.along_k ? own.tile * std::ceil(w.tile.k * w.size / kCacheLineBytes)
-                                   : w.tile.k * breadth / std::gcd(breadth, kCacheLineBytes);
-  const double outside = 1 - own.extent / (own.tiles() * own.tile),
-               straddle = straddling(own.matrix);
+                                   : w.tile.k * breadth / line_bytes;
+  const double box = own.along_k ? own.tile / other.in_cluster : line_bytes / w.size;
+  const double overhang = std::ceil(own.extent / box) * box - own.extent;
+  const double outside = overhang / (own.extent < box ? box : own.tiles() * own.tile);
+  const double straddle = straddling(own.matrix);
   // Clusters that all read the same few cache lines queue for them.
   const double spread =
       std::min<double>(own.tile, own.extent) * w.problem.k * w.size / kCacheLineBytes;

@@ -23,6 +23,7 @@ struct TmaOperand {
   cudaError_t describe(const View& view, const Launch& launch, int64_t extent, int sharers,
                        bool as_tf32) {
     own_lines = kLines / sharers;
+    end = extent;
     return encode_tensor_map(map, kMajorK ? view : transposed(view), launch.batch,
                              kMajorK ? extent : launch.k, kMajorK ? launch.k : extent,
                              {own_lines, kLineBytes, as_tf32});
@@ -34,12 +35,13 @@ struct TmaOperand {
     const int first = sharer * own_lines;
     char* const start = static_cast<char*>(stages) + stage * kBytes + first * kLineBytes;
     // Unsigned, because the last slice's steps past K can pass 2^31. TMA reads zeros there.
-    const unsigned k = unsigned(step) * kDepth, index = tile * kExtent;
-    const unsigned along = kMajorK ? k : index, line = (kMajorK ? index : k) + first;
+    const unsigned k = unsigned(step) * kDepth, index = unsigned(tile) * kExtent;
+    const unsigned line = kMajorK ? inside(index + first) : k + first;
     const auto each_chunk = [&](auto copy) {
 #pragma unroll
       for (int chunk = 0; chunk < kChunks; ++chunk) {
-        copy(start + chunk * kLines * kLineBytes, int(along + chunk * kLength), int(line), matrix);
+        const unsigned along = kMajorK ? k + chunk * kLength : inside(index + chunk * kLength);
+        copy(start + chunk * kLines * kLineBytes, int(along), int(line), matrix);
       }
     };
     if (own_lines == kLines) {
@@ -51,8 +53,15 @@ struct TmaOperand {
     }
   }
 
+  // TMA is far slower to fill a box with zeros than to load it. One that starts past M or N feeds
+  // only sums that are never stored, so it loads the first box instead.
+  __device__ __forceinline__ unsigned inside(unsigned index) const {
+    return index < end ? index : 0;
+  }
+
   CUtensorMap map;
   int own_lines;
+  unsigned end;  // of M or N
 };
 
 // The kernel sees a batch of matrices one slice deep; the tensor maps describe the real operands.
