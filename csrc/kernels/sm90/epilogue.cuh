@@ -133,12 +133,6 @@ class Epilogue {
   static constexpr bool kTight = kTileM * kTileN / (32 * kWarps) > 128;
   static constexpr int kUnroll = kTight ? 1 : 4;
 
-  __device__ static int fresh_lane() {
-    int lane;
-    asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
-    return lane;
-  }
-
   __device__ void release_prefetcher(LoadPipeline pipeline, LoadPipelineState& state) const {
     if (params_.c_prefetched) {
       pipeline.consumer_wait(state);

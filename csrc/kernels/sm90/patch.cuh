@@ -24,6 +24,13 @@ inline PatchAccess access_of(const Output& out) {
           rows_aligned(transposed(out.d), vector)};
 }
 
+// The compiler cannot hoist what is computed from this out of a loop.
+__device__ inline int fresh_lane() {
+  int lane;
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+  return lane;
+}
+
 template <class Out>
 struct Patch {
   static constexpr int kCols = kPatchRowBytes / sizeof(Out);
@@ -51,11 +58,11 @@ struct Patch {
     if (is_whole_vectors(access.c_aligned)) {
       fetch_async(c);
     } else if (access.c_like_d) {
-      fetch_rows<kUnroll>(c, room);
+      afresh().template fetch_rows<kUnroll>(c, room);
     } else if (sizeof(Out) > sizeof(T) && holds_wide<T>(c)) {
-      fetch_elements<Out>(c);
+      afresh().template fetch_elements<Out>(c);
     } else {
-      fetch_elements<T>(c);
+      afresh().template fetch_elements<T>(c);
     }
   }
 
@@ -65,11 +72,11 @@ struct Patch {
     if (is_whole_vectors(access.d_aligned)) {
       store_vectors(d);
     } else if (d.col_stride == 1) {
-      store_rows<kUnroll>(d);
+      afresh().template store_rows<kUnroll>(d);
     } else if (access.d_by_columns && rows == kPatchRows) {
-      store_columns(d);
+      afresh().store_columns(d);
     } else {
-      store_elements(d);
+      afresh().store_elements(d);
     }
   }
 
@@ -216,6 +223,13 @@ struct Patch {
   }
 
  private:
+  // For the rare paths, whose addresses would be hoisted out of the loop over tiles and spilled.
+  __device__ Patch afresh() const {
+    Patch patch = *this;
+    patch.lane = fresh_lane();
+    return patch;
+  }
+
   template <class Copy>
   __device__ __forceinline__ void for_each_vector(const View& view, Copy copy) const {
     const int r = lane / 8, c = lane % 8 * kVector;
