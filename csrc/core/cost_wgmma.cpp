@@ -44,7 +44,6 @@ struct Side {
 
   double tiles() const { return std::ceil(extent / tile); }
   double clusters() const { return std::ceil(tiles() / in_cluster); }
-  bool has_empty_tile() const { return clusters() * in_cluster > tiles(); }
 };
 
 // What an operand asks of the memory system in each step of a tile.
@@ -115,10 +114,8 @@ Times wgmma_times(const Work& w) {
 
   // Large clusters that leave the GPU half empty crowd into a few groups of SMs.
   const bool fills = 2 * w.tiles > w.device.sm_count, crowds = !fills && plan.cluster.size() > 2;
-  const bool out_of_step = down.has_empty_tile() || across.has_empty_tile();
   return {kWgmmaStart + kFirstStepCost * step * w.cycle + kWgmmaFullStart * fills, cycles * w.cycle,
-          0, w.dram() * (1 + kAddedByCrowding * crowds),
-          w.l2(w.steps * (a.l2_bytes + b.l2_bytes)) * (1 + kAddedByEmptyTile * out_of_step)};
+          0, w.dram() * (1 + kAddedByCrowding * crowds), w.l2(w.steps * (a.l2_bytes + b.l2_bytes))};
 }
 
 }  // namespace cutlass_ops::cost
