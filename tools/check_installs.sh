@@ -4,9 +4,11 @@
 #
 #   TORCH_ENV   a virtual environment with torch, to copy by hard links instead of installing torch
 #   CPU_PYTHON  a Python that has a CPU-only torch, for the case cpu_torch
+#   CONDA_CUDA  the prefix of conda-forge's cuda-nvcc, for the case conda_toolkit
 #   PYTHON      the Python for new environments (default: python3)
 set -euo pipefail
-ALL=(isolated not_isolated editable wheel sdist from_git submodule other_torch no_toolkit cpu_torch no_torch)
+ALL=(isolated not_isolated editable with_uv wheel sdist from_git submodule other_torch no_toolkit
+  conda_toolkit cpu_torch no_torch)
 root=$(cd "$(dirname "$0")/.." && pwd)
 work=${WORK:-$(mktemp -d)}
 python=${PYTHON:-python3}
@@ -45,11 +47,29 @@ not_isolated() {
   demo
 }
 
+with_uv() {
+  with_torch
+  pip install uv
+  local before
+  before=$(pip freeze | grep '^torch[= ]')
+  VIRTUAL_ENV=$work/env uv pip install .
+  [[ $(pip freeze | grep '^torch[= ]') == "$before" ]]
+  demo
+}
+
+conda_toolkit() {
+  with_torch
+  CUDA_HOME=${CONDA_CUDA:?names no toolkit from conda-forge} pip install -v . 2>"$work/error.txt"
+  grep -- "-I$CONDA_CUDA/targets/" "$work/error.txt"
+  demo
+}
+
 wheel() {
   with_torch
   pip wheel --no-deps -w "$work/dist" .
-  "$work/env/bin/python" -m zipfile -l "$work"/dist/*.whl | grep 'dist-info/.*CUTLASS-LICENSE.txt'
+  "$work/env/bin/python" -m zipfile -l "$work"/dist/*.whl | grep -c 'dist-info/.*LICENSE' | grep -x 2
   pip install "$work"/dist/*.whl
+  grep '^Requires-Dist: torch==' "$work"/env/lib/python*/site-packages/cutlass_ops-*/METADATA
   demo
 }
 

@@ -11,13 +11,11 @@ from setuptools.build_meta import (  # noqa: F401
 )
 
 from . import headers
-from .environment import find_users_torch
-
-TORCH = "torch>=2.11"
+from .environment import ANY_TORCH, find_users_torch
 
 
 def get_requires_for_build_wheel(config_settings: dict[str, Any] | None = None) -> list[str]:
-    missing = [] if find_users_torch() else [TORCH]
+    missing = [] if find_users_torch() else [ANY_TORCH]
     return missing if headers.in_submodule() else [*missing, headers.PACKAGE]
 
 

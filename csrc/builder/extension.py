@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 from pathlib import Path
 
 import torch
@@ -64,6 +65,7 @@ class Build(cpp_extension.BuildExtension):
         chosen = targets.choose(os.environ.get("TORCH_CUDA_ARCH_LIST", ""), visible, cuda.archs)
         self._record = {"cuda": cuda.version, "targets": str(chosen)}
         rows = kernels.chosen_rows(_PATTERN, chosen)
+        cuda.check_host_compiler(shlex.split(cpp_extension.get_cxx_compiler()))
         objects = kernels.build(rows, chosen, cuda, ROOT / "build/kernels")
 
         table = generate.table(MENU, rows, RETIRED, chosen.archs, chosen.ptx)
@@ -74,21 +76,20 @@ class Build(cpp_extension.BuildExtension):
             _generated("table.cpp", table),
             _generated("launchers.cpp", generate.launchers(MENU, rows)),
         ]
-        # torch guesses this from the path of nvcc, wrongly when that is a wrapper.
-        cpp_extension.CUDA_HOME = str(cuda.home)
-        built: Extension = cpp_extension.CUDAExtension(
+        # Not a CUDAExtension, which guesses the toolkit's folders from the path of nvcc.
+        built: Extension = cpp_extension.CppExtension(
             _NAME,
             sources,
             extra_objects=[*map(str, objects), str(cuda.runtime)],
-            **_host_options(),
+            libraries=["c10_cuda", "torch_cuda"],
+            **_host_options(*cuda.include_folders),
         )
-        built.libraries.remove("cudart")
         return built
 
 
-def _host_options() -> dict[str, list[str]]:
+def _host_options(*include_folders: Path) -> dict[str, list[str]]:
     return {
-        "include_dirs": [str(ROOT / "csrc")],
+        "include_dirs": [str(folder) for folder in (ROOT / "csrc", *include_folders)],
         "extra_compile_args": ["-O2", "-g0", "-fvisibility=hidden"],
         # libtorch_cuda exports CUTLASS symbols of its own, which must never stand in for ours.
         "extra_link_args": [

@@ -64,9 +64,8 @@ def build(rows: Sequence[Row], targets: Targets, toolkit: Toolkit, folder: Path)
     for path in sorted((ROOT / "csrc/kernels").glob("*.cu")):
         sources[str(path.relative_to(ROOT))] = targets.flags_for(targets.archs)
 
-    nvcc = [*filter(None, [shutil.which("ccache")]), str(toolkit.nvcc)]
-    if compiler := os.environ.get("CUDAHOSTCXX"):
-        nvcc.append(f"-ccbin={compiler}")
+    toolkit.check_nvcc(targets.flags_for(targets.archs[:1]))
+    nvcc = [*filter(None, [shutil.which("ccache")]), *toolkit.command]
     objects = {source: Path(source).stem + ".o" for source in sources}
     script = f"nvcc = {shlex.join(nvcc)}\nflags = {shlex.join(_FLAGS)}\n{_RULES}"
     for source, flags in sources.items():
@@ -82,8 +81,8 @@ def build(rows: Sequence[Row], targets: Targets, toolkit: Toolkit, folder: Path)
 
 def job_count() -> int:
     if jobs := os.environ.get("MAX_JOBS"):
-        if not jobs.isdigit() or int(jobs) < 1:
-            raise BuildError(f"MAX_JOBS must be a positive number, not {jobs!r}")
+        if not re.fullmatch("0*[1-9][0-9]{0,5}", jobs):
+            raise BuildError(f"MAX_JOBS must be a number from 1 to 999999, not {jobs!r}")
         return int(jobs)
     return max(1, min(len(os.sched_getaffinity(0)), _free_bytes() // _JOB_BYTES))
 
