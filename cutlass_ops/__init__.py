@@ -8,7 +8,7 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 from . import _fake, _rules, nn, tiles  # noqa: F401
 from ._explain import Explanation, Plan, explain
 from ._gemm import gemm
-from ._layers import linear, mlp
+from ._layers import linear, mlp, ops_to_save
 from ._menu import Kernel, kernels
 from ._routing import Route, disable, enable, enabled, routed
 from ._tune import Tuned, tune
@@ -31,6 +31,7 @@ __all__ = [
     "load_tuning",
     "mlp",
     "nn",
+    "ops_to_save",
     "routed",
     "tiles",
     "tune",

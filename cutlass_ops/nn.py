@@ -1,9 +1,12 @@
 """Modules whose bias and activation run in the product's epilogue."""
 
+from typing import NoReturn
+
 import torch
 from torch import Tensor
+from torch.nn.modules import module as _module
 
-from . import _layers
+from . import _fused, _layers
 from ._layers import Activation
 
 __all__ = ["MLP", "Linear"]
@@ -33,11 +36,17 @@ class Linear(torch.nn.Linear):
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, activation={self.activation!r}"
 
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise RuntimeError(
+            "cutlass_ops does not support TorchScript. Use torch.compile or torch.export."
+        )
+
 
 class MLP(torch.nn.Module):
     """`fc2(activation(fc1(x)))`, where `out_features` is `in_features` unless it is given.
 
-    `fc1` and `fc2` only hold the parameters: their `forward`, and so their hooks, do not run.
+    It is one fused call, unless `fc1` or `fc2` is wrapped, subclassed or hooked. Then each runs its
+    own `forward`.
     """
 
     def __init__(
@@ -59,8 +68,31 @@ class MLP(torch.nn.Module):
         self.activation = activation
 
     def forward(self, input: Tensor) -> Tensor:
+        if not (_is_plain(self.fc1) and _is_plain(self.fc2)):
+            result: Tensor = self.fc2(_fused.ACTIVATIONS[self.activation](self.fc1(input)))
+            return result
         parameters = (self.fc1.weight, self.fc1.bias, self.fc2.weight, self.fc2.bias)
         return _layers.mlp(input, *parameters, activation=self.activation)
 
     def extra_repr(self) -> str:
         return f"activation={self.activation!r}"
+
+
+def _is_plain(layer: torch.nn.Module) -> bool:
+    """Whether calling it would do no more than multiply by its weight and add its bias."""
+    if type(layer) is Linear:
+        is_affine = layer.activation is None
+    else:
+        # A quantized weight is a subclass that knows only torch's own functions.
+        is_affine = type(layer) is torch.nn.Linear and type(layer.weight) is torch.nn.Parameter
+    return is_affine and not (
+        "forward" in layer.__dict__
+        or layer._forward_pre_hooks
+        or layer._forward_hooks
+        or layer._backward_pre_hooks
+        or layer._backward_hooks
+        or _module._global_forward_pre_hooks
+        or _module._global_forward_hooks
+        or _module._global_backward_pre_hooks
+        or _module._global_backward_hooks
+    )

@@ -1,9 +1,12 @@
 """Operands of small integers, for which the float64 reference is exact."""
 
 import math
+import os
 import subprocess
 import sys
 import textwrap
+from collections import Counter
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -124,9 +127,41 @@ def needs_memory(gigabytes):
         pytest.skip(f"needs {gigabytes} GB of free GPU memory")
 
 
-def run_python(source):
+def run_python(source, **variables):
     """In a new process, which must succeed."""
     command = [sys.executable, "-c", textwrap.dedent(source)]
-    done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, timeout=300)
+    done = subprocess.run(
+        command, capture_output=True, text=True, cwd=ROOT, timeout=300, env=os.environ | variables
+    )
     assert done.returncode == 0, done.stderr
     return done
+
+
+def meta(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def ops_run_by(function):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        function()
+    return Counter(event.name for event in profile.events())
+
+
+def needs_hopper():
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+
+
+@contextmanager
+def matmul_setting(name, value):
+    before = getattr(torch.backends.cuda.matmul, name)
+    setattr(torch.backends.cuda.matmul, name, value)
+    try:
+        yield
+    finally:
+        setattr(torch.backends.cuda.matmul, name, before)
+
+
+def no_split_k(dtype=torch.bfloat16):
+    name = "fp16" if dtype == torch.float16 else "bf16"
+    return matmul_setting(f"allow_{name}_reduced_precision_reduction", (False, False))

@@ -52,8 +52,18 @@ def fsdp2(mesh):
     check_training(shard, splits_batch=True)
 
 
+def fsdp2_of_an_mlps_children(mesh):
+    def shard(model):
+        for module in (model[2].fc1, model[2].fc2, model):
+            fully_shard(module, mesh=mesh)
+        return model
+
+    check_training(shard, splits_batch=True)
+
+
 def tensor_parallel(mesh):
     plan = {"0": ColwiseParallel(), "1": RowwiseParallel()}
+    plan |= {"2.fc1": ColwiseParallel(), "2.fc2": RowwiseParallel()}
     check_training(lambda model: parallelize_module(model, mesh, plan), splits_batch=False)
 
 
@@ -86,6 +96,8 @@ def placements(mesh):
     with torch.no_grad():
         mlp(*(distribute_tensor(t, mesh, [whole]) for t in layer))
     assert check(mlp, layer, [whole] * 5) == whole
+    compiled = torch.compile(mlp, fullgraph=True, backend="aot_eager")
+    assert check(compiled, layer, (Shard(0), *[whole] * 4)) == Shard(0)
     assert check(mlp, layer, (whole, Shard(0), Shard(0), Shard(1), whole)) == Partial()
 
 
@@ -97,6 +109,8 @@ def run_rank(rank, check, meeting):
     dist.destroy_process_group()
 
 
-@pytest.mark.parametrize("check", [ddp, fsdp2, tensor_parallel, placements])
+@pytest.mark.parametrize(
+    "check", [ddp, fsdp2, fsdp2_of_an_mlps_children, tensor_parallel, placements]
+)
 def test_two_processes_match_one(check, tmp_path):
     torch.multiprocessing.spawn(run_rank, (check, f"file://{tmp_path}/meeting"), WORLD)

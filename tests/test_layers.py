@@ -6,11 +6,12 @@ import functools
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.utils.checkpoint import checkpoint
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import cutlass_ops
 from cutlass_ops import linear, mlp, nn
-from support import assert_exact, integers
+from support import assert_exact, integers, needs_hopper, ops_run_by
 
 FUNCTIONS = {
     "relu": F.relu,
@@ -35,16 +36,20 @@ def mlp_inputs(lead, width, hidden, dtype, device):
     ]
 
 
+class Products(TorchDispatchMode):
+    """Counts those that run, which leaves out what a checkpoint has saved."""
+
+    count = 0
+
+    def __torch_dispatch__(self, function, types, arguments=(), options=None):
+        self.count += function.namespace == "cutlass_ops"
+        return function(*arguments, **options or {})
+
+
 def with_gradients(function, inputs, **options):
     result = function(*inputs, **options)
     grad = torch.arange(result.numel(), device=result.device).view(result.shape) % 7 - 3
     return result, *torch.autograd.grad(result, inputs, grad.to(result.dtype))
-
-
-def kernels_run_by(function):
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        function()
-    return {event.name for event in profile.events()}
 
 
 @each_activation
@@ -83,8 +88,7 @@ def test_error_is_within_twice_torchs(device, half, activation, sizes):
 @pytest.mark.parametrize("tokens", [1000, 4100])
 def test_fused_activations_at_every_finite_value_and_nan(half, activation, tokens):
     """An identity weight hands each value to the epilogue unchanged."""
-    if torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("only Hopper has fused kernels")
+    needs_hopper()
     values = torch.arange(2**16, device="cuda").short().view(half)
     values = values[values.abs() < 1e6].repeat(tokens)[: tokens * 1032].view(tokens, 1032)
     eye, ops = torch.eye(1032, device="cuda", dtype=half), torch.ops.cutlass_ops
@@ -103,14 +107,11 @@ def test_fused_activations_at_every_finite_value_and_nan(half, activation, token
 @pytest.mark.gpu
 @each_half
 def test_large_layers_need_no_pointwise_kernel(half):
-    if torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("only Hopper has fused kernels")
+    needs_hopper()
     inputs = mlp_inputs((8192,), 768, 3072, half, "cuda")
-    assert not {
-        name for name in kernels_run_by(lambda: with_gradients(mlp, inputs)) if "gelu" in name
-    }
+    assert not {name for name in ops_run_by(lambda: with_gradients(mlp, inputs)) if "gelu" in name}
     odd = mlp_inputs((64,), 24, 105, half, "cuda")
-    assert "aten::gelu_backward" in kernels_run_by(lambda: with_gradients(mlp, odd))
+    assert "aten::gelu_backward" in ops_run_by(lambda: with_gradients(mlp, odd))
 
 
 @pytest.mark.parametrize("shape", [(40, 72, 88), (2056, 1160, 75), (8, 16, 32768)], ids=str)
@@ -146,6 +147,75 @@ def test_a_frozen_second_layer_keeps_no_hidden_values():
     assert saved.count((5, 7)) == 1
 
 
+@pytest.mark.parametrize(
+    ("function", "wanted", "kept"),
+    [
+        (linear, "x", {"w1", "inner"}),
+        (linear, "w1", {"x", "inner"}),
+        (linear, "b1", {"inner"}),
+        (mlp, "x", {"w1", "w2", "inner"}),
+        (mlp, "b1", {"w2", "inner"}),
+        (mlp, "w2", {"inner"}),
+        (mlp, "b2", set()),
+    ],
+)
+def test_only_what_a_wanted_gradient_needs_is_kept(function, wanted, kept):
+    shapes = {"x": (6, 4), "w1": (7, 4), "b1": (7,), "w2": (3, 7), "b2": (3,)}
+    inputs = [torch.randn(shape, requires_grad=name == wanted) for name, shape in shapes.items()]
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.shape), lambda t: t):
+        function(*inputs[: 3 if function is linear else 5], activation="gelu")
+    assert sorted(saved) == sorted((shapes | {"inner": (6, 7)})[name] for name in kept)
+
+
+@each_activation
+def test_second_derivatives_through_frozen_weights(activation):
+    x, *weights = mlp_inputs((3,), 4, 5, torch.float64, "cpu")
+    w1, b1, w2, b2 = (t.detach() for t in weights)
+    assert torch.autograd.gradgradcheck(lambda x: linear(x, w1, b1, activation=activation), x)
+    assert torch.autograd.gradgradcheck(lambda x: mlp(x, w1, b1, w2, b2, activation=activation), x)
+
+
+@each_activation
+def test_a_loss_that_holds_a_gradient_too(activation):
+    inputs = mlp_inputs((3,), 4, 5, torch.float64, "cpu")
+
+    def gradients(function):
+        loss = function(*inputs, activation=activation).square().sum()
+        (slope,) = torch.autograd.grad(loss, inputs[0], create_graph=True)
+        return torch.autograd.grad(loss + slope.square().sum(), inputs)
+
+    torch.testing.assert_close(gradients(mlp), gradients(torch_mlp))
+
+
+SHARED = {
+    "weights": lambda f, x, w, b: f(x, w, None, w, None, activation="relu"),
+    "biases": lambda f, x, w, b: f(x, w, b, w.T, b, activation="gelu"),
+    "everything": lambda f, x, w, b: f(w, w, b, w, b, activation="silu") + x,
+}
+
+
+@pytest.mark.parametrize("backend", [None, "eager", "aot_eager", "inductor"])
+@pytest.mark.parametrize("shared", SHARED)
+def test_one_tensor_in_two_slots_gets_both_gradients(device, shared, backend):
+    if backend == "inductor" and shared != "weights":
+        pytest.skip("the slots are resolved before Inductor, which is slow")
+    torch.compiler.reset()
+    inputs = mlp_inputs((4,), 4, 4, torch.float64, device)[:3]
+
+    def gradients(function):
+        return torch.autograd.grad(function(*inputs).square().sum(), inputs, allow_unused=True)
+
+    def ours(x, w, b):
+        return SHARED[shared](mlp, x, w, b) + linear(w, w, b, activation="gelu")
+
+    def theirs(x, w, b):
+        return SHARED[shared](torch_mlp, x, w, b) + F.gelu(F.linear(w, w, b))
+
+    ours = torch.compile(ours, fullgraph=True, backend=backend) if backend else ours
+    torch.testing.assert_close(gradients(ours), gradients(theirs))
+
+
 def test_autocast(device):
     inputs = mlp_inputs((2, 24), 16, 40, torch.float32, device)
     with torch.autocast(device, torch.bfloat16):
@@ -171,13 +241,30 @@ def test_compile(device, activation):
         assert_exact(with_gradients(compiled, inputs), with_gradients(layers, inputs))
 
 
+@pytest.mark.parametrize("function", [linear, mlp])
+def test_one_graph_serves_every_number_of_rows(device, function):
+    torch.compiler.reset()
+    layer = functools.partial(function, activation="gelu")
+    backend = "inductor" if device == "cuda" else "aot_eager"
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend=backend)
+    for turn, rows in enumerate([100, 2, 2047, 2048, 100_000]):
+        inputs = mlp_inputs((rows,), 16, 40, torch.bfloat16, device)[
+            : 3 if function is linear else 5
+        ]
+        with torch.compiler.set_stance("fail_on_recompile" if turn else "default"):
+            results = with_gradients(compiled, inputs)
+        for ours, eager in zip(results, with_gradients(layer, inputs), strict=True):
+            # Inductor rounds the activation's derivative and the bias's sums in its own way.
+            assert (ours - eager).norm() <= 2 * torch.finfo(ours.dtype).eps * eager.norm()
+
+
 def test_compiled_training_keeps_the_fused_ops():
     torch.compiler.reset()
     inputs = mlp_inputs((24,), 16, 40, torch.float32, "cpu")
     compiled = torch.compile(mlp, fullgraph=True, backend="aot_eager")
     with_gradients(compiled, inputs)
     fused = {"cutlass_ops::_activated", "cutlass_ops::_backpropagated"}
-    assert fused <= kernels_run_by(lambda: with_gradients(compiled, inputs))
+    assert fused <= ops_run_by(lambda: with_gradients(compiled, inputs)).keys()
 
 
 def test_opcheck(device):
@@ -192,6 +279,31 @@ def test_checkpointing(device, reentrant):
     inputs = mlp_inputs((24,), 16, 40, torch.float32, device)
     checkpoint(mlp, *inputs, use_reentrant=reentrant).sum().backward()
     assert_exact([t.grad for t in inputs], torch.autograd.grad(mlp(*inputs).sum(), inputs))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("activation", ["relu", "gelu"])
+def test_selective_checkpointing_saves_the_published_ops(device, activation, compiled):
+    inputs = mlp_inputs((24,), 16, 40, torch.float32, device)
+
+    def layers(x, *weights):
+        return linear(mlp(x, *weights, activation=activation), *weights[:2], activation=activation)
+
+    def products_in_backward(saved):
+        torch.compiler.reset()
+        contexts = functools.partial(create_selective_checkpoint_contexts, saved)
+
+        def step(*inputs):
+            return checkpoint(layers, *inputs, use_reentrant=False, context_fn=contexts)
+
+        step = torch.compile(step, fullgraph=True, backend="aot_eager") if compiled else step
+        loss, grads = step(*inputs).sum(), []
+        with Products() as products:
+            grads += torch.autograd.grad(loss, inputs)
+        assert_exact(tuple(grads), torch.autograd.grad(layers(*inputs).sum(), inputs))
+        return products.count
+
+    assert (products_in_backward(cutlass_ops.ops_to_save()), products_in_backward([])) == (6, 9)
 
 
 @pytest.mark.gpu

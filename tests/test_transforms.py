@@ -86,10 +86,12 @@ def test_transforms_of_the_fused_layers(device, transform, trainable):
 
 
 @pytest.mark.filterwarnings("error:.*cutlass_ops")
-def test_an_exported_layer_keeps_its_derivatives(device):
-    module = nn.MLP(8, 16, device=device, dtype=torch.float64)
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_layer_keeps_its_derivatives(device, strict):
+    module = torch.nn.Sequential(nn.MLP(8, 16), nn.Linear(8, 4, activation="silu"))
+    module.to(device, torch.float64)
     x = torch.randn(3, 8, device=device, dtype=torch.float64)
-    layers = module, torch.export.export(module, (x,)).module()
+    layers = module, torch.export.export(module, (x,), strict=strict).module()
     torch.testing.assert_close(
         *(torch.autograd.grad(layer(x).sum(), list(layer.parameters())) for layer in layers)
     )
