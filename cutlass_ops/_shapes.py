@@ -9,10 +9,13 @@ from decimal import Decimal
 from pathlib import Path
 
 from ._case import Case, spell_shape
+from ._files import read_at_most
 
 _SHAPE = re.compile(r"\s*[\d_]+(\s*[x\N{MULTIPLICATION SIGN}*]\s*[\d_]+)+\s*", re.IGNORECASE)
 _TOTAL = re.compile(r"(grand )?totals?:?", re.IGNORECASE)
+_EXTENTS = ("batch", "M", "N", "K")
 _MOST_EXTENT = 2**31 - 1
+_MOST_MEBIBYTES = 8
 _DTYPES = {
     "fp16": ("f16", "float16", "half"),
     "bf16": ("bfloat16",),
@@ -41,7 +44,8 @@ def cases_from(sources: Iterable[str | Path], defaults: Mapping[str, str]) -> li
         if isinstance(source, str) and is_shape(source):
             cases.append(_case({**DEFAULTS, **defaults, "shape": source}))
         elif Path(source).exists() and not Path(source).is_dir():
-            cases += read_table(Path(source).read_bytes(), str(source), defaults)
+            data = read_at_most(Path(source), _MOST_MEBIBYTES, "shapes")
+            cases += read_table(data, str(source), defaults)
         else:
             raise ValueError(f"{source} is neither a shape such as 64x123x6 nor a file")
     return cases
@@ -115,14 +119,7 @@ def _after_header(text: str, file_name: str) -> tuple[list[tuple[int, list[str]]
 
 
 def _case(cells: Mapping[str, str]) -> Case:
-    extents = [cells.get("batch", "1"), *(cells.get(axis, "") for axis in "mnk")]
-    if "shape" in cells and not any(extents[1:]):
-        parts = re.findall(r"[\d_]+", cells["shape"])
-        if not is_shape(cells["shape"]) or len(parts) > 4 or len(parts) < 3:
-            raise ValueError(f"{cells['shape']!r} is not of the form MxNxK or BATCHxMxNxK")
-        extents[-len(parts) :] = parts
-    batch, m, n, k = map(_extent, ("batch", "M", "N", "K"), extents)
-
+    batch, m, n, k = _extents(cells)
     dtype = dtype_named(cells["dtype"])
     own = "fp32" if dtype.startswith("tf32") else dtype
     out = dtype_named(cells.get("out", own))
@@ -132,6 +129,24 @@ def _case(cells: Mapping[str, str]) -> Case:
     name = cells.get("name") or spell_shape(batch, m, n, k)
     c = _choice("c", cells["c"], _CS)
     return Case(cells.get("group", "given"), name, dtype, out, batch, m, n, k, a, b, c)
+
+
+def _extents(cells: Mapping[str, str]) -> list[int]:
+    """Batch, M, N and K, from their own columns or from `shape`. Where both speak, they agree."""
+    given = {name: cells[name.lower()] for name in _EXTENTS if name.lower() in cells}
+    shape = cells.get("shape", "")
+    parts = re.findall(r"[\d_]+", shape) if is_shape(shape) else []
+    if len(parts) in (3, 4):
+        for name, part in zip(_EXTENTS[-len(parts) :], parts, strict=True):
+            if _extent(name, given.setdefault(name, part)) != _extent(name, part):
+                raise ValueError(
+                    f"the columns {name} and shape conflict: {name} is {given[name]}, "
+                    f"but it is {part} in {shape!r}"
+                )
+    # Beside M, N and K, any other text under that heading is a label.
+    elif shape and not given.keys() - {"batch"}:
+        raise ValueError(f"{shape!r} is not of the form MxNxK or BATCHxMxNxK")
+    return [_extent(name, given.get(name, "1" if name == "batch" else "")) for name in _EXTENTS]
 
 
 def _extent(name: str, text: str) -> int:

@@ -10,9 +10,13 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from ._files import read_at_most
+
 Entry = dict[str, Any]
 
 FORMAT, VERSION = "cutlass_ops tuning", 1
+MOST_MEBIBYTES = 64
+"""Room for about 200,000 entries."""
 
 
 def _is_count(value: object, least: int = 1) -> bool:
@@ -58,8 +62,9 @@ PLAN = {
 
 def read(path: Path) -> dict[str, Any]:
     """The whole document, with any fields that this release does not know."""
+    data = read_at_most(path, MOST_MEBIBYTES, "tuning")
     try:
-        document = json.loads(path.read_bytes())
+        document = json.loads(data)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is damaged: it is not JSON ({error})") from None
     if not isinstance(document, dict) or document.get("format") != FORMAT:
@@ -92,7 +97,10 @@ def add(path: Path, entries: list[Entry]) -> None:
         document = read(path) if path.exists() else empty
         merged = {key(entry): entry for entry in [*document.pop("entries"), *entries]}
         lines = ",\n".join(json.dumps(entry) for entry in merged.values())
-        _replace(path.resolve(), f'{json.dumps(document)[:-1]}, "entries": [\n{lines}\n]}}\n')
+        text = f'{json.dumps(document)[:-1]}, "entries": [\n{lines}\n]}}\n'
+        if len(text) > MOST_MEBIBYTES << 20:
+            raise ValueError(f"{path} is full, at {MOST_MEBIBYTES} MiB. Tune into another file.")
+        _replace(path.resolve(), text)
 
 
 @contextmanager

@@ -119,8 +119,14 @@ def _config(**arguments: Any) -> _tiles.Config:
 def _changes(config: _tiles.Config, other: _tiles.Config) -> str:
     always = ("threadblock", "warp") if other.warp else ("threadblock",)
     return ", ".join(
-        f"{name.replace('_', ' ')} {_spell(value) if isinstance(value, tuple) else value}"
+        _spell_argument(name.replace("_", " "), value)
         for name, value in vars(other).items()
         if name in always or value != getattr(config, name)
         if other.warp or name != "instruction"
     )
+
+
+def _spell_argument(name: str, value: object) -> str:
+    if value is None:
+        return f"{name} unset"
+    return f"{name} {_spell(value) if isinstance(value, tuple) else value}"

@@ -4,7 +4,7 @@ import argparse
 import json
 import os
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TextIO
 
 from .. import _shapes
@@ -13,6 +13,17 @@ from .._case import Case
 
 def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def integer(least: int, most: int) -> Callable[[str], int]:
+    """The type of a flag."""
+
+    def whole_number(text: str) -> int:
+        if not least <= int(text) <= most:
+            raise argparse.ArgumentTypeError(f"must be from {least} to {most}, not {text}")
+        return int(text)
+
+    return whole_number
 
 
 def add_shapes(parser: argparse.ArgumentParser, required: bool = True) -> None:

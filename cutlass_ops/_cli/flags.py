@@ -8,13 +8,13 @@ from pathlib import Path
 import torch
 
 from .._native import native
-from .common import add_json, say, say_json
+from .common import add_json, integer, say, say_json
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--arch",
-        type=int,
+        type=integer(10, 999),
         nargs="+",
         help="as in 80 or 90 (default: the visible GPUs or, with none, 80 and 90)",
     )

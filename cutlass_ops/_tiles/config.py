@@ -9,6 +9,8 @@ Shape = tuple[int, int, int]
 
 SIMT = (1, 1, 1)
 VECTOR_BYTES = 16
+_MOST_COUNT = 2**31 - 1
+"""CUTLASS's template arguments are ints."""
 ELEMENT_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
 SHARED_KB = {70: 96, 75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 
@@ -132,7 +134,9 @@ def complete(
     counts = {"stages": stages, "alignment": alignment, "output_alignment": output_alignment}
     for name, count in counts.items():
         if count is not None and not _is_count(count):
-            raise ValueError(f"{name} must be a positive integer, not {count!r}")
+            raise ValueError(
+                f"{name} must be a positive integer up to {_MOST_COUNT}, not {count!r}"
+            )
 
     tile = _shape("threadblock", threadblock)
     step = None if instruction is None else _shape("instruction", instruction)
@@ -174,7 +178,7 @@ def either(choices: Sequence[object]) -> str:
 
 
 def _is_count(value: object) -> bool:
-    return isinstance(value, int) and not isinstance(value, bool) and value > 0
+    return isinstance(value, int) and not isinstance(value, bool) and 0 < value <= _MOST_COUNT
 
 
 def _shape(name: str, value: Sequence[int], may_omit_k: bool = False) -> Shape:
@@ -182,7 +186,9 @@ def _shape(name: str, value: Sequence[int], may_omit_k: bool = False) -> Shape:
     if may_omit_k and len(extents) == 2:
         extents.append(1)
     if len(extents) != 3 or not all(map(_is_count, extents)):
-        raise ValueError(f"{name} must be three positive integers (M, N, K), not {value!r}")
+        raise ValueError(
+            f"{name} must be three positive integers (M, N, K) up to {_MOST_COUNT}, not {value!r}"
+        )
     return extents[0], extents[1], extents[2]
 
 

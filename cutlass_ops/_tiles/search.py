@@ -10,6 +10,7 @@ from .config import SIMT, Config, Shape, complete
 
 _SIDES = (8, 16, 32, 48, 64, 96, 128, 160, 192, 224, 256)
 _DEPTHS = (4, 8, 16, 32, 64, 128)
+_MOST_STAGES = 64
 _WARP_COUNTS = (1, 2, 3, 4, 6, 8)
 
 
@@ -30,7 +31,13 @@ def nearest_legal(config: Config) -> Config | None:
         return sum(abs(log2(own / other)) for own, other in zip(ours, theirs, strict=True))
 
     shapes = sorted([(config.threadblock, config.warp), *_shapes(config)], key=distance)
-    return next((found for like in _relaxed(config) for found in _legal(like, shapes)), None)
+    nearest = next((found for like in _relaxed(config) for found in _legal(like, shapes)), None)
+    if nearest and config.stages and not nearest.stages:
+        # Whoever gave a number of stages is better served by another than by none.
+        counts = range(min(max(config.stages, 2), _MOST_STAGES), 1, -1)
+        numbered = (replace(nearest, stages=count) for count in counts)
+        return next((other for other in numbered if not broken_rules(other)), nearest)
+    return nearest
 
 
 def _option_rules(config: Config) -> Iterator[str]:
