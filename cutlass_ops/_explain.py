@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from ._fake import call_of
-from ._gemm import Precision
-from ._native import BUILD
+from ._gemm import Precision, within_int64
+from ._native import BUILD, native
 
 _DEFAULT_ARCH = 90
 _RUNNERS_UP = 4
+_TIE = 0.03
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,6 +75,8 @@ class Explanation(Plan):
     """The kernels for this dtype that cannot run the problem here, each with the reason."""
     tuned: bool = False
     """Whether the plan comes from a tuning file."""
+    kept_because: str = ""
+    """Why `enable()` leaves this product to torch, if it does."""
 
     def __str__(self) -> str:
         lines = [f"plan       {Plan.__str__(self)}", f"device     {self.device}"]
@@ -87,6 +90,8 @@ class Explanation(Plan):
                 f"floor      {self.floor_us:.1f} us",
             ]
         lines.append(f"why        {self.reason}")
+        if self.kept_because:
+            lines.append(f"not routed {self.kept_because}")
         for plan in self.runners_up:
             lines += [
                 f"runner-up  {plan.estimated_us:.1f} us: {plan}",
@@ -120,7 +125,7 @@ def explain(
     """
     call = call_of(
         a, b, c, alpha, beta,
-        out_dtype=out_dtype, precision=precision, kernel=kernel, split_k=split_k,
+        out_dtype=out_dtype, precision=precision, kernel=kernel, split_k=within_int64(split_k),
     )  # fmt: skip
     if arch is None and a.is_cpu:
         call.result_shape()
@@ -147,16 +152,20 @@ def explain(
         **vars(best),
         device=device,
         reason=reason,
-        floor_us=first.floor_us,
+        floor_us=max(first.floors()),
         runners_up=tuple(runners_up),
         cannot_run=first.obstacles() if best.kernel else {},
         tuned=first.tuned,
+        kept_because=first.kept_because or "",
     )
 
 
 def _why_it_lost(plan: Plan, best: Plan, tuned: bool) -> str:
     if tuned:
         return "it was not the fastest when this shape was tuned"
+    gap = plan.estimated_us / best.estimated_us - 1
+    if -_TIE < gap < 0 and plan.split_k < best.split_k:
+        return "it is about as fast, and its longer sums are less exact"
     copies = [name for name in plan.repack if name not in best.repack]
     causes = [
         f"copies {' and '.join(copies)} first" * bool(copies),
@@ -167,7 +176,6 @@ def _why_it_lost(plan: Plan, best: Plan, tuned: bool) -> str:
     ]
     if any(causes):
         return "it " + ", and ".join(filter(None, causes))
-    gap = plan.estimated_us / best.estimated_us - 1
     if gap < 0:
         return "the kernel was too slow without clusters to be weighed with them"
     return f"it is {gap:.1%} slower, and most of its time is for {plan.limit}"
@@ -178,4 +186,6 @@ def _weigh(call: Any, a: Tensor, arch: int | None) -> tuple[str, list[Any]]:
         index = a.device.index if a.is_cuda else torch.cuda.current_device()
         return torch.cuda.get_device_name(index), call.candidates_on_gpu(index)
     arch = _DEFAULT_ARCH if arch is None else arch
+    if arch not in native.typical_archs():
+        raise ValueError(f"arch must be one of {native.typical_archs()}, not {arch!r}")
     return f"a typical sm{arch}", call.candidates_on_arch(arch)

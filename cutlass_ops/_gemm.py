@@ -1,5 +1,6 @@
 """The typed face of the op."""
 
+import sys
 from typing import Literal
 
 import torch
@@ -39,6 +40,7 @@ def gemm(
     """
     if stream is not None and not isinstance(stream, torch.Stream):
         raise TypeError(f"gemm: stream must be a torch.cuda.Stream, not {type(stream).__name__}")
+    split_k = within_int64(split_k)
     options = {"out_dtype": out_dtype, "precision": precision, "split_k": split_k, "stream": stream}
     ops = torch.ops.cutlass_ops
     if out is not None:
@@ -46,3 +48,10 @@ def gemm(
         return out
     result: Tensor = ops.gemm.default(a, b, c, alpha, beta, kernel=kernel, **options)
     return result
+
+
+def within_int64(split_k: int | None) -> int | None:
+    """The op lowers or refuses it further."""
+    if isinstance(split_k, int) and abs(split_k) > sys.maxsize:
+        return sys.maxsize if split_k > 0 else -sys.maxsize
+    return split_k

@@ -3,20 +3,27 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from typing import NamedTuple
 
 import torch
 
 from ._native import BUILD, native
 
+
+class _Setting(NamedTuple):
+    on: bool
+    everything: bool = False
+
+
 _lock = threading.Lock()
-_switched_on = False
-_open_contexts = 0
+_switch = _Setting(on=False)
+_open_contexts: dict[object, _Setting] = {}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Route:
-    """The calls of one torch op, on one shape, that went to one kernel."""
+    """The calls of one torch op, on one shape, that went to one kernel or stayed with torch."""
 
     op: str
     dtype: torch.dtype
@@ -24,69 +31,66 @@ class Route:
     m: int
     n: int
     k: int
-    kernel: str
+    kernel: str | None
+    """None if torch kept the calls."""
     calls: int
+    reason: str | None = None
+    """Why torch kept them."""
 
 
-def enable() -> None:
+def enable(everything: bool = False) -> None:
     """From now on, CUDA `mm`, `addmm`, `bmm` and `baddbmm` use the menu, on every thread.
 
-    So do `nn.Linear`, `@` and `einsum`, forward and backward. Calls that the menu does not serve go
-    on to torch's kernel. Do not switch while another thread is multiplying.
+    So do `nn.Linear`, `@` and `einsum`, forward and backward. Calls that the menu does not serve,
+    or that torch is expected to run faster, go on to torch's kernel. Do not switch while another
+    thread is multiplying.
+
+    Args:
+        everything: Also routes the calls that torch is expected to run faster.
     """
-    _switch(on=True)
+    _flip(_Setting(True, bool(everything)))
 
 
 def disable() -> None:
     """Restores torch's own kernels. Inside `enabled()`, that lasts until the block ends."""
-    _switch(on=False)
+    _flip(_Setting(on=False))
 
 
 @contextmanager
-def enabled() -> Iterator[None]:
+def enabled(everything: bool = False) -> Iterator[None]:
     """As `enable()` for the length of a block, after which the earlier state returns."""
-    global _open_contexts
+    context = object()
     with _lock:
-        _open_contexts += 1
-        _apply(True)
+        _open_contexts[context] = _Setting(True, bool(everything))
+        _apply(_open_contexts[context])
     try:
         yield
     finally:
         with _lock:
-            _open_contexts -= 1
-            _apply(_switched_on or _open_contexts > 0)
+            del _open_contexts[context]
+            _apply([_switch, *_open_contexts.values()][-1])
 
 
-def routed(*, clear: bool = False) -> list[Route]:
+def routed(kept: bool = False, *, clear: bool = False) -> list[Route]:
     """What has been routed so far, the most frequent first. A graph's replays are not counted.
 
     Args:
-        clear: Starts the count afresh.
+        kept: Adds the calls that torch kept, each with the reason.
+        clear: Starts the count afresh, of both kinds.
     """
-    routes = [
-        Route(
-            op=op,
-            dtype=getattr(torch, dtype),
-            batch=batch,
-            m=m,
-            n=n,
-            k=k,
-            kernel=kernel,
-            calls=calls,
-        )
-        for op, dtype, batch, m, n, k, kernel, calls in native.routed_calls(clear)
-    ]
-    return sorted(routes, key=lambda route: -route.calls)
+    names = [field.name for field in fields(Route)]
+    routes = [Route(**dict(zip(names, row, strict=True))) for row in native.routed_calls(clear)]
+    return sorted((r for r in routes if kept or r.kernel), key=lambda route: -route.calls)
 
 
-def _switch(on: bool) -> None:
-    global _switched_on
+def _flip(setting: _Setting) -> None:
+    global _switch
     with _lock:
         if not _open_contexts:
-            _switched_on = on
-        _apply(on)
+            _switch = setting
+        _apply(setting)
 
 
-def _apply(on: bool) -> None:
+def _apply(setting: _Setting) -> None:
     # A build with no kernels serves nothing, so all stays with torch.
-    native.set_routing(on and BUILD["cuda"] is not None)
+    native.set_routing(setting.on and BUILD["cuda"] is not None, setting.everything)

@@ -17,12 +17,15 @@ from ._fake import call_of
 from ._gemm import gemm
 
 MOST_INPUTS = 40
+_FASTEST, _LIKELIEST = 64, 32
 _SCREEN_US = 300
 _AT_A_TIME = 32
 _HEAD_START_US = 1500
 """Keeps the GPU busy while the host queues single runs, so that their times leave it out."""
 _UNLIKELY = 10
 """A slow plan whose estimate is over this many times the lowest runs only once."""
+_LARGE_US = 15
+"""With this much math, and less time for bytes, a product takes the card to its power limit."""
 
 
 @dataclass(eq=False)
@@ -30,6 +33,9 @@ class Entrant:
     candidate: Any
     fields: dict[str, Any]
     us: float | None = None
+    """From one burst."""
+    final_us: float | None = None
+    """Of a finalist, under the search's `condition`."""
 
 
 class Search:
@@ -42,38 +48,42 @@ class Search:
         self.entrants = [Entrant(candidate, candidate.fields()) for candidate in candidates]
         """The plan that `gemm` runs, and then the others by their estimates."""
         self._lowest_estimate = min(entrant.fields["estimated_us"] for entrant in self.entrants)
+        memory_us, math_us = candidates[0].floors()
+        self.condition = "sustained" if math_us >= max(memory_us, _LARGE_US) else "burst"
+
+    def shortlist(self, fastest_first: Sequence[Entrant]) -> list[Entrant]:
+        """Single runs are too rough to rank short kernels, so the likeliest plans join in."""
+        return list(dict.fromkeys([*self.entrants[:_LIKELIEST], *fastest_first[:_FASTEST]]))
 
     def screen(
         self, entrants: Sequence[Entrant], report: Callable[[int], None] | None = None
     ) -> None:
-        """Gives each a quick time, good enough to find the finalists."""
-        for first in range(0, len(entrants), _AT_A_TIME):
-            pool, group = torch.cuda.graph_pool_handle(), entrants[first : first + _AT_A_TIME]
-            timers = []
-            for entrant in group:
-                try:
-                    timers.append((entrant, self._start(entrant, pool)))
-                except torch.OutOfMemoryError:
-                    # Another plan whose workspace does not fit is just no candidate.
-                    if entrant is self.entrants[0]:
-                        raise
-                    # A pool dies with its last graph, which the failed one may have been.
-                    pool = torch.cuda.graph_pool_handle()
-            for entrant, microseconds in timers:
-                entrant.us = microseconds()
+        """Gives each the time of one short burst, good enough to find the finalists."""
+        pool = None
+        for done, entrant in enumerate(entrants, 1):
+            try:
+                # Each graph takes over the pool of the one before, which is still alive.
+                work = self._captured(entrant, pool := pool or torch.cuda.graph_pool_handle())
+                entrant.us = timing.one_burst(work)
+            except torch.OutOfMemoryError:
+                # Another plan whose workspace does not fit is just no candidate.
+                if entrant is self.entrants[0]:
+                    raise
+                # A pool dies with its last graph, which the failed one may have been.
+                pool = None
             if report:
-                report(first + len(group))
+                report(done)
 
     def by_single_runs(self) -> list[Entrant]:
         """All that fit in memory, the fastest first. It is rough, but far quicker than `screen`."""
         chosen = self.entrants[0]
         calls = timing.calls_in(_HEAD_START_US, chosen.fields["estimated_us"])
-        head_start = timing.Replay(self._runner(chosen), self._calls, calls)
+        head_start = timing.captured(self._runner(chosen), self._calls, calls)
         # A first run may also wait for its code to load, or for memory.
         runs = self.entrants + [e for e in self.entrants if not self._is_unlikely(e)]
         times: dict[Entrant, float] = {}
         for first in range(0, len(runs), _AT_A_TIME):
-            head_start.start()
+            head_start.run()
             timers = []
             for entrant, call in zip(runs[first : first + _AT_A_TIME], cycle(self._calls)):
                 with suppress(torch.OutOfMemoryError):
@@ -85,28 +95,38 @@ class Search:
     def ranking(self) -> list[Entrant]:
         return sorted((e for e in self.entrants if e.us is not None), key=lambda e: e.us or 0)
 
-    def final(self, finalists: int, graph_us: float) -> tuple[Entrant, float, float]:
-        """Races the fastest few against the plan of `gemm`. Gives the winner, and both times."""
-        chosen = self.entrants[0]
-        results = [(chosen, chosen.us or 0.0, chosen.us or 0.0)]
-        for entrant in self.ranking()[:finalists]:
+    def final(
+        self, finalists: int, graph_us: float, quick: bool = False
+    ) -> tuple[Entrant, float, float]:
+        """Times the best few and the plan of `gemm` with care. Gives the winner, and both times."""
+        chosen, ranking = self.entrants[0], self.ranking()
+        if self.condition == "sustained":
+            # Bursts do not show which kernel draws less power, so each gets its best plan in.
+            best_plans: dict[str, Entrant] = {}
+            for entrant in ranking:
+                best_plans.setdefault(entrant.fields["kernel"], entrant)
+            ranking = list(best_plans.values())
+        works = {chosen: timing.captured_for(graph_us, self._runner(chosen), self._calls)}
+        for entrant in ranking[:finalists]:
             if entrant is not chosen:
-                sides = self._runner(entrant), self._runner(chosen)
                 with suppress(torch.OutOfMemoryError):
-                    results.append((entrant, *timing.race(*sides, self._calls, graph_us, 2)))
-        return min(results, key=lambda result: result[1] / result[2])
+                    runner = self._runner(entrant)
+                    works[entrant] = timing.captured_for(graph_us, runner, self._calls)
+        times = timing.CONDITIONS[self.condition](list(works.values()), quick)
+        for entrant, us in zip(works, times, strict=True):
+            entrant.final_us = us
+        return list(works)[times.index(min(times))], min(times), times[0]
 
     def result_of(self, entrant: Entrant) -> Tensor:
         """For the first set of operands. The next run overwrites it."""
         self._runner(entrant)(*self._calls[0])
         return self._out
 
-    def _start(self, entrant: Entrant, pool: Any) -> Callable[[], float]:
-        run, estimate = self._runner(entrant), entrant.fields["estimated_us"]
-        if self._is_unlikely(entrant):
-            return timing.start(lambda: run(*self._calls[0]))
-        calls = min(max(timing.calls_in(_SCREEN_US, estimate), len(self._calls)), MOST_INPUTS)
-        return timing.Replay(run, self._calls, calls, pool).start()
+    def _captured(self, entrant: Entrant, pool: Any) -> timing.Work:
+        calls = timing.calls_in(_SCREEN_US, entrant.fields["estimated_us"])
+        if not self._is_unlikely(entrant):
+            calls = min(max(calls, len(self._calls)), MOST_INPUTS)
+        return timing.captured(self._runner(entrant), self._calls, calls, pool)
 
     def _is_unlikely(self, entrant: Entrant) -> bool:
         return bool(

@@ -17,11 +17,11 @@ from ._explain import Plan
 from ._fake import call_of
 from ._gemm import Precision
 from ._search import MOST_INPUTS, Search
+from ._timing import GRAPH_US
 
 Problem = str | os.PathLike[str] | Sequence[int] | Sequence[Tensor | None]
 
 _FINALISTS = 4
-_FINAL_US = 10_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,7 +107,6 @@ def _tune(search: Search, path: Path, label: str) -> Tuned:
     key = search.entrants[0].candidate.tuning_key()
     problem = dict(zip(_tuning_file.PROBLEM, key, strict=True))
     batch, m, n, k = (problem[name] for name in ("batch", "m", "n", "k"))
-    entrants = search.entrants
 
     def say(text: str, end: str) -> None:
         if label and (end == "\n" or sys.stderr.isatty()):
@@ -116,9 +115,11 @@ def _tune(search: Search, path: Path, label: str) -> Tuned:
                 f"{label}: {shape} {problem['dtype']}: {text}", end=end, file=sys.stderr, flush=True
             )
 
-    search.screen(entrants, lambda done: say(f"{done} of {len(entrants)} plans", "\r"))
-    winner, us, before_us = search.final(_FINALISTS, _FINAL_US)
-    timed = len(search.ranking())
+    say(f"running {len(search.entrants)} plans", "\r")
+    ranked = search.by_single_runs()
+    shortlist, timed = search.shortlist(ranked), len(ranked)
+    search.screen(shortlist, lambda done: say(f"timing the best, {done} of {len(shortlist)}", "\r"))
+    winner, us, before_us = search.final(_FINALISTS, GRAPH_US)
     say(f"{timed} plans timed, {before_us:.1f} us before, {us:.1f} us now", "\n")
     plan = {name: winner.fields[name] for name in _tuning_file.PLAN}
     entry = {"gpu": torch.cuda.get_device_name(), **problem, **plan, "us": round(us, 2)}

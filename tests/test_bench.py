@@ -1,11 +1,13 @@
 """The benchmark's shapes, checks, reports and command line."""
 
 import json
+from functools import partial
 
 import pytest
 import torch
 
-from cutlass_ops import explain
+from cutlass_ops import _timing as timing
+from cutlass_ops import explain, gemm
 from cutlass_ops.__main__ import main
 from cutlass_ops._bench import cases, report
 from cutlass_ops._bench.accuracy import Yardstick
@@ -28,6 +30,55 @@ def test_the_floor_of_an_h100(label, floor_us):
     with case.precision():
         plan = explain(*case.operands("meta"), arch=90, **case.options)
     assert plan.floor_us == pytest.approx(floor_us, rel=0.005)
+
+
+def test_the_suite_has_heads_middling_batches_and_ragged_shapes():
+    assert {"head", "mid-m", "ragged"} <= {case.group for case in SUITE.values()}
+
+
+def test_each_contender_is_timed_alone(monkeypatch):
+    """A run takes 2 ms. No other contender's may come between a rest and the run that is timed."""
+    log = []
+
+    def start(work):
+        first = len(log)
+        work()
+        runs = len(log) - first
+        log.append("timed")
+        return lambda: 2000.0 * runs
+
+    monkeypatch.setattr(timing, "start", start)
+    monkeypatch.setattr(timing.time, "sleep", log.append)
+    works = [timing.Work(partial(log.append, name), calls=4) for name in "AB"]
+    log.clear()
+    assert timing.burst(works) == [500, 500]
+    assert log == [0.02, "A", "A", "timed", 0.02, "B", "B", "timed"] * 7
+    log.clear()
+    assert timing.sustained(works) == [500, 500]
+    assert log == [entry for name in "ABBA" for entry in [*name * (200 + 75), "timed"]]
+
+
+@pytest.mark.gpu
+def test_held_sms_are_really_held():
+    sms = torch.cuda.get_device_properties().multi_processor_count
+    a = torch.randn(4096, 4096, device="cuda").half()
+    work = timing.captured_for(timing.GRAPH_US, gemm, [(a, a)])
+    assert timing.one_burst(work, held_sms=sms * 3 // 4) > 2 * timing.one_burst(work)
+    with pytest.raises(RuntimeError, match="cannot work beside"):
+        timing.one_burst(work, held_sms=sms)
+
+
+def test_the_report_gives_each_condition(tmp_path):
+    records = [
+        {"group": "large", "ratio": r, "burst": r, "beside_16": r / 2, "correct": True}
+        for r in (1, 4)
+    ]
+    summary = report.summarize(records)
+    assert summary["large"]["beside_16"] == {"geometric_mean": 1, "lowest": 0.5, "highest": 2}
+    assert report.heading(records[0]).split() == ["group", "burst", "beside", "16"]
+    assert "2.000 (1.00 to 4.00)    1.000 (0.50 to 2.00)" in report.summary_table(summary)
+    report.draw(records, "title", tmp_path / "chart.svg")
+    assert "beside 16" in (tmp_path / "chart.svg").read_text()
 
 
 def test_operands_have_the_cases_layout():
@@ -96,8 +147,8 @@ def test_the_compiled_peer_can_read_the_precision_as_autotuning_does(monkeypatch
     "arguments",
     [
         ["--only", "tiny/conv1d", "--peers", "cublaslt"],
-        ["--dtype", "tf32", "256x256x256", "--peers", "compile"],
-        ["--mode", "random", "--count", "2"],
+        ["--dtype", "tf32", "256x256x256", "--peers", "compile", "--conditions", "burst"],
+        ["--mode", "random", "--count", "2", "--conditions", "beside_1", "burst"],
         ["--mode", "selection", "--count", "2"],
         ["--mode", "layers", "--count", "1"],
         ["--dtype", "fp32", "64x123x6"],

@@ -85,6 +85,12 @@ def test_tune(run, tmp_path):
         ("explain missing.csv", "neither a shape"),
         ("explain 8x8x8 --dtype int8", "dtype must be one of fp16"),
         ("explain 8x8x8 --arch 61", "arch must be one of"),
+        (f"explain 8x8x8 --arch {10**20}", "arch must be one of"),
+        (f"explain 8x8x8 --split-k -{10**20}", "split_k must be 1 or more"),
+        (f"explain 8x8x{10**30}", "K must be a whole number"),
+        ("explain /dev/zero", "too large: a shapes file may hold up to 8 MiB"),
+        (f"tiles --threadblock 64x64x{10**400} --warp 32x32x32", "up to 2147483647"),
+        (f"tiles --arch 90 --stages {10**400}", "stages must be a positive integer up to"),
         ("explain 8x8x8 --kernel best", "no kernel is named 'best'"),
         ("explain 8x8x8 --tuning missing.json", "No such file"),
         ("tiles --threadblock 8x8 --warp 8x8x8", "three positive integers"),
@@ -93,6 +99,41 @@ def test_tune(run, tmp_path):
 def test_bad_input_gets_one_line(arguments, message):
     with pytest.raises(SystemExit, match=f"^{arguments.split()[0]}: .*{message}"):
         main(arguments.split())
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [f"bench --seed {2**64}", f"bench --count {10**20}", "bench --count 0", "flags --arch -80"],
+)
+def test_a_number_out_of_range_is_named_with_its_range(arguments, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(arguments.split())
+    assert "must be from" in capsys.readouterr().err
+
+
+def test_a_split_of_twenty_digits_is_lowered(run):
+    (plan,) = run("explain", "64x64x512", "--arch", 90, "--split-k", 10**20, "--json")
+    assert 1 < plan["split_k"] <= 512
+
+
+def test_a_suggestion_never_gives_none_as_a_value(run):
+    given = ["tiles", "--arch", 90, "--threadblock", "128x128x64", "--stages", 1]
+    assert run(*given, status=1).endswith("stages 2\n")
+    assert run(*given, "--dtype", "tf32", "--a", "col", status=1).endswith("stages unset\n")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "batch,shape\n8,8x64x32x16",
+        "batch,shape\n8,64x32x16",
+        "shape,m,n,k\n8x64x32x16,64,32,16",
+        "shape,m\n8x64x32x16,64.0",
+        "shape,batch,m,n,k\nwide,8,64,32,16",
+    ],
+)
+def test_columns_that_agree_with_the_shape(text):
+    assert [case.shape for case in read_table(text.encode(), "shapes.csv", {})] == ["8x64x32x16"]
 
 
 def test_a_reader_that_stops_early_causes_no_error():
@@ -134,6 +175,9 @@ def test_a_table_as_people_save_it(saved):
         ("m,n,k\n64.000,2,3\n", "line 2: .*fraction or thousands"),
         ("m,n,k\n1.68E+07,2,3\n", "line 2: M .*may be rounded"),
         ("m,n,k\n6.45E+01,2,3\n", "line 2: M must be a whole number"),
+        ("batch,shape\n16,8x64x64x64\n", "line 2: .*batch and shape conflict.*16.*8x64x64x64"),
+        ("shape,m,n,k\n8x8x8,8,9,8\n", "line 2: the columns N and shape conflict"),
+        ("k,shape\n9,8x8x8\n", "line 2: the columns K and shape conflict"),
         ("1,2,3\n", "has no header row"),
         ("m,n,k\n", "has a header and no shapes"),
     ],

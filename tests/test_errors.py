@@ -1,13 +1,15 @@
 """Bad input gets an exception that names the cause, and the next call works."""
 
 import functools
+import math
+import sys
 
 import pytest
 import torch
 
 from cutlass_ops import gemm, kernels
 from menu.rows import RETIRED
-from support import assert_exact, check, integers, reference, run_python
+from support import assert_exact, check, integers, one_of_each_kind, reference, run_python
 
 BAD_CALLS = {
     r"\[3, 4\] and \[3, 4\] cannot be multiplied": lambda a, b: gemm(a, a),
@@ -26,6 +28,15 @@ BAD_CALLS = {
     "precision applies to": lambda a, b: gemm(a.half(), b.half(), precision="tf32"),
     "no kernel is named 'fastest'": lambda a, b: gemm(a, b, kernel="fastest"),
     "split_k must be 1 or more, not 0": lambda a, b: gemm(a, b, split_k=0),
+    "split_k must be 1 or more, not -9": lambda a, b: gemm(a, b, split_k=-(10**20)),
+    r"alpha is 1e\+40, .*overflow.*bfloat16": lambda a, b: gemm(
+        a.bfloat16(), b.bfloat16(), None, 1e40
+    ),
+    r"beta is -1e\+39, .*overflow": lambda a, b: gemm(a, b, b[0], beta=-1e39),
+    r"alpha is 1e\+300": lambda a, b: gemm(a, b, alpha=1e300, out=a @ b),
+    "no memory could hold": lambda a, b: gemm(
+        a[:1].expand(2**20, 2**20, 4), b[:, :1].expand(4, 2**30)
+    ),
     "at most 2147483647": lambda a, b: gemm(a[:1].expand(2**31, 4), b),
     r"out has shape \[4, 5\] but the result": lambda a, b: gemm(a, b, out=b.clone()),
     "cannot be torch.float64": lambda a, b: gemm(a, b, out=(a @ b).double()),
@@ -46,6 +57,25 @@ def test_bad_call(device, message):
     with pytest.raises(RuntimeError, match=message):
         BAD_CALLS[message](a, b)
     check(a, b)
+
+
+def test_factors_that_their_sums_can_hold(device):
+    ones = torch.ones(2, 2, device=device)
+    assert_exact(gemm(ones, ones, alpha=math.inf), ones * math.inf)
+    assert_exact(gemm(ones.double(), ones.double(), alpha=1e40), ones.double() * 2e40)
+    assert_exact(gemm(ones.half() * 2**-14, ones.half(), alpha=2**20), ones.half() * 128)
+
+
+@pytest.mark.parametrize("split_k", [sys.maxsize, 10**20])
+def test_the_largest_split_is_lowered(device, dtype, split_k):
+    check(*(integers(300, 300, dtype=dtype, device=device) for _ in "ab"), split_k=split_k)
+
+
+@pytest.mark.gpu
+@one_of_each_kind()
+def test_each_kind_lowers_the_largest_split(kernel):
+    a, b = integers(70, 200, dtype=kernel.dtype), integers(200, 40, dtype=kernel.dtype)
+    check(a, b, kernel=kernel.name, split_k=sys.maxsize)
 
 
 def test_a_stream_of_the_wrong_type():

@@ -85,6 +85,24 @@ def test_error_is_within_twice_torchs(dtype, shape):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("half", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("signs", [torch.positive, torch.abs])
+@pytest.mark.parametrize("k", [64, 4096, 65536])
+def test_the_error_of_a_float32_result_grows_with_the_length_of_a_slice(half, signs, k):
+    a, b = (signs(torch.randn(s, device="cuda")).to(half) for s in [(300, k), (k, 300)])
+    exact = a.double() @ b.double()
+    rows = {row.kind: row.name for row in kernels() if row.dtype == half and runs_here(row)}
+    for kind, kernel in [(None, None), *rows.items()]:
+        if k > 256 and kind in ("packed", "shallow"):
+            continue
+        for split_k in (None, 1, 16):
+            options = {"out_dtype": torch.float32, "kernel": kernel, "split_k": split_k}
+            length = k / explain(a, b, **options).split_k
+            error = (gemm(a, b, **options) - exact).abs().max()
+            assert error <= (length + 32) * 2**-26 * exact.abs().max(), options
+
+
+@pytest.mark.gpu
 def test_every_plan_repeats_to_the_bit(dtype):
     a, b = (torch.randn(shape, dtype=dtype, device="cuda") for shape in [(72, 4104), (4104, 40)])
     for precision in PRECISIONS if dtype == torch.float32 else [None]:

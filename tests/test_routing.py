@@ -5,9 +5,10 @@ import threading
 import pytest
 import torch
 
-from cutlass_ops import disable, enable, enabled, explain, routed
+from cutlass_ops import _routing, disable, enable, enabled, explain, routed
+from cutlass_ops._fake import call_of
 from cutlass_ops._native import BUILD
-from support import assert_exact, integers, reference, run_python
+from support import assert_exact, integers, matmul_setting, meta, no_split_k, reference, run_python
 
 pytestmark = pytest.mark.skipif(BUILD["cuda"] is None, reason="needs a build with kernels")
 
@@ -136,7 +137,9 @@ def test_what_the_menu_does_not_serve_goes_to_torch():
     expected = [other() for other in others]
     with enabled():
         assert_exact([other() for other in others], expected)
-        assert calls() == 0
+        assert routed() == []
+        reasons = {route.dtype: route.reason for route in routed(kept=True)}
+        assert "this dtype" in reasons[torch.complex64] and "resizing" in reasons[torch.float32]
         assert_exact(torch.mm(torch._neg_view(a), b), -expected[1])
 
 
@@ -151,6 +154,7 @@ def test_errors_are_torchs_own():
         lambda: torch.mm(a.int(), b.int()),
         lambda: torch.bmm(a[None], b.expand(2, 6, 4)),
         lambda: torch.addmm(a, a, b),
+        lambda: torch.addmm(b[0].bfloat16(), a.bfloat16(), b.bfloat16(), alpha=1e40),
         lambda: torch.mm(a, b, out=a.new_empty(8, 4).half()),
     ]
     for call in bad_calls:
@@ -159,6 +163,7 @@ def test_errors_are_torchs_own():
         with enabled(), pytest.raises(RuntimeError) as ours:
             call()
         assert str(ours.value) == str(theirs.value)
+    assert routed(kept=True) == []
 
 
 @pytest.mark.gpu
@@ -194,3 +199,104 @@ def test_torch_may_replace_its_own_kernel_between_two_blocks():
                     passed_on = torch.ops.aten.bmm.default._op_dk(torch._C.DispatchKey.CUDA, a, a)
                 assert torch.equal(passed_on, a + value)
     """)
+
+
+@pytest.mark.parametrize("op", ["mm", "bmm"])
+def test_an_override_from_before_routing_may_be_removed(op):
+    run_python(f"""
+        import torch, cutlass_ops
+        a = torch.ones(2, 2, 2)[{"0" if op == "mm" else ":"}]
+        libraries = [torch.library.Library("aten", "IMPL") for _ in range(2)]
+        for value, library in enumerate(libraries):
+            library.impl("{op}", lambda x, y, value=value: x + value, "CUDA", allow_override=True)
+        cutlass_ops.enable()
+        for value in (1, 0):
+            passed_on = torch.ops.aten.{op}.default._op_dk(torch._C.DispatchKey.CUDA, a, a)
+            assert torch.equal(passed_on, a + value)
+            libraries.pop()._destroy()
+        if torch.cuda.is_available():
+            z = a.cuda() * 1j
+            assert (torch.{op}(z, z) == -2).all()
+            assert (torch.{op}(z.imag, z.imag) == 2).all() and cutlass_ops.routed()
+    """)
+
+
+def test_each_block_restores_the_earlier_choice_of_everything(monkeypatch):
+    states = []
+    monkeypatch.setattr(_routing, "_apply", lambda setting: states.append(tuple(setting)))
+    enable(everything=True)
+    with enabled(), enabled(True):
+        pass
+    assert [everything for _, everything in states] == [True, False, True, False, True]
+
+
+@pytest.mark.gpu
+@matmul_setting("allow_fp16_accumulation", True)
+def test_float16_sums_are_left_to_torch_unless_everything_is_routed():
+    a = integers(64, 64, dtype=torch.half).clone()
+    expected = reference(a, a)
+    with enabled():
+        assert_exact(a @ a, expected)
+        a @ a, a.bfloat16() @ a.bfloat16()
+    kept, ours = routed(kept=True)
+    assert routed(clear=True) == [ours] and (ours.dtype, ours.reason) == (torch.bfloat16, None)
+    assert (kept.op, kept.m, kept.calls, kept.kernel) == ("mm", 64, 2, None)
+    assert "allow_fp16_accumulation" in kept.reason == explain(a, a).kept_because
+    with enabled(everything=True):
+        a @ a
+    assert [route.reason for route in routed(kept=True)] == [None]
+
+
+@pytest.mark.parametrize("arch", [75, 80, 89, 100, 120])
+@pytest.mark.parametrize(
+    ("shape", "taken"),
+    [
+        ((1, 4096, 4096, 4096), False),
+        ((1, 16, 4096, 4096), False),
+        ((192, 1024, 1024, 64), False),
+        ((1, 4100, 4100, 4100), False),
+        ((1, 1, 4096, 4097), False),
+        ((1, 8192, 50257, 768), True),
+        ((1, 4, 50257, 768), True),
+        ((1, 4096, 768, 30522), True),
+        ((1, 64, 123, 6), True),
+        ((65536, 16, 16, 16), True),
+        ((1, 16, 16, 2**24), True),
+    ],
+    ids=str,
+)
+def test_off_hopper_only_what_wins_by_construction_is_routed(arch, shape, taken):
+    batch, m, n, k = shape
+    a, b = meta(batch, m, k, dtype=torch.half), meta(batch, n, k, dtype=torch.half).mT
+    plan = explain(a, b, arch=arch)
+    assert (not plan.kept_because, "not routed" not in str(plan)) == (taken, taken)
+    assert not explain(a, b, arch=90).kept_because
+
+
+def test_a_hopper_card_with_slow_float64_keeps_large_float32_with_torch(dtype):
+    a = meta(4096, 4096, dtype=dtype)
+    plan = call_of(a, a).candidates_on_card(90, "NVIDIA H20", 78, 8)[0]
+    assert bool(plan.kept_because) == (dtype.itemsize > 2)
+
+
+@no_split_k()
+def test_off_hopper_a_row_never_changes_hands_when_split_k_is_forbidden():
+    assert "split-K" in explain(meta(8, 8), meta(8, 8), arch=80).kept_because
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", ["default", "max-autotune-no-cudagraphs"])
+def test_inductor_times_and_caches_torchs_kernels_whatever_is_routed(mode, tmp_path):
+    source = f"""
+        import torch, cutlass_ops
+        from torch._inductor.utils import run_and_get_code
+        torch._inductor.config.max_autotune_gemm_backends = "ATEN"
+        torch._inductor.config.compile_threads = 1
+        x, w = (torch.randn(n, 768, device="cuda").bfloat16() for n in (4096, 50257))
+        with cutlass_ops.enabled():
+            _, (code,) = run_and_get_code(torch.compile(lambda: x @ w.T, mode="{mode}"))
+        assert "50264" in code, "Inductor did not pad"
+        assert [(route.n, route.calls) for route in cutlass_ops.routed()] == [(50264, 1)]
+        assert any("Inductor" in route.reason for route in cutlass_ops.routed(True) if route.reason)
+    """
+    run_python(source, TORCHINDUCTOR_CACHE_DIR=str(tmp_path))

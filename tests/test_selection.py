@@ -1,7 +1,5 @@
 """Selection on simulated devices, which needs no GPU."""
 
-import functools
-
 import pytest
 import torch
 from hypothesis import given, settings
@@ -9,12 +7,12 @@ from hypothesis import strategies as st
 
 from cutlass_ops import explain, kernels
 from cutlass_ops._fake import call_of
+from support import meta
 
 SHARED_KB = {70: 96, 75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 BY_NAME = {kernel.name: kernel for kernel in kernels()}
 DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 
-meta = functools.partial(torch.empty, device="meta", dtype=torch.bfloat16)
 extents = st.one_of(
     st.integers(1, 300), st.integers(1, 1024).map(lambda x: 64 * x), st.integers(1, 2**24)
 )
@@ -168,3 +166,54 @@ def test_no_aligned_view_is_copied(arch, eighths, a_by_column, b_by_column):
     partial_sums = plan.split_k * (m + 32) * (n + 32) * (plan.split_k > 1)
     shared_tiles = plan.stream_k * (plan.tile[0] * plan.tile[1] + 64)
     assert plan.workspace_bytes <= 4 * (partial_sums + shared_tiles)
+
+
+def plan_on_card(a, b, name, sm_count=132, largest_cluster=8, **options):
+    candidates = call_of(a, b, **options).candidates_on_card(90, name, sm_count, largest_cluster)
+    return [candidate.fields() for candidate in candidates]
+
+
+@pytest.mark.parametrize("name", ["NVIDIA H100 PCIe", "NVIDIA H200", "NVIDIA GH200 480GB"])
+def test_float32_takes_the_float64_tensor_cores_of_a_card_known_for_them(name):
+    a = meta(4096, 4096, dtype=torch.float32)
+    assert "_f32_dmma_" in plan_on_card(a, a.T, name)[0]["kernel"]
+
+
+@pytest.mark.parametrize("name", ["NVIDIA H20", "NVIDIA H20-3e", "NVIDIA H800", "Unheard of"])
+@settings(max_examples=60)
+@given(st.sampled_from([1, 1, 300]), extents, extents, extents)
+def test_float32_keeps_off_them_on_any_other_card(name, batch, m, n, k):
+    a, b = meta(batch, m, k, dtype=torch.float32), meta(batch, k, n, dtype=torch.float32)
+    assert "dmma" not in plan_on_card(a, b, name)[0]["kernel"]
+
+
+@pytest.mark.parametrize(("sm_count", "largest"), [(1, 1), (2, 2), (12, 2), (12, 4), (24, 8)])
+def test_no_plan_asks_for_more_than_a_share_of_the_gpu_has(sm_count, largest):
+    plans = plan_on_card(meta(1288, 4104), meta(4104, 2056), "H100", sm_count, largest)
+    assert max(m * n for m, n in (plan["cluster"] for plan in plans)) == largest
+    assert max(plan["stream_k"] for plan in plans) <= sm_count
+
+
+@pytest.mark.parametrize("split_k", [2**31, 2**63 - 1, 10**20])
+def test_any_large_split_is_lowered_to_the_tiles_of_k(split_k):
+    a = meta(64, 256)
+    for kernel in (k for k in kernels() if k.dtype == a.dtype):
+        plan = explain(a, a.T, arch=90, kernel=kernel.name, split_k=split_k)
+        assert plan.split_k == -(-256 // plan.tile[2])
+
+
+def test_a_workspace_too_large_to_count_is_still_too_large():
+    a, b = meta(1, 1).expand(2**27, 2**31 - 1), meta(1, 1).expand(2**31 - 1, 2**27)
+    assert explain(a, b, arch=90, split_k=2**31).workspace_bytes >= 2**56
+
+
+def test_a_float32_result_takes_shorter_sums_where_they_tie():
+    a, b = meta(300, 4096, dtype=torch.half), meta(4096, 300, dtype=torch.half)
+    chosen, unsplit = (
+        explain(a, b, arch=90, out_dtype=torch.float32, split_k=s) for s in (None, 1)
+    )
+    assert chosen.split_k > 1
+    assert unsplit.estimated_us < chosen.estimated_us <= 1.03 * unsplit.estimated_us
+    assert "longer sums" in str(chosen)
+    large = meta(4096, 4096)
+    assert explain(large, large, arch=90, out_dtype=torch.float32).split_k == 1

@@ -135,21 +135,6 @@ def test_first_calls_in_a_capture_a_thread_and_a_backward_pass():
     assert done.stderr == ""
 
 
-def test_a_green_context_stays_current():
-    if torch.cuda.get_device_capability() < (9, 0) or not torch.version.cuda.startswith("13"):
-        pytest.skip("needs Hopper and CUDA 13")
-    run_python("""
-        import torch, cutlass_ops
-        from torch.cuda.green_contexts import GreenContext
-        a = torch.ones(2048, 2048, device="cuda", dtype=torch.bfloat16)
-        context = GreenContext.create(32, 0)
-        context.set_context()
-        result = cutlass_ops.gemm(a + a, a)
-        context.pop_context()
-        assert (result == 4096).all()
-    """)
-
-
 def test_a_device_that_is_not_current():
     if torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")

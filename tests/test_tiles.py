@@ -13,7 +13,7 @@ BASE = {"arch": 80, "dtype": torch.float16, "threadblock": (128, 128, 32), "warp
 
 
 def parsed(name, cell):
-    if cell == "None":
+    if cell == "unset":
         return None
     if name.endswith("dtype"):
         return getattr(torch, cell)

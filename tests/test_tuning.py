@@ -16,7 +16,7 @@ from cutlass_ops import _tuning, _tuning_file, explain, load_tuning, tune, unloa
 from cutlass_ops._fake import call_of
 from cutlass_ops._search import Search
 from menu.rows import RETIRED
-from support import check, integers
+from support import check, integers, meta, no_split_k
 
 VERSION_1 = Path(__file__).with_name("tuning_v1.json")
 """As the first release of the format wrote it. It must never change."""
@@ -63,6 +63,32 @@ def test_a_version_1_file_gives_its_plan_to_its_problem_alone(h100):
     assert not any(plan.tuned for plan in others)
     unload_tuning()
     assert not plan_of().tuned
+
+
+@no_split_k()
+def test_a_tuned_split_gives_way_when_torch_forbids_it(h100, tmp_path):
+    load_tuning(VERSION_1)
+    assert (plan_of().tuned, plan_of().split_k) == (False, 1)
+    load_tuning(file_of(tmp_path, ENTRY | {"split_k": 1}))
+    assert (plan_of().tuned, plan_of().split_k) == (True, 1)
+
+
+def test_a_tuned_shape_is_routed_off_hopper_too(h100, tmp_path, monkeypatch):
+    monkeypatch.setattr(_tuning, "_gpu_names", lambda: {-80: ENTRY["gpu"]})
+    a, b = meta(1024, 2048), meta(512, 2048).T
+    assert "not tuned" in explain(a, b, arch=80).kept_because
+    load_tuning(file_of(tmp_path, ENTRY | {"kernel": explain(a, b, arch=80).kernel}))
+    assert not explain(a, b, arch=80).kept_because
+
+
+def test_a_file_past_the_limit_is_neither_read_nor_written(tmp_path, monkeypatch):
+    with pytest.raises(ValueError, match="too large: a tuning file may hold up to 64 MiB"):
+        load_tuning("/dev/zero")
+    monkeypatch.setattr(_tuning_file, "MOST_MEBIBYTES", 1)
+    path = file_of(tmp_path, ENTRY)
+    with pytest.raises(ValueError, match="is full"):
+        file_of(tmp_path, *(ENTRY | {"m": m} for m in range(1, 5000)))
+    assert _tuning_file.read(path)["entries"] == [ENTRY]
 
 
 def test_a_plan_that_is_no_longer_listed_keeps_its_kernel(h100, tmp_path):
@@ -177,6 +203,13 @@ def test_tune_saves_winners_that_gemm_runs_once_they_are_loaded(tmp_path, capsys
         plan = explain(*operands)
         assert plan.tuned and cutlass_ops.Plan.__str__(plan) == str(result.plan)
         check(*operands)
+
+
+@pytest.mark.gpu
+def test_only_a_product_that_reaches_the_power_limit_is_judged_there():
+    square, row = integers(4096, 4096, dtype=torch.half), integers(1, 4096, dtype=torch.half)
+    assert Search([(square, square, None)], {}).condition == "sustained"
+    assert Search([(row, square, None)], {}).condition == "burst"
 
 
 @pytest.mark.gpu

@@ -1,14 +1,19 @@
 #include "binding/arguments.h"
 
-#include <ATen/Context.h>
+#include <c10/util/strides.h>
 
+#include <cmath>
 #include <mutex>
 #include <set>
 
+#include "binding/settings.h"
 #include "core/overlap.h"
 
 namespace cutlass_ops {
 namespace {
+
+// Leaves counts of tiles and bytes room in an int64. Broadcast operands can ask for more.
+constexpr double kMaxElements = int64_t{1} << 56;
 
 std::optional<DType> dtype_of(ScalarType type) {
   switch (type) {
@@ -64,9 +69,20 @@ void check_types(const Arguments& arguments) {
   }
 }
 
+// As in torch, a factor may be infinite, but may not become so when it is narrowed.
+void check_factor(const char* name, const Scalar& factor, ScalarType dtype) {
+  if (factor.isSymbolic() || dtype == at::kDouble) return;
+  const double value = factor.toDouble();
+  TORCH_CHECK(!std::isfinite(value) || std::abs(value) <= std::numeric_limits<float>::max(),
+              "gemm: ", name, " is ", value, ", which cannot be converted without overflow to ",
+              "float32, the dtype of the sums of ", spell(dtype), " inputs");
+}
+
 void check_options(const Arguments& arguments) {
   TORCH_CHECK(!arguments.alpha.isComplex() && !arguments.beta.isComplex(),
               "gemm: alpha and beta must be real, not complex");
+  check_factor("alpha", arguments.alpha, arguments.a.scalar_type());
+  if (arguments.has_c()) check_factor("beta", arguments.beta, arguments.a.scalar_type());
   TORCH_CHECK(arguments.split_k.value_or(1) >= 1, "gemm: split_k must be 1 or more, not ",
               *arguments.split_k);
   if (arguments.precision) {
@@ -108,16 +124,12 @@ bool is_same_view(const Tensor& first, const Tensor& second) {
   return true;
 }
 
-// torch's setting is read on each call, since it may change between any two.
-Precision precision_of(const Arguments& arguments, const Request& request) {
-  if (arguments.precision) return precision_named(*arguments.precision);
-  if (arguments.a.scalar_type() != at::kFloat) return Precision::ieee;
-  if (request.kernel) return request.kernel->precision;
-  // torch's own linear algebra forbids TF32 inside some of its formulas.
-  if (at::NoTF32Guard::should_disable_tf32()) return Precision::ieee;
-  const auto setting =
-      at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL);
-  return setting == at::Float32Precision::TF32 ? Precision::tf32 : Precision::ieee;
+Problem problem_into(const Arguments& arguments, const Request& request, const Strided& result) {
+  const auto c = arguments.reads_c() ? std::optional(strided(*arguments.c)) : std::nullopt;
+  Problem problem = describe(strided(arguments.a), strided(arguments.b), c, result,
+                             precision_of(arguments, request));
+  if (arguments.alpha.toDouble() == 0) problem.k = 0;
+  return problem;
 }
 
 void warn_once_of_retired(std::string_view name) {
@@ -158,6 +170,10 @@ c10::SymDimVector result_shape(const Arguments& arguments) {
                 "gemm: M, N and K may be at most ", kMaxExtent, " (int32), but the shapes are ", a,
                 " and ", b);
   }
+  double elements = 1;
+  for (const c10::SymInt& size : shape) elements *= size.maybe_as_int().value_or(1);
+  TORCH_CHECK(elements <= kMaxElements, "gemm: no memory could hold a result of shape ",
+              c10::SymIntArrayRef(shape));
   return shape;
 }
 
@@ -184,16 +200,33 @@ void check_no_overlap(const Arguments& arguments, const Tensor& out) {
               "gemm: out overlaps c without being c");
 }
 
+DType input_dtype(const Arguments& arguments) { return *dtype_of(arguments.a.scalar_type()); }
+
+Precision precision_of(const Arguments& arguments, const Request& request) {
+  if (arguments.a.scalar_type() != at::kFloat) return Precision::ieee;
+  if (request.kernel) {
+    return arguments.precision ? precision_named(*arguments.precision) : request.kernel->precision;
+  }
+  const Precision allowed = arguments.precision       ? precision_named(*arguments.precision)
+                            : settings::allows_tf32() ? Precision::tf32
+                                                      : Precision::ieee;
+  return allowed != Precision::ieee && settings::bans_tf32() ? Precision::ieee : allowed;
+}
+
 Problem problem_of(const Arguments& arguments, const Request& request, const Tensor& result) {
-  const auto c = arguments.reads_c() ? std::optional(strided(*arguments.c)) : std::nullopt;
-  Problem problem = describe(strided(arguments.a), strided(arguments.b), c, strided(result),
-                             precision_of(arguments, request));
-  if (arguments.alpha.toDouble() == 0) problem.k = 0;
-  return problem;
+  return problem_into(arguments, request, strided(result));
+}
+
+Problem problem_of(const Arguments& arguments, const Request& request, at::IntArrayRef shape) {
+  const at::DimVector strides = c10::contiguous_strides(shape);
+  return problem_into(
+      arguments, request,
+      {shape.data(), strides.data(), int(shape.size()), 0, *dtype_of(arguments.result_dtype())});
 }
 
 Request request_of(const Arguments& arguments, const Menu& menu) {
   Request request{nullptr, arguments.split_k.value_or(0)};
+  request.whole_k = request.slices <= 1 && settings::forbids_split_k(arguments.a.scalar_type());
   if (!arguments.kernel) return request;
   request.kernel = menu.find(*arguments.kernel);
   if (!request.kernel) {

@@ -41,6 +41,13 @@ void check_no_overlap(const Arguments& arguments, const Tensor& out);
 // The problem of checked arguments. With alpha = 0 it has no K, and with beta = 0 no c.
 Problem problem_of(const Arguments& arguments, const Request& request, const Tensor& result);
 
+// The same for a new, contiguous result.
+Problem problem_of(const Arguments& arguments, const Request& request, at::IntArrayRef shape);
+
+DType input_dtype(const Arguments& arguments);
+
+Precision precision_of(const Arguments& arguments, const Request& request);
+
 Request request_of(const Arguments& arguments, const Menu& menu);
 
 }  // namespace cutlass_ops

@@ -29,10 +29,14 @@ struct Fused {
 std::optional<Fused> gemm_fused(const Arguments& arguments, Activation activation,
                                 Direction direction, bool keep_inputs);
 
-// For the benchmark alone.
-Tensor wmma_baseline(const Arguments& arguments);
+const Device& whole_device(int index);
 
-const Device& device_at(int index);
+// What the current stream may use of that GPU, which is less in a green context.
+const Device& current_share(int index);
+
+// These two are for timing alone. See kernels/wmma_baseline.h and kernels/hold_sms.h.
+Tensor wmma_baseline(const Arguments& arguments);
+void hold_sms(int count, const Tensor& signals, double most_seconds);
 
 }  // namespace cuda
 

@@ -1,5 +1,4 @@
 // The private Python module. Importing it registers the ops.
-#include <ATen/ops/empty.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/utils/pybind.h>
 
@@ -7,6 +6,8 @@
 
 #include "binding/backends.h"
 #include "binding/loaded_tuning.h"
+#include "binding/route_policy.h"
+#include "binding/route_record.h"
 #include "binding/routing.h"
 #include "core/cost.h"
 
@@ -34,6 +35,7 @@ struct Candidate {
   Plan plan;
   Device device;
   const Menu* menu;
+  const char* kept_because;
 };
 
 const Menu& whole_menu_for(int arch) {
@@ -41,27 +43,24 @@ const Menu& whole_menu_for(int arch) {
   return menus.try_emplace(arch, compiled_menu().built_for(arch)).first->second;
 }
 
-Problem problem_of_new_result(const Arguments& arguments, const Request& request) {
-  const Tensor result = at::empty_symint(result_shape(arguments),
-                                         at::device(at::kMeta).dtype(arguments.result_dtype()));
-  return problem_of(arguments, request, result);
-}
-
 std::vector<Candidate> candidates_on(const Call& call, const Menu& menu, const Device& device,
                                      int slot) {
-  Request request = request_of(call.arguments(), menu);
+  const Arguments arguments = call.arguments();
+  const c10::SymDimVector shape = result_shape(arguments);
+  Request request = request_of(arguments, menu);
+  const Problem problem = problem_of(arguments, request, C10_AS_INTARRAYREF_SLOW(shape));
+  const char* kept_because = reason_to_keep(arguments, menu, device, slot, [&] { return problem; });
   request.tuning = loaded_tuning(slot);
-  const Problem problem = problem_of_new_result(call.arguments(), request);
   std::vector<Candidate> found;
   for (const Plan& plan : candidates(menu, problem, device, request)) {
-    found.push_back({problem, plan, device, &menu});
+    found.push_back({problem, plan, device, &menu, kept_because});
   }
   return found;
 }
 
 // The kernels that take the problem's dtype and yet cannot run it, each with the reason.
 std::map<std::string, std::string> obstacles_of(const Candidate& candidate) {
-  const auto& [problem, plan, device, menu] = candidate;
+  const auto& [problem, plan, device, menu, kept_because] = candidate;
   std::map<std::string, std::string> reasons;
   for (const Kernel& kernel : menu->kernels) {
     const Obstacle found = obstacle(*menu, kernel, problem, device);
@@ -90,12 +89,6 @@ void set_tuning(const std::map<int, std::map<TuningKey, NamedChoice>>& slots) {
     }
   }
   load_tunings(std::move(tunings));
-}
-
-Device known_device(int arch) {
-  const auto device = typical_device(arch);
-  TORCH_CHECK_VALUE(device, "arch must be one of ", c10::ArrayRef(typical_archs()), ", not ", arch);
-  return *device;
 }
 
 void run_candidate(const Call& call, const Candidate& candidate, const Tensor& out) {
@@ -150,12 +143,16 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   });
 
   module.def("set_tuning", set_tuning);
+  module.def("typical_archs", typical_archs);
+  module.def("hold_sms", cuda::hold_sms);
   module.def("set_routing", set_routing);
+  module.def("set_timed_by_inductor", set_timed_by_inductor);
   module.def("routed_calls", [](bool clear) {
     py::list rows;
-    for (const auto& [route, calls] : routed_calls(clear)) {
-      const auto& [op, dtype, batch, m, n, k, kernel] = route;
-      rows.append(py::make_tuple(op, name_of(dtype), batch, m, n, k, kernel->name, calls));
+    for (const auto& [route, calls] : counted_routes(clear)) {
+      const auto& [op, dtype, batch, m, n, k, kernel, reason] = route;
+      rows.append(py::make_tuple(op, dtype, batch, m, n, k, kernel ? kernel->name : nullptr, calls,
+                                 reason));
     }
     return rows;
   });
@@ -166,8 +163,10 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
       .def("tuning_key", [](const Candidate& candidate) { return key_of(candidate.problem); })
       .def_property_readonly("tuned",
                              [](const Candidate& candidate) { return candidate.plan.tuned; })
-      .def_property_readonly("floor_us", [](const Candidate& candidate) {
-        return floor_microseconds(candidate.problem, candidate.device);
+      .def_readonly("kept_because", &Candidate::kept_because)
+      .def("floors", [](const Candidate& candidate) {
+        const Floor floor = floor_of(candidate.problem, candidate.device);
+        return std::pair(floor.memory, floor.math);
       });
 
   py::class_<Call>(module, "Call", py::module_local())
@@ -183,12 +182,21 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
            [](const Call& call, const Tensor& out) { check_out(call.arguments(), out); })
       .def("candidates_on_gpu",
            [](const Call& call, int index) {
-             return candidates_on(call, compiled_menu(), cuda::device_at(index), index);
+             return candidates_on(call, compiled_menu(), cuda::current_share(index), index);
            })
       .def("candidates_on_arch",
            [](const Call& call, int arch) {
-             const Device device = known_device(arch);
-             return candidates_on(call, whole_menu_for(arch), device, -arch);
+             return candidates_on(call, whole_menu_for(arch), typical_device(arch).value(), -arch);
+           })
+      // For tests: a share of a card that is not there.
+      .def("candidates_on_card",
+           [](const Call& call, int arch, const std::string& name, int sm_count,
+              int largest_cluster) {
+             const Device like = typical_device(arch).value();
+             const Device card =
+                 real_device(name, arch, like.sm_count, like.shared_bytes, like.l2_bytes);
+             return candidates_on(call, whole_menu_for(arch),
+                                  share_of(card, sm_count, largest_cluster), -arch);
            })
       .def("wmma_baseline", [](const Call& call) { return cuda::wmma_baseline(call.arguments()); })
       .def("run", run_candidate);

@@ -1,18 +1,13 @@
 // Sends torch's own CUDA matrix products through the menu.
 #pragma once
 
-#include <map>
-#include <tuple>
-
-#include "core/kernel.h"
-
 namespace cutlass_ops {
 
-// Not thread-safe, as torch's dispatch table is not.
-void set_routing(bool on);
+// Not thread-safe, as torch's dispatch table is not. `everything` also takes the calls that torch
+// is expected to run faster.
+void set_routing(bool on, bool everything);
 
-// The op, dtype, batch, M, N, K and kernel of routed calls, and how many there were.
-using Route = std::tuple<const char*, DType, int64_t, int64_t, int64_t, int64_t, const Kernel*>;
-std::map<Route, int64_t> routed_calls(bool clear);
+// While it is set, this thread's calls stay with torch. Returns the earlier value.
+bool set_timed_by_inductor(bool timed);
 
 }  // namespace cutlass_ops

@@ -71,7 +71,7 @@ double pointwise_microseconds(const Problem& problem, const Device& device) {
          2 * bytes_of(problem.d, problem.batch, problem.m, problem.n) / device.dram_bytes_per_us;
 }
 
-double floor_microseconds(const Problem& problem, const Device& device) {
+Floor floor_of(const Problem& problem, const Device& device) {
   const double batch = problem.batch, m = problem.m, n = problem.n, k = problem.k;
   const double moved = bytes_of(problem.a, batch, m, k) + bytes_of(problem.b, batch, k, n) +
                        bytes_of(problem.d, batch, m, n) +
@@ -82,8 +82,8 @@ double floor_microseconds(const Problem& problem, const Device& device) {
     const bool tensor = problem.precision != Precision::ieee && device.arch >= 80;
     rate = tensor ? rate / (problem.precision == Precision::tf32 ? 2 : 6) : device.f32_rate;
   }
-  return std::max(moved / device.dram_bytes_per_us,
-                  batch * m * n * k / (rate * device.sm_count * device.cycles_per_us));
+  return {moved / device.dram_bytes_per_us,
+          batch * m * n * k / (rate * device.sm_count * device.cycles_per_us)};
 }
 
 }  // namespace cutlass_ops

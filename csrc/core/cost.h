@@ -19,7 +19,14 @@ Usage usage_of(const Plan& plan, const Problem& problem, const Device& device);
 // A separate kernel that reads and writes the result.
 double pointwise_microseconds(const Problem& problem, const Device& device);
 
-// What no plan can beat: the fewest bytes at the memory's rate, or the math at the datasheet's.
-double floor_microseconds(const Problem& problem, const Device& device);
+// What no plan can beat, in microseconds: the fewest bytes at the memory's rate, and the math at
+// the datasheet's.
+struct Floor {
+  double memory, math;
+
+  double longer() const { return memory > math ? memory : math; }
+};
+
+Floor floor_of(const Problem& problem, const Device& device);
 
 }  // namespace cutlass_ops

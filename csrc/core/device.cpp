@@ -1,5 +1,7 @@
 #include "core/device.h"
 
+#include <algorithm>
+
 namespace cutlass_ops {
 namespace {
 
@@ -20,6 +22,12 @@ constexpr Device kTypical[] = {
 };
 // clang-format on
 
+// The H20 and H800 are sm90 too, but have about 1 TFLOP/s of float64 where the H100 has 67. The
+// driver does not tell them apart, so a card has that rate only if its name is known.
+bool is_known_for_float64(std::string_view name) {
+  return name.find("H100") != name.npos || name.find("H200") != name.npos;
+}
+
 }  // namespace
 
 std::optional<Device> typical_device(int arch) {
@@ -35,7 +43,8 @@ std::vector<int> typical_archs() {
   return archs;
 }
 
-Device real_device(int arch, int sm_count, int shared_bytes, int64_t l2_bytes) {
+Device real_device(std::string_view name, int arch, int sm_count, int shared_bytes,
+                   int64_t l2_bytes) {
   Device device = kTypical[0];
   for (const Device& typical : kTypical) {
     if (typical.arch <= arch) device = typical;
@@ -44,7 +53,20 @@ Device real_device(int arch, int sm_count, int shared_bytes, int64_t l2_bytes) {
   device.sm_count = sm_count;
   device.shared_bytes = shared_bytes;
   device.l2_bytes = l2_bytes;
+  if (arch == 90 && !is_known_for_float64(name)) {
+    device.f64_rate = 1;
+    device.f64_mma_rate = 2;
+  }
   return device;
+}
+
+Device share_of(const Device& whole, int sm_count, int largest_cluster) {
+  Device share = whole;
+  share.sm_count = sm_count;
+  share.sms_in_fours = std::min(sm_count, whole.sms_in_fours);
+  share.sms_in_eights = std::min(sm_count, whole.sms_in_eights);
+  share.largest_cluster = largest_cluster;
+  return share;
 }
 
 }  // namespace cutlass_ops

@@ -47,6 +47,14 @@ struct Kernel {
   }
   // Whether it loads only whole vectors, and so needs lines that are a whole number of them.
   bool needs_whole_vectors() const { return kind == Kind::mma; }
+  bool uses_tensor_cores() const {
+    return uses_tma() || kind == Kind::mma || kind == Kind::dmma || kind == Kind::shallow ||
+           ((kind == Kind::packed || kind == Kind::streaming) && tile.k > 1);
+  }
+  // Whether several warps or blocks may share a sum even when K is in one slice.
+  bool divides_k() const {
+    return kind == Kind::streamk || kind == Kind::streaming || (!uses_tma() && warp.k < tile.k);
+  }
 };
 
 struct Menu {

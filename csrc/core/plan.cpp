@@ -9,6 +9,8 @@ namespace cutlass_ops {
 namespace {
 
 constexpr int64_t kMaxTmaStrideBytes = int64_t{1} << 40;
+// More than any GPU has. Broadcast operands can describe copies whose size would overflow.
+constexpr int64_t kMaxCopyBytes = int64_t{1} << 56;
 
 // An operand seen as lines that are contiguous in the kernel's layout.
 struct Lines {
@@ -38,11 +40,15 @@ int64_t pitch_of(int64_t length, int size) {
                   (length * size >= 16 * kCacheLineBytes ? kCacheLineBytes : kVectorBytes) / size);
 }
 
+int64_t capped_product(int64_t left, int64_t right) {
+  return left > kMaxCopyBytes / right ? kMaxCopyBytes : left * right;
+}
+
 Source packed(DType dtype, int64_t matrices, int64_t count, int64_t length) {
-  const int64_t pitch = pitch_of(length, size_of(dtype));
-  return {{pitch, 1, matrices > 1 ? count * pitch : 0, kVectorBytes, dtype},
+  const int64_t pitch = pitch_of(length, size_of(dtype)), elements = capped_product(count, pitch);
+  return {{pitch, 1, matrices > 1 ? elements : 0, kVectorBytes, dtype},
           0,
-          matrices * count * pitch * size_of(dtype)};
+          capped_product(matrices, elements * size_of(dtype))};
 }
 
 Source source_of(const Kernel& kernel, Layout layout, const Matrix& matrix, int64_t batch,
@@ -103,13 +109,14 @@ Plan whole_plan(const Plan& sourced, const Tile& tile, const Cluster& cluster,
 }
 
 Plan split_plan(const Plan& whole, const Problem& problem, int64_t slices) {
+  slices = std::min(slices, whole.padded_k);
   const int64_t slice_k = round_up(ceil_div(whole.padded_k, slices), whole.tile.k);
   if (slice_k >= whole.padded_k) return whole;
   Plan plan = whole;
   plan.slice_k = slice_k;
   plan.slices = ceil_div(whole.padded_k, slice_k);
-  plan.partials =
-      packed(accumulator_of(problem.dtype()), problem.batch * plan.slices, problem.m, problem.n);
+  plan.partials = packed(accumulator_of(problem.dtype()),
+                         capped_product(problem.batch, plan.slices), problem.m, problem.n);
   append_to_workspace(plan, plan.partials);
   return plan;
 }

@@ -18,7 +18,8 @@ const Plan& PlanCache::select(const Problem& problem, const Device& device,
 bool PlanCache::Key::operator==(const Key& other) const {
   return problem == other.problem && device == other.device &&
          request.kernel == other.request.kernel && request.slices == other.request.slices &&
-         request.fusion == other.request.fusion && tuning == other.tuning;
+         request.fusion == other.request.fusion && request.whole_k == other.request.whole_k &&
+         tuning == other.tuning;
 }
 
 size_t PlanCache::Hash::operator()(const Key& key) const {

@@ -17,6 +17,8 @@ constexpr int64_t kMaxTiles = kMaxExtent - (1 << 16);
 // A needless copy can be a little faster, but is worth its memory only if the build lacks kernels.
 constexpr double kReluctanceToCopy = 4;
 constexpr double kMostGainOfClusters = 1.35;
+// Estimates this close say nothing of which plan is faster.
+constexpr double kTie = 1.03;
 
 bool has_product(const Problem& problem) {
   return problem.batch > 0 && problem.m > 0 && problem.n > 0 && problem.k > 0;
@@ -28,8 +30,11 @@ bool fits_grid(const Plan& plan, const Problem& problem) {
 
 // Splitting K pays only by filling the GPU, so the counts worth a look are those that fill waves.
 template <class Visit>
-void for_each_split(const Plan& whole, const Problem& problem, int64_t forced, Visit visit) {
+void for_each_split(const Plan& whole, const Problem& problem, const Request& request,
+                    Visit visit) {
+  if (request.whole_k) return visit(whole);
   const Kernel& kernel = *whole.kernel;
+  const int64_t forced = request.slices;
   const Plan asked = split_plan(whole, problem, std::max<int64_t>(forced, 1));
   if (kernel.kind == Kind::streamk && fits_grid(asked, problem)) {
     const Plan few = stream_k_plan(asked, problem, 2);
@@ -67,12 +72,27 @@ void for_each_split(const Plan& whole, const Problem& problem, int64_t forced, V
                            " kernel was built for " + gpu + ". " + rebuild_command(device.arch));
 }
 
+// Tensor cores round each sum toward zero, so the error grows with the length of a slice. Only a
+// float32 result of 16-bit operands has the bits to show it.
+bool shows_error_of_long_sums(const Plan& plan, const Problem& problem) {
+  return size_of(problem.d.dtype) > size_of(problem.dtype()) && plan.kernel->uses_tensor_cores() &&
+         !plan.kernel->divides_k();
+}
+
 // A kernel on the problem as it is, or swapped.
 struct Way {
   Plan sourced;
-  const Problem& problem;
+  const Problem* problem;
   double lowest = INFINITY;
 };
+
+// Ways of one rank give the same bits with K whole: from sm80 on, every tensor core instruction
+// adds 16 values of K at a time, alike. Fusing rounds once less, so it must not depend on M either.
+int whole_k_rank(const Way& way, const Request& request) {
+  const Kernel& kernel = *way.sourced.kernel;
+  if (!kernel.uses_tensor_cores() || kernel.divides_k()) return kernel.kind == Kind::direct;
+  return std::min(kernel.arch, 80) + (request.fusion && way.sourced.can_fuse(*request.fusion));
+}
 
 class Search {
  public:
@@ -82,17 +102,17 @@ class Search {
       if (request.kernel && request.kernel != &kernel) continue;
       if (obstacle(menu, kernel, problem, device) != Obstacle::none) continue;
       for (const bool swap : {false, true}) {
-        ways_.push_back({sourced_plan(kernel, orientations_[swap], swap), orientations_[swap]});
+        ways_.push_back({sourced_plan(kernel, orientations_[swap], swap), &orientations_[swap]});
       }
     }
+    if (request.whole_k) keep_ways_that_sum_alike();
   }
 
-  std::vector<Plan> all() const {
+  std::vector<Plan> all(const Kernel* only = nullptr) const {
     std::vector<Plan> plans;
     for (const Way& way : ways_) {
-      for (const Cluster& cluster : cluster_choices(*way.sourced.kernel, way.problem, device_)) {
-        for_each_plan(way, cluster, [&](const Plan& plan) { plans.push_back(plan); });
-      }
+      if (only && way.sourced.kernel != only) continue;
+      for_each_plan(way, [&](const Plan& plan) { plans.push_back(plan); });
     }
     return plans;
   }
@@ -102,17 +122,18 @@ class Search {
     Plan best;
     double lowest = INFINITY;
     const auto weigh = [&](Way& way, const Cluster& cluster) {
-      const double reluctance = copies_needlessly(way.sourced, way.problem) ? kReluctanceToCopy : 1;
+      const double reluctance =
+          copies_needlessly(way.sourced, *way.problem) ? kReluctanceToCopy : 1;
       for_each_plan(way, cluster, [&](const Plan& plan) {
         way.lowest = std::min(way.lowest, reluctance * plan.microseconds);
         if (way.lowest < lowest) std::tie(lowest, best) = std::tie(way.lowest, plan);
       });
     };
-    const double least = floor_microseconds(orientations_[0], device_) + cost::kRepackStart;
+    const double least = floor_of(orientations_[0], device_).longer() + cost::kRepackStart;
     for (const bool copying : {false, true}) {
       if (copying && lowest <= kReluctanceToCopy * least) break;
       for (Way& way : ways_) {
-        if (copies_needlessly(way.sourced, way.problem) == copying) weigh(way, {});
+        if (copies_needlessly(way.sourced, *way.problem) == copying) weigh(way, {});
       }
     }
     if (!best.kernel) refuse(menu_, orientations_[0], device_, request_);
@@ -120,20 +141,50 @@ class Search {
     const double promising = kMostGainOfClusters * lowest;
     for (Way& way : ways_) {
       if (way.lowest > promising) continue;
-      for (const Cluster& cluster : cluster_choices(*way.sourced.kernel, way.problem, device_)) {
+      for (const Cluster& cluster : cluster_choices(*way.sourced.kernel, *way.problem, device_)) {
         if (cluster.size() > 1) weigh(way, cluster);
       }
+    }
+    return shows_error_of_long_sums(best, orientations_[0]) ? most_sliced_tie(best) : best;
+  }
+
+ private:
+  Plan most_sliced_tie(const Plan& fastest) const {
+    const auto rank = [](const Plan& plan) { return std::pair(-plan.slices, plan.microseconds); };
+    Plan best = fastest;
+    for (const Way& way : ways_) {
+      if (way.lowest > kTie * fastest.microseconds) continue;
+      for_each_plan(way, [&](const Plan& plan) {
+        if (plan.microseconds <= kTie * fastest.microseconds && plan.slices > fastest.slices &&
+            rank(plan) < rank(best)) {
+          best = plan;
+        }
+      });
     }
     return best;
   }
 
- private:
+  template <class Visit>
+  void for_each_plan(const Way& way, Visit visit) const {
+    for (const Cluster& cluster : cluster_choices(*way.sourced.kernel, *way.problem, device_)) {
+      for_each_plan(way, cluster, visit);
+    }
+  }
+
+  void keep_ways_that_sum_alike() {
+    int highest = 0;
+    for (const Way& way : ways_) highest = std::max(highest, whole_k_rank(way, request_));
+    const auto differs = [&](const Way& way) { return whole_k_rank(way, request_) < highest; };
+    ways_.erase(std::remove_if(ways_.begin(), ways_.end(), differs), ways_.end());
+  }
+
   template <class Visit>
   void for_each_plan(const Way& way, const Cluster& cluster, Visit visit) const {
-    const Problem& problem = way.problem;
-    for (const Tile& tile : tile_choices(way.sourced, problem, device_)) {
+    const Problem& problem = *way.problem;
+    for (Tile tile : tile_choices(way.sourced, problem, device_)) {
+      if (request_.whole_k && way.sourced.kernel->kind == Kind::direct) tile.k = 1;
       const Plan whole = whole_plan(way.sourced, tile, cluster, problem, device_);
-      for_each_split(whole, problem, request_.slices, [&](Plan plan) {
+      for_each_split(whole, problem, request_, [&](Plan plan) {
         if (!fits_grid(plan, problem)) return;
         plan.microseconds = estimate_microseconds(plan, problem, device_);
         if (request_.fusion && !plan.can_fuse(*request_.fusion)) {
@@ -156,12 +207,12 @@ std::optional<Plan> tuned_plan(const Menu& menu, const Problem& problem, const D
                                const Request& request) {
   if (!request.tuning || request.kernel || request.slices > 0) return std::nullopt;
   const Choice* choice = request.tuning->find(problem);
-  if (!choice) return std::nullopt;
+  if (!choice || (request.whole_k && choice->slices > 1)) return std::nullopt;
   const auto unlikeness = [&](const Plan& plan) {
     return std::pair(differences(*choice, plan), plan.microseconds);
   };
   std::optional<Plan> best;
-  for (const Plan& plan : Search(menu, problem, device, {choice->kernel}).all()) {
+  for (const Plan& plan : Search(menu, problem, device, request).all(choice->kernel)) {
     if (!best || unlikeness(plan) < unlikeness(*best)) best = plan;
   }
   if (!best || (request.fusion && !best->can_fuse(*request.fusion))) return std::nullopt;

@@ -15,6 +15,8 @@ struct Request {
   // Takes a plan that can apply an activation, if that beats a separate pass over the result.
   std::optional<Direction> fusion;
   const Tuning* tuning = nullptr;
+  // Sums each element's K in one order, whatever M is, so that a row keeps its bits.
+  bool whole_k = false;
 };
 
 // Both throw std::runtime_error, with the reason, when no kernel can run the problem.

@@ -69,6 +69,13 @@ __device__ __forceinline__ void store_wide(const View& view, int64_t offset,
   }
 }
 
+// Left to itself, the compiler fuses alpha's product into the sum in some kernels and beta's in
+// others, and their last bits differ.
+template <class Sum>
+__device__ __forceinline__ Sum plus_c(Sum scaled, Sum beta, Sum c) {
+  return fma(beta, c, scaled);
+}
+
 // Writes N neighbours of a row. N > 1 needs vectorizable(out, N).
 template <class T, int N>
 __device__ __forceinline__ void finish_vector(const Output& out, int64_t matrix, int64_t row,
@@ -78,7 +85,8 @@ __device__ __forceinline__ void finish_vector(const Output& out, int64_t matrix,
   if (out.c.data) {
     const auto c = load_wide<T, N>(out.c, offset_of(out.c, matrix, row, col));
 #pragma unroll
-    for (int i = 0; i < N; ++i) sums.values[i] += Wide<T>(out.beta) * c.values[i];
+    for (int i = 0; i < N; ++i)
+      sums.values[i] = plus_c(sums.values[i], Wide<T>(out.beta), c.values[i]);
   }
   store_wide<T, N>(out.d, offset_of(out.d, matrix, row, col), sums);
 }

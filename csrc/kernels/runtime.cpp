@@ -1,5 +1,7 @@
 #include "kernels/runtime.h"
 
+#include "kernels/driver.h"
+
 namespace cutlass_ops {
 
 cudaError_t DeviceFunction::launch(const Grid& grid, const void* params, int device,
@@ -35,16 +37,7 @@ cudaError_t DeviceFunction::launch(const Grid& grid, const void* params, int dev
 
 cudaError_t encode_tensor_map(CUtensorMap& map, const View& view, int64_t batch, int64_t rows,
                               int64_t cols, Box box) {
-  // Looked up at run time: linking libcuda would break import on a machine with no driver.
-  static const auto encode = [] {
-    void* function = nullptr;
-#if CUDART_VERSION >= 12050
-    cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
-#else
-    cudaGetDriverEntryPoint("cuTensorMapEncodeTiled", &function, cudaEnableDefault);
-#endif
-    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
-  }();
+  static const auto encode = CUTLASS_OPS_DRIVER(cuTensorMapEncodeTiled, 12000);
   if (!encode) return cudaErrorCallRequiresNewerDriver;
 
   const int size = size_of(view.dtype);

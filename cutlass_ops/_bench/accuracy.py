@@ -21,6 +21,10 @@ class Yardstick:
         # In float64 the reference is torch's own result, and as inexact as any other order of sums.
         error = rounding * math.sqrt(case.k) / 4 if case.out == "fp64" else self.error(theirs)
         self.allowed = (4 if case.dtype == "tf32x3" else 2) * error + rounding
+        if "out_dtype" in case.scalars:
+            # torch's error then depends on how it slices K. See docs/numerics.md; mixed signs stay
+            # under a quarter of the bound there.
+            self.allowed = max(self.allowed, rounding * (case.k + 32) / 32)
 
     def error(self, result: Tensor) -> float:
         return float((self._exact - result).abs_().max())

@@ -24,7 +24,7 @@ CASES = [
 ]
 
 
-def measure(case: Case, graph_us: float) -> dict[str, Any]:
+def measure(case: Case, quick: bool) -> dict[str, Any]:
     def naive(a: Tensor, b: Tensor, c: Tensor | None) -> Tensor:
         result: Tensor = call_of(a, b, c, **case.options).wmma_baseline()
         return result
@@ -34,7 +34,8 @@ def measure(case: Case, graph_us: float) -> dict[str, Any]:
     ours: timing.Contender = partial(gemm, kernel=kernel, **case.options) if kernel else naive
     # On signs, even float16 sums are exact, so every element of every contender can be checked.
     signs = Operands(inputs[0].a.sign(), inputs[0].b.sign(), inputs[0].c)
-    torch_us, ours_us = timing.race(case.with_torch, ours, inputs, graph_us)
+    works = [timing.captured_for(timing.GRAPH_US, side, inputs) for side in (case.with_torch, ours)]
+    torch_us, ours_us = timing.burst(works, quick)
     return asdict(case) | {
         "shape": case.shape,
         "torch_us": torch_us,

@@ -1,6 +1,5 @@
 """Whole training steps and fused layers against torch eager, with the host's time included."""
 
-import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -10,13 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .. import _timing as timing
 from .._layers import linear, mlp
 from .._routing import enabled
-from .._timing import ROUNDS, start
 
 Step = Callable[[], Tensor]
 _TOKENS, _WIDTH, _HIDDEN = 16384, 768, 3072
-_SAMPLE_US = 20_000
+_RUN_US = 20_000
 _TOLERANCE = 0.02
 """Of the two sides' results, relative to their norm: a few roundings of bfloat16."""
 
@@ -116,13 +115,11 @@ WORK = [
 ]
 
 
-def measure(work: Work, rounds: int = ROUNDS) -> dict[str, Any]:
+def measure(work: Work, quick: bool) -> dict[str, Any]:
     sides = work.sides()
     expected, result = (step().float().cpu() for step in sides)
     torch_mb, ours_mb = (_peak_megabytes(step) for step in sides)
-    repeats = max(1, round(_SAMPLE_US / _microseconds(sides[0], 2)))
-    times = [(side, _microseconds(sides[side], repeats)) for side in (0, 1, 1, 0) * rounds]
-    torch_us, ours_us = (statistics.median(us for who, us in times if who == s) for s in (0, 1))
+    torch_us, ours_us = timing.sustained([_eager(step) for step in sides], quick)
     return {
         "group": work.group,
         "name": work.name,
@@ -141,9 +138,12 @@ def _peak_megabytes(step: Step) -> float:
     return torch.cuda.max_memory_allocated() / 1e6
 
 
-def _microseconds(step: Step, repeats: int) -> float:
-    def run() -> None:
-        for _ in range(repeats):
+def _eager(step: Step) -> timing.Work:
+    """Enough steps that a wait for the host before the first does not count."""
+
+    def run(steps: int) -> None:
+        for _ in range(steps):
             step()
 
-    return start(run)() / repeats
+    steps = timing.calls_in(_RUN_US, timing.start(step)())
+    return timing.Work(partial(run, steps), steps)

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from .._timing import CONDITIONS
+
 Record = dict[str, Any]
 
 # The heading, width and format of each field that a record may have.
@@ -16,6 +18,7 @@ _COLUMNS = {
     "torch_us": ("torch us", ">9", ".1f"),
     "ours_us": ("ours us", ">9", ".1f"),
     "ratio": ("ratio", ">6", ".2f"),
+    **{name: (name.replace("_", " "), f">{max(len(name), 6)}", ".2f") for name in CONDITIONS},
     "torch_mb": ("torch MB", ">9", ".0f"),
     "ours_mb": ("ours MB", ">9", ".0f"),
     "cublaslt": ("cublaslt", ">8", ".2f"),
@@ -27,63 +30,71 @@ _COLUMNS = {
 
 
 def heading(record: Record) -> str:
-    return "  ".join(
-        f"{title:{width}}" for key, (title, width, _) in _COLUMNS.items() if key in record
-    )
+    return "  ".join(f"{title:{width}}" for title, width, _ in _columns_of(record).values())
 
 
 def line(record: Record) -> str:
     cells = [
         f"{'-' if record[key] is None else format(record[key], style):{width}}"
-        for key, (_, width, style) in _COLUMNS.items()
-        if key in record
+        for key, (_, width, style) in _columns_of(record).items()
     ]
     return "  ".join(cells + ([] if record["correct"] else ["WRONG RESULT"]))
 
 
-def summarize(records: Sequence[Record]) -> dict[str, dict[str, float]]:
-    """The ratios of each group, and of all together."""
-    groups: dict[str, list[float]] = {}
+def summarize(records: Sequence[Record]) -> dict[str, dict[str, Any]]:
+    """The ratios of each group, and of all together; and those of each condition."""
+    groups: dict[str, list[Record]] = {}
     for record in records:
-        groups.setdefault(record["group"], []).append(record["ratio"])
-    groups["all"] = [record["ratio"] for record in records]
+        groups.setdefault(record["group"], []).append(record)
+    groups["all"] = list(records)
     return {
         group: {
-            "shapes": len(ratios),
-            "geometric_mean": statistics.geometric_mean(ratios),
-            "lowest": min(ratios),
-            "highest": max(ratios),
+            "shapes": len(own),
+            **_spread(own, "ratio"),
+            **{condition: _spread(own, condition) for condition in _conditions_of(records[0])},
         }
-        for group, ratios in groups.items()
+        for group, own in groups.items()
     }
 
 
-def summary_table(summary: dict[str, dict[str, float]]) -> str:
-    rows = [
-        "{:<9}  {shapes:>6}  {geometric_mean:>14.3f}  {lowest:>6.2f}  {highest:>7.2f}".format(
-            group, **figures
-        )
-        for group, figures in summary.items()
-    ]
-    return "\n".join(["group      shapes  geometric mean  lowest  highest", *rows])
+def summary_table(summary: dict[str, dict[str, Any]]) -> str:
+    conditions = _conditions_of(summary["all"])
+    titles = [name.replace("_", " ") for name in conditions] or ["ratio"]
+    rows = [["group      shapes", *titles]]
+    for group, figures in summary.items():
+        spreads = [figures[name] for name in conditions] or [figures]
+        cells = [
+            "{geometric_mean:.3f} ({lowest:.2f} to {highest:.2f})".format(**s) for s in spreads
+        ]
+        rows.append([f"{group:<9}  {figures['shapes']:>6}", *cells])
+    lines = ["  ".join([first, *(f"{c:<22}" for c in others)]).rstrip() for first, *others in rows]
+    return "\n".join(["Geometric means, with the lowest and the highest", *lines])
 
 
 def draw(records: Sequence[Record], title: str, path: Path) -> None:
-    """A dot for each shape and a bar for each group's geometric mean."""
+    """A dot for each shape and a bar for each group's geometric mean, under each condition."""
     from matplotlib.figure import Figure
 
     groups = {name: figures for name, figures in summarize(records).items() if name != "all"}
-    figure = Figure(figsize=(8, 1.3 + 0.36 * len(groups)), layout="constrained")
+    conditions = _conditions_of(records[0]) or ["ratio"]
+    height = 1.3 + len(groups) * (0.24 + 0.12 * len(conditions))
+    figure = Figure(figsize=(8, height), layout="constrained")
     axes = figure.subplots()
     axes.axvline(1, color="0.4", linewidth=1)
-    axes.scatter(
-        [record["ratio"] for record in records],
-        [record["group"] for record in records],
-        alpha=0.55,
-        label="one shape",
-    )
-    means = [figures["geometric_mean"] for figures in groups.values()]
-    axes.scatter(means, list(groups), marker="|", s=300, color="black", label="geometric mean")
+    for number, condition in enumerate(conditions):
+        shift = (number - (len(conditions) - 1) / 2) * 0.72 / len(conditions)
+        places = {name: place + shift for place, name in enumerate(groups)}
+        axes.scatter(
+            [record[condition] for record in records],
+            [places[record["group"]] for record in records],
+            s=16,
+            alpha=0.6,
+            label=condition.replace("_", " "),
+        )
+        means = [figures.get(condition, figures)["geometric_mean"] for figures in groups.values()]
+        label = "geometric mean" if condition == conditions[-1] else None
+        axes.scatter(means, list(places.values()), marker="|", s=80, color="black", label=label)
+    axes.set_yticks(range(len(groups)), list(groups))
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter("{x:g}")
     axes.invert_yaxis()
@@ -91,3 +102,21 @@ def draw(records: Sequence[Record], title: str, path: Path) -> None:
     axes.grid(axis="x", alpha=0.3)
     axes.legend(loc="lower right")
     figure.savefig(path, dpi=110)
+
+
+def _conditions_of(record: Record) -> list[str]:
+    return [name for name in CONDITIONS if name in record]
+
+
+def _columns_of(record: Record) -> dict[str, tuple[str, str, str]]:
+    repeated = {"ratio"} if _conditions_of(record) else set()
+    return {key: column for key, column in _COLUMNS.items() if key in record.keys() - repeated}
+
+
+def _spread(records: Sequence[Record], key: str) -> dict[str, float]:
+    ratios = [record[key] for record in records]
+    return {
+        "geometric_mean": statistics.geometric_mean(ratios),
+        "lowest": min(ratios),
+        "highest": max(ratios),
+    }

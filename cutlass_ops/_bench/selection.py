@@ -6,23 +6,19 @@ from typing import Any
 from .._case import Case
 from .._explain import Plan
 from .._search import MOST_INPUTS, Search
+from .._timing import GRAPH_US
 from .accuracy import Yardstick
 
-_FASTEST, _LIKELIEST, _FINALISTS = 64, 32, 3
-_FINAL_US = 2000
+_FINALISTS = 3
 
 
-def measure(case: Case) -> dict[str, Any]:
-    """The ratio is the chosen plan's time over the best one's, from a race of those two.
-
-    Every plan runs. The fastest and the likeliest are then timed with care, and the best few race.
-    """
+def measure(case: Case, quick: bool) -> dict[str, Any]:
+    """The ratio is the chosen plan's time over the best one's, as `tune` would find them."""
     inputs = case.rotation(MOST_INPUTS)
     search, yardstick = Search(inputs, case.options), Yardstick(case, inputs[0])
-    contenders = search.entrants[:_LIKELIEST] + search.by_single_runs()[:_FASTEST]
-    search.screen(list(dict.fromkeys(contenders)))
+    search.screen(search.shortlist(search.by_single_runs()))
     chosen = search.entrants[0]
-    best, best_us, chosen_us = search.final(_FINALISTS, _FINAL_US)
+    best, best_us, chosen_us = search.final(_FINALISTS, GRAPH_US, quick)
     return asdict(case) | {
         "shape": case.shape,
         "ours_us": chosen_us,
@@ -30,5 +26,6 @@ def measure(case: Case) -> dict[str, Any]:
         "plan": str(Plan(**chosen.fields)),
         "best": str(Plan(**best.fields)),
         "correct": all(yardstick.accepts(search.result_of(entrant)) for entrant in (chosen, best)),
-        "plans": [entrant.fields | {"us": entrant.us} for entrant in search.ranking()],
+        "condition": search.condition,
+        "plans": [e.fields | {"us": e.us, "final_us": e.final_us} for e in search.ranking()],
     }

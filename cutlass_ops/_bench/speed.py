@@ -1,4 +1,4 @@
-"""Races `gemm` against torch, and against other peers."""
+"""Times `gemm` against torch, and against other peers."""
 
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -13,29 +13,39 @@ from .accuracy import Yardstick
 from .peers import PEERS
 
 
-def measure(case: Case, peers: Sequence[str], graph_us: float) -> dict[str, Any]:
-    """A ratio is the other side's time over ours, both from one race."""
+def measure(
+    case: Case, peers: Sequence[str], conditions: Sequence[str], quick: bool
+) -> dict[str, Any]:
+    """A ratio is the other side's time over ours. Fields that name no condition are the first's."""
     inputs = case.rotation()
-    ours: timing.Contender = partial(gemm, **case.options)
-    plan = explain(*inputs[0], **case.options)
     yardstick = Yardstick(case, inputs[0])
-    correct = yardstick.accepts(ours(*inputs[0]))
-    torch_us, ours_us = timing.race(case.with_torch, ours, inputs, graph_us)
-    record = asdict(case) | {
-        "shape": case.shape,
-        "torch_us": torch_us,
-        "ours_us": ours_us,
-        "ratio": torch_us / ours_us,
-        "floor_share": plan.floor_us / ours_us,
-        "plan": Plan.__str__(plan),
-        "correct": correct,
+    sides: dict[str, timing.Contender] = {
+        "torch": case.with_torch,
+        "ours": partial(gemm, **case.options),
     }
+    correct = yardstick.accepts(sides["ours"](*inputs[0]))
     for name in peers:
         peer = PEERS[name](case)
         # A peer with a wrong result has no time worth comparing.
         if yardstick.accepts(peer(*inputs[0])):
-            peer_us, again_us = timing.race(peer, ours, inputs, graph_us)
-            record[name] = peer_us / again_us
-        else:
-            record[name] = None
-    return record
+            sides[name] = peer
+    del yardstick
+
+    works = [timing.captured_for(timing.GRAPH_US, side, inputs) for side in sides.values()]
+    times = {
+        condition: dict(zip(sides, timing.CONDITIONS[condition](works, quick), strict=True))
+        for condition in conditions
+    }
+    first, plan = times[conditions[0]], explain(*inputs[0], **case.options)
+    return asdict(case) | {
+        "shape": case.shape,
+        "torch_us": first["torch"],
+        "ours_us": first["ours"],
+        "ratio": first["torch"] / first["ours"],
+        **{condition: us["torch"] / us["ours"] for condition, us in times.items()},
+        **{name: first[name] / first["ours"] if name in first else None for name in peers},
+        "times_us": times,
+        "floor_share": plan.floor_us / first["ours"],
+        "plan": Plan.__str__(plan),
+        "correct": correct,
+    }

@@ -14,11 +14,11 @@ from typing import Any
 
 import torch
 
-from .. import _timing as timing
 from .._bench import cases, host, instructions, models, report, selection, speed
 from .._bench.peers import PEERS
 from .._case import Case
 from .._shapes import cases_from, is_shape
+from .._timing import CONDITIONS
 from . import common
 
 Subject = Case | models.Work
@@ -49,10 +49,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "steps and fused layers",
     )
     add("--only", nargs="+", metavar="PATTERN", help="groups or names, as in: large 'tiny/cube*'")
-    add("--peers", nargs="+", choices=list(PEERS), default=[], help="also race these")
-    add("--count", type=_positive, default=200, help="how many random shapes (default: 200)")
-    add("--seed", type=int, default=0, help="of the random shapes (default: 0)")
-    add("--quick", action="store_true", help="take fewer or shorter samples, with more noise")
+    add("--peers", nargs="+", choices=list(PEERS), default=[], help="also time these")
+    add(
+        "--conditions",
+        nargs="+",
+        choices=list(CONDITIONS),
+        default=list(CONDITIONS),
+        help="for suite, random and layers: a burst after a rest, sustained at the power limit, "
+        "or a burst beside a kernel that holds 1 or 16 SMs (default: all). The times shown are "
+        "those of the first",
+    )
+    count, seed = common.integer(1, 1_000_000), common.integer(-(2**63), 2**64 - 1)
+    add("--count", type=count, default=200, help="how many random shapes (default: 200)")
+    add("--seed", type=seed, default=0, help="of the random shapes (default: 0)")
+    add("--quick", action="store_true", help="take fewer samples, with more noise")
     add(
         "--json", nargs="?", const="-", metavar="FILE", help="write JSON to FILE or standard output"
     )
@@ -94,28 +104,30 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _work(arguments: argparse.Namespace) -> tuple[Sequence[Subject], Measure]:
-    graph_us = timing.GRAPH_US / (5 if arguments.quick else 1)
-    against_torch = partial(speed.measure, peers=arguments.peers, graph_us=graph_us)
-    drawn = cases.random_cases(arguments.count, arguments.seed)
-    modes: dict[str, tuple[Sequence[Subject], Measure]] = {
-        "suite": (cases.suite(), against_torch),
-        "random": (drawn, against_torch),
-        "layers": (cases.layer_cases(arguments.count, arguments.seed), against_torch),
-        "selection": (drawn, selection.measure),
-        "wmma": (instructions.CASES, partial(instructions.measure, graph_us=graph_us)),
-        "models": (
-            models.WORK,
-            partial(models.measure, rounds=2 if arguments.quick else timing.ROUNDS),
-        ),
-        "host": (host.CASES, host.measure),
+    quick, conditions = arguments.quick, list(dict.fromkeys(arguments.conditions))
+    against_torch = partial(
+        speed.measure, peers=arguments.peers, conditions=conditions, quick=quick
+    )
+    draw = arguments.count, arguments.seed
+    modes: dict[str, tuple[Callable[[], Sequence[Subject]], Measure]] = {
+        "suite": (cases.suite, against_torch),
+        "random": (partial(cases.random_cases, *draw), against_torch),
+        "layers": (partial(cases.layer_cases, *draw), against_torch),
+        "selection": (partial(cases.random_cases, *draw), partial(selection.measure, quick=quick)),
+        "wmma": (lambda: instructions.CASES, partial(instructions.measure, quick=quick)),
+        "models": (lambda: models.WORK, partial(models.measure, quick=quick)),
+        "host": (lambda: host.CASES, host.measure),
     }
-    available, measure = modes[arguments.mode]
+    own_subjects, measure = modes[arguments.mode]
+    available: Sequence[Subject]
     if arguments.shapes:
         if arguments.mode not in ("suite", "selection", "host"):
             raise SystemExit(f"bench: --mode {arguments.mode} takes no shapes")
-        available = common.cases_of(arguments)
-        if arguments.mode == "host" and not all(map(host.is_addmm, available)):
+        available = given = common.cases_of(arguments)
+        if arguments.mode == "host" and not all(map(host.is_addmm, given)):
             raise SystemExit("bench: --mode host times addmm: give --c, and no batch or --out")
+    else:
+        available = own_subjects()
     return _matching(available, arguments.only or ["*"]), measure
 
 
@@ -152,9 +164,3 @@ def _holds_shapes(name: str) -> bool:
         )
     except ValueError:
         return False
-
-
-def _positive(text: str) -> int:
-    if not text.isdigit() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive number")
-    return int(text)

@@ -37,7 +37,9 @@ def run(arguments: argparse.Namespace) -> int:
         "environment": [
             f"{name}={value}"
             for name, value in sorted(os.environ.items())
-            if name.startswith(("CUDA_", "CUTLASS_OPS_", "TORCH_CUDA_", "PYTORCH_CUDA_"))
+            if name.startswith(
+                ("CUDA_", "CUTLASS_OPS_", "NVIDIA_TF32_", "TORCH_CUDA_", "PYTORCH_CUDA_")
+            )
         ],
     }
     if arguments.json:

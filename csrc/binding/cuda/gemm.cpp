@@ -2,13 +2,10 @@
 #include <ATen/cuda/EmptyTensor.h>
 #include <c10/cuda/CUDAGuard.h>
 
-#include <mutex>
-
 #include "binding/backends.h"
 #include "binding/loaded_tuning.h"
 #include "core/plan_cache.h"
 #include "kernels/execute.h"
-#include "kernels/occupancy.h"
 
 namespace cutlass_ops::cuda {
 namespace {
@@ -34,7 +31,7 @@ void gather(const Tensor& operand, const Source& source, const Tensor& workspace
 }
 
 void run(const Plan& plan, const Problem& problem, const Arguments& arguments, const Tensor& out,
-         const Fusion& fusion = {}) {
+         const Device& share, const Fusion& fusion = {}) {
   const at::Device device = out.device();
   Tensor workspace;
   if (plan.workspace_bytes > 0) {
@@ -52,13 +49,12 @@ void run(const Plan& plan, const Problem& problem, const Arguments& arguments, c
   const auto read = [](const Tensor& tensor) { return const_cast<void*>(tensor.const_data_ptr()); };
   // First, since making `out` writable may move a c that shares its storage.
   void* const written = out.mutable_data_ptr();
-  const cudaError_t status =
-      execute(plan, problem,
-              {read(arguments.a), read(arguments.b), problem.has_c ? read(*arguments.c) : nullptr,
-               written, arguments.alpha.toDouble(), problem.has_c ? arguments.beta.toDouble() : 0,
-               static_cast<char*>(workspace.defined() ? workspace.mutable_data_ptr() : nullptr),
-               device.index(), device_at(device.index()).sm_count,
-               c10::cuda::getCurrentCUDAStream(device.index()), fusion});
+  const cudaError_t status = execute(
+      plan, problem,
+      {read(arguments.a), read(arguments.b), problem.has_c ? read(*arguments.c) : nullptr, written,
+       arguments.alpha.toDouble(), problem.has_c ? arguments.beta.toDouble() : 0,
+       static_cast<char*>(workspace.defined() ? workspace.mutable_data_ptr() : nullptr),
+       device.index(), share.sm_count, c10::cuda::getCurrentCUDAStream(device.index()), fusion});
   if (status != cudaSuccess) {
     // Clears the error, which torch would otherwise report from its next launch.
     cudaGetLastError();
@@ -67,10 +63,10 @@ void run(const Plan& plan, const Problem& problem, const Arguments& arguments, c
   }
 }
 
-const Plan& cached_plan(const Problem& problem, at::Device device, Request request) {
+const Plan& cached_plan(const Problem& problem, int index, const Device& share, Request request) {
   thread_local PlanCache cache(compiled_menu());
-  request.tuning = loaded_tuning(device.index());
-  return cache.select(problem, device_at(device.index()), request);
+  request.tuning = loaded_tuning(index);
+  return cache.select(problem, share, request);
 }
 
 // A fusing epilogue moves whole aligned vectors of contiguous rows.
@@ -108,8 +104,9 @@ const Kernel* gemm_into(const Arguments& arguments, const Tensor& out, const Pla
          arguments.precision, arguments.kernel, arguments.split_k},
         out);
   }
-  if (!plan) plan = &cached_plan(problem, out.device(), request);
-  if (out.numel() > 0) run(*plan, problem, arguments, out);
+  const Device& share = current_share(out.get_device());
+  if (!plan) plan = &cached_plan(problem, out.get_device(), share, request);
+  if (out.numel() > 0) run(*plan, problem, arguments, out, share);
   return plan->kernel;
 }
 
@@ -119,39 +116,16 @@ std::optional<Fused> gemm_fused(const Arguments& arguments, Activation activatio
   if (!suits_fusion(arguments, direction)) return std::nullopt;
   const c10::cuda::CUDAGuard guard(arguments.a.device());
   Fused fused{empty_result(arguments, C10_AS_INTARRAYREF_SLOW(shape))};
-  const Request request{nullptr, 0, direction};
+  Request request = request_of(arguments, compiled_menu());
+  request.fusion = direction;
   const Problem problem = problem_of(arguments, request, fused.result);
-  const Plan& plan = cached_plan(problem, arguments.a.device(), request);
+  const Device& share = current_share(arguments.a.get_device());
+  const Plan& plan = cached_plan(problem, arguments.a.get_device(), share, request);
   if (!plan.can_fuse(direction)) return std::nullopt;
   if (keep_inputs) fused.inputs = empty_result(arguments, fused.result.sizes());
-  run(plan, problem, arguments, fused.result,
+  run(plan, problem, arguments, fused.result, share,
       {activation, keep_inputs ? fused.inputs.mutable_data_ptr() : nullptr});
   return fused;
-}
-
-const Device& device_at(int index) {
-  static struct {
-    std::once_flag known;
-    Device device;
-  } devices[C10_COMPILE_TIME_MAX_GPUS];
-  TORCH_CHECK(index >= 0 && index < C10_COMPILE_TIME_MAX_GPUS, "gemm: there is no GPU ", index);
-  std::call_once(devices[index].known, [index] {
-    const auto ask = [index](cudaDeviceAttr attribute) {
-      int value = 0;
-      C10_CUDA_CHECK(cudaDeviceGetAttribute(&value, attribute, index));
-      return value;
-    };
-    Device& device = devices[index].device;
-    device = real_device(
-        10 * ask(cudaDevAttrComputeCapabilityMajor) + ask(cudaDevAttrComputeCapabilityMinor),
-        ask(cudaDevAttrMultiProcessorCount), ask(cudaDevAttrMaxSharedMemoryPerBlockOptin),
-        ask(cudaDevAttrL2CacheSize));
-    if (device.arch != 90) return;
-    const c10::cuda::CUDAGuard guard(index);
-    device.sms_in_fours = clustered_sms(4, device.sm_count, device.shared_bytes);
-    device.sms_in_eights = clustered_sms(8, device.sm_count, device.shared_bytes);
-  });
-  return devices[index].device;
 }
 
 }  // namespace cutlass_ops::cuda

@@ -20,6 +20,10 @@ std::optional<Fused> gemm_fused(const Arguments&, Activation, Direction, bool) {
 
 Tensor wmma_baseline(const Arguments&) { refuse(); }
 
-const Device& device_at(int) { refuse(); }
+void hold_sms(int, const Tensor&, double) { refuse(); }
+
+const Device& whole_device(int) { refuse(); }
+
+const Device& current_share(int) { refuse(); }
 
 }  // namespace cutlass_ops::cuda

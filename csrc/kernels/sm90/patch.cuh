@@ -190,7 +190,7 @@ struct Patch {
   __device__ void add_group(int group, float factor, Sums& sums) const {
     const Sums staged = read_group(group);
 #pragma unroll
-    for (int i = 0; i < 8; ++i) sums.values[i] += factor * staged.values[i];
+    for (int i = 0; i < 8; ++i) sums.values[i] = plus_c(sums.values[i], factor, staged.values[i]);
   }
 
   __device__ void write_group(int group, const Sums& sums) const {

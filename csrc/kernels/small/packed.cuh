@@ -82,7 +82,7 @@ __global__ void __launch_bounds__(kPackedThreads, Row::kBlocksPerSm)
     if (p.c.data) {
       for_each_sum(unit, [&](int row, int col, auto& sum) {
         const int64_t offset = offset_of(p.c, first + matrix, top + row, left + col);
-        sum += p.beta * load_wide<T, 1>(p.c, offset).values[0];
+        sum = plus_c(sum, p.beta, load_wide<T, 1>(p.c, offset).values[0]);
       });
     }
     if (p.d.image.bytes == 0) {

@@ -1,0 +1,52 @@
+// The GPU as the current stream has it.
+#include <c10/cuda/CUDAStream.h>
+
+#include <map>
+#include <mutex>
+
+#include "binding/backends.h"
+#include "kernels/occupancy.h"
+
+namespace cutlass_ops::cuda {
+namespace {
+
+Device described(int index) {
+  cudaDeviceProp card;
+  C10_CUDA_CHECK(cudaGetDeviceProperties(&card, index));
+  Device device = real_device(card.name, 10 * card.major + card.minor, card.multiProcessorCount,
+                              card.sharedMemPerBlockOptin, card.l2CacheSize);
+  if (device.arch == 90) {
+    device.sms_in_fours = clustered_sms(index, 4, device.sm_count, device.shared_bytes);
+    device.sms_in_eights = clustered_sms(index, 8, device.sm_count, device.shared_bytes);
+  }
+  return device;
+}
+
+}  // namespace
+
+const Device& whole_device(int index) {
+  static struct {
+    std::once_flag known;
+    Device device;
+  } devices[C10_COMPILE_TIME_MAX_GPUS];
+  TORCH_CHECK(index >= 0 && index < C10_COMPILE_TIME_MAX_GPUS, "gemm: there is no GPU ", index);
+  std::call_once(devices[index].known, [index] { devices[index].device = described(index); });
+  return devices[index].device;
+}
+
+const Device& current_share(int index) {
+  const Device& whole = whole_device(index);
+  const std::optional<SmShare> green = green_share(c10::cuda::getCurrentCUDAStream(index));
+  if (!green) return whole;
+
+  // Never freed, since plan caches know a device by its address.
+  static auto& shares = *new std::map<std::tuple<int, int, int>, Device>;
+  static std::mutex mutex;
+  const std::lock_guard lock(mutex);
+  const auto [sm_count, largest_cluster] = *green;
+  return shares
+      .try_emplace({index, sm_count, largest_cluster}, share_of(whole, sm_count, largest_cluster))
+      .first->second;
+}
+
+}  // namespace cutlass_ops::cuda

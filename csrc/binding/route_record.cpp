@@ -1,0 +1,38 @@
+#include "binding/route_record.h"
+
+#include <mutex>
+
+namespace cutlass_ops {
+namespace {
+
+// Shapes that keep changing must not make the record grow without end.
+constexpr size_t kMaxRoutes = 1 << 16;
+
+std::mutex mutex;
+// Apart, so that neither crowds the other out.
+std::map<Route, int64_t> ours, torchs;
+
+}  // namespace
+
+Route route_of(const char* op, const Arguments& arguments, const Kernel* kernel,
+               const char* reason) {
+  const Tensor &a = arguments.a, &b = arguments.b;
+  return {op,     a.scalar_type(), a.dim() == 3 ? a.size(0) : 1, a.size(-2), b.size(-1), a.size(-1),
+          kernel, reason};
+}
+
+void count(const Route& route) {
+  auto& record = std::get<const Kernel*>(route) ? ours : torchs;
+  const std::lock_guard lock(mutex);
+  if (record.size() < kMaxRoutes || record.count(route)) ++record[route];
+}
+
+std::map<Route, int64_t> counted_routes(bool clear) {
+  const std::lock_guard lock(mutex);
+  std::map<Route, int64_t> all = ours;
+  all.insert(torchs.begin(), torchs.end());
+  if (clear) ours.clear(), torchs.clear();
+  return all;
+}
+
+}  // namespace cutlass_ops

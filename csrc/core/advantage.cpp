@@ -1,0 +1,47 @@
+#include "core/advantage.h"
+
+#include <algorithm>
+
+namespace cutlass_ops {
+namespace {
+
+// cuBLAS keeps its pipelined kernels down to this alignment.
+constexpr int kFastAlignment = 8;
+// With fewer uses of each element than this, a copy takes about as long as the product.
+constexpr int kReuseThatHidesACopy = 256;
+constexpr double kMostTinyProducts = 64 * 64 * 64;
+constexpr int kMostSmallSide = 32;
+constexpr int kMostDeepSide = 64, kLeastDepth = 8192;
+
+// Unlike lines_aligned(), it takes a pointer that is aligned to less than a vector.
+bool slows_cublas(Matrix matrix) {
+  const bool starts_aligned = matrix.alignment >= kFastAlignment;
+  matrix.alignment = kVectorBytes;
+  return !starts_aligned || !lines_aligned(matrix, kFastAlignment);
+}
+
+bool is_unaligned(const Problem& p) {
+  const auto copy_is_hidden = [](const Matrix& operand, int64_t uses) {
+    return lines_aligned(operand, kVectorBytes) || uses >= kReuseThatHidesACopy;
+  };
+  return size_of(p.dtype()) == 2 && (slows_cublas(p.a) || slows_cublas(p.b) || slows_cublas(p.d)) &&
+         copy_is_hidden(p.a, p.n) && copy_is_hidden(p.b, p.m);
+}
+
+}  // namespace
+
+bool has_timed_kernels(const Menu& menu, const Device& device, DType dtype, Precision precision) {
+  const auto& built = menu.binary_archs;
+  const bool needs_float64 = size_of(dtype) > 2 && precision == Precision::ieee;
+  return device.arch == 90 && std::find(built.begin(), built.end(), 90) != built.end() &&
+         (!needs_float64 || device.has_fast_float64());
+}
+
+bool wins_by_construction(const Problem& p) {
+  const bool tiny = double(p.batch) * p.m * p.n * p.k <= kMostTinyProducts;
+  const bool small_batch = std::max({p.m, p.n, p.k}) <= kMostSmallSide;
+  const bool deep = std::max(p.m, p.n) <= kMostDeepSide && p.k / kLeastDepth >= p.batch;
+  return tiny || small_batch || deep || is_unaligned(p);
+}
+
+}  // namespace cutlass_ops

@@ -1,0 +1,24 @@
+// The driver's functions, looked up at run time: linking libcuda would break import on a machine
+// with no driver.
+#pragma once
+
+#include <cuda.h>
+#include <cuda_runtime_api.h>
+
+namespace cutlass_ops {
+
+// As CUDA version `since` has it, such as 12040. Null if the driver is older.
+inline void* driver_function(const char* name, [[maybe_unused]] int since) {
+  void* function = nullptr;
+#if CUDART_VERSION >= 12050
+  cudaGetDriverEntryPointByVersion(name, &function, since, cudaEnableDefault);
+#else
+  cudaGetDriverEntryPoint(name, &function, cudaEnableDefault);
+#endif
+  return function;
+}
+
+}  // namespace cutlass_ops
+
+#define CUTLASS_OPS_DRIVER(name, since) \
+  reinterpret_cast<decltype(&name)>(driver_function(#name, since))
