@@ -188,4 +188,4 @@ def _weigh(call: Any, a: Tensor, arch: int | None) -> tuple[str, list[Any]]:
     arch = _DEFAULT_ARCH if arch is None else arch
     if arch not in native.typical_archs():
         raise ValueError(f"arch must be one of {native.typical_archs()}, not {arch!r}")
-    return f"a typical sm{arch}", call.candidates_on_arch(arch)
+    return f"a typical sm{arch}", call.candidates_on_arch(int(arch))

@@ -52,6 +52,6 @@ def gemm(
 
 def within_int64(split_k: int | None) -> int | None:
     """The op lowers or refuses it further."""
-    if isinstance(split_k, int) and abs(split_k) > sys.maxsize:
+    if split_k is not None and abs(split_k) > sys.maxsize:
         return sys.maxsize if split_k > 0 else -sys.maxsize
     return split_k

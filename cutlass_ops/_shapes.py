@@ -6,6 +6,7 @@ import io
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from decimal import Decimal
+from itertools import islice
 from pathlib import Path
 
 from ._case import Case, spell_shape
@@ -16,6 +17,7 @@ _TOTAL = re.compile(r"(grand )?totals?:?", re.IGNORECASE)
 _EXTENTS = ("batch", "M", "N", "K")
 _MOST_EXTENT = 2**31 - 1
 _MOST_MEBIBYTES = 8
+_MOST_TITLE_ROWS = 10_000
 _DTYPES = {
     "fp16": ("f16", "float16", "half"),
     "bf16": ("bfloat16",),
@@ -89,6 +91,8 @@ def _decoded(data: bytes) -> str:
 def _rows(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
     """Each line is read alone, so that a stray quote cannot swallow the lines after it."""
     for number, line in enumerate(io.StringIO(text, newline=None), 1):
+        if line.isspace():
+            continue
         line = line.strip("\n").replace("\0", "")[: csv.field_size_limit()]
         cells = [
             cell.strip()
@@ -105,7 +109,7 @@ def _after_header(text: str, file_name: str) -> tuple[list[tuple[int, list[str]]
     found: list[tuple[list[tuple[int, list[str]]], list[str], int]] = []
     for delimiter in ",;\t":
         rows = _rows(text, delimiter)
-        for line, cells in rows:
+        for line, cells in islice(rows, _MOST_TITLE_ROWS):
             header = [_named(cell, _COLUMNS) or "" for cell in cells]
             if {"m", "n", "k"} <= set(header) or "shape" in header:
                 found.append((list(rows), header, line))

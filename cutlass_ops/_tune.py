@@ -2,6 +2,7 @@
 
 import os
 import sys
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -104,6 +105,7 @@ def tune_each(
 
 
 def _tune(search: Search, path: Path, label: str) -> Tuned:
+    _warn_of_limits(search.entrants[0].candidate, path)
     key = search.entrants[0].candidate.tuning_key()
     problem = dict(zip(_tuning_file.PROBLEM, key, strict=True))
     batch, m, n, k = (problem[name] for name in ("batch", "m", "n", "k"))
@@ -132,6 +134,18 @@ def _tune(search: Search, path: Path, label: str) -> Tuned:
         before_us=before_us,
         plans_timed=timed,
     )
+
+
+def _warn_of_limits(candidate: Any, path: Path) -> None:
+    """A tuning file does not record them, so its plans would also run without them."""
+    all_sms = torch.cuda.get_device_properties().multi_processor_count
+    limits = [
+        "with split-K forbidden" * candidate.whole_k,
+        f"for a share of {candidate.sm_count} SMs" * (candidate.sm_count < all_sms),
+    ]
+    if any(limits):
+        words = " and ".join(filter(None, limits))
+        warnings.warn(f"tune: these plans are chosen {words}; load {path} only so", stacklevel=2)
 
 
 def _subjects(

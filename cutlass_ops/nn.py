@@ -1,7 +1,5 @@
 """Modules whose bias and activation run in the product's epilogue."""
 
-from typing import NoReturn
-
 import torch
 from torch import Tensor
 from torch.nn.modules import module as _module
@@ -10,6 +8,8 @@ from . import _fused, _layers
 from ._layers import Activation
 
 __all__ = ["MLP", "Linear"]
+
+_TRACKERS = ("ModuleTracker", "ModTracker")
 
 
 class Linear(torch.nn.Linear):
@@ -36,10 +36,12 @@ class Linear(torch.nn.Linear):
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, activation={self.activation!r}"
 
-    def __prepare_scriptable__(self) -> NoReturn:
-        raise RuntimeError(
-            "cutlass_ops does not support TorchScript. Use torch.compile or torch.export."
-        )
+    def __prepare_scriptable__(self) -> "Linear":
+        if type(self).forward is Linear.forward:
+            raise RuntimeError(
+                "cutlass_ops does not support TorchScript. Use torch.compile or torch.export."
+            )
+        return self
 
 
 class MLP(torch.nn.Module):
@@ -91,8 +93,16 @@ def _is_plain(layer: torch.nn.Module) -> bool:
         or layer._forward_hooks
         or layer._backward_pre_hooks
         or layer._backward_hooks
-        or _module._global_forward_pre_hooks
-        or _module._global_forward_hooks
-        or _module._global_backward_pre_hooks
-        or _module._global_backward_hooks
+        or _has_global_hooks()
     )
+
+
+def _has_global_hooks() -> bool:
+    """A tracker, as in FlopCounterMode, only watches, and may see just half of a checkpoint."""
+    hooks = [
+        *_module._global_forward_pre_hooks.values(),
+        *_module._global_forward_hooks.values(),
+        *_module._global_backward_pre_hooks.values(),
+        *_module._global_backward_hooks.values(),
+    ]
+    return any(type(getattr(hook, "__self__", None)).__name__ not in _TRACKERS for hook in hooks)

@@ -8,6 +8,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.nn.utils import parametrizations, prune, spectral_norm
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 from cutlass_ops import nn
 from support import assert_exact, ops_run_by
@@ -88,6 +90,14 @@ def test_a_hook_on_every_module_sees_an_mlps_children():
     assert seen == [model.fc1, model.fc2, model]
 
 
+def test_counting_flops_in_half_of_a_checkpoint_changes_no_gradient():
+    model, x = nn.MLP(8, 8), torch.randn(8, 8)
+    loss = checkpoint(model, x, use_reentrant=False).square().sum()
+    with FlopCounterMode(display=False):
+        loss.backward()
+    assert_exact(tuple(p.grad for p in model.parameters()), results_of(model, x)[1])
+
+
 def test_plain_children_stay_fused():
     model, x = nn.MLP(8, 16), torch.randn(5, 8)
     model.fc1.register_forward_hook(print).remove()
@@ -130,7 +140,7 @@ def test_an_adapter_after_an_activation_trains_but_does_not_merge(config):
     assert all(grad.any() for grad in grads)
     for own in (model, copy.deepcopy(model)):
         for merge in (own.merge_and_unload, own.merge_adapter):
-            with pytest.raises(RuntimeError, match=r"after the relu.*works unmerged"):
+            with pytest.raises(RuntimeError, match=r"not act before the relu.*Nothing was merged"):
                 merge()
         assert_exact(own(x), before)
 
@@ -151,6 +161,24 @@ def test_an_adapter_before_any_activation_merges(config, activation):
     before, twin = model(x), copy.deepcopy(model)
     torch.testing.assert_close(twin.merge_and_unload()(x), before)
     assert_exact(model(x), before)
+
+
+@pytest.mark.filterwarnings("ignore:peft takes")
+def test_a_refused_merge_leaves_every_adapter_in_place():
+    layers = torch.nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8, activation="silu"))
+    model, x = with_lora(layers, "0", "1"), torch.randn(5, 8)
+    before = results_of(model, x)
+    for merge in (model.merge_and_unload, model.merge_adapter, layers[1].merge):
+        with pytest.raises(RuntimeError, match="before the silu"):
+            merge()
+    assert_exact(results_of(model, x), before)
+
+
+def test_a_wrapper_that_is_not_pefts_is_left_alone():
+    wrapper = torch.nn.Module()
+    wrapper.merge = False
+    wrapper.base_layer = nn.Linear(8, 8, activation="relu")
+    assert wrapper.merge is False
 
 
 def test_adapters_of_an_mlp_merge():

@@ -206,6 +206,14 @@ def test_tune_saves_winners_that_gemm_runs_once_they_are_loaded(tmp_path, capsys
 
 
 @pytest.mark.gpu
+@no_split_k()
+def test_tune_says_when_a_setting_narrows_its_choice(tmp_path):
+    with pytest.warns(UserWarning, match="with split-K forbidden"):
+        (result,) = tune((16, 16, 4096), tmp_path / "tuning.json", progress=False)
+    assert result.plan.split_k == 1
+
+
+@pytest.mark.gpu
 def test_only_a_product_that_reaches_the_power_limit_is_judged_there():
     square, row = integers(4096, 4096, dtype=torch.half), integers(1, 4096, dtype=torch.half)
     assert Search([(square, square, None)], {}).condition == "sustained"

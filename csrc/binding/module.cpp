@@ -36,6 +36,7 @@ struct Candidate {
   Device device;
   const Menu* menu;
   const char* kept_because;
+  bool whole_k;
 };
 
 const Menu& whole_menu_for(int arch) {
@@ -53,14 +54,14 @@ std::vector<Candidate> candidates_on(const Call& call, const Menu& menu, const D
   request.tuning = loaded_tuning(slot);
   std::vector<Candidate> found;
   for (const Plan& plan : candidates(menu, problem, device, request)) {
-    found.push_back({problem, plan, device, &menu, kept_because});
+    found.push_back({problem, plan, device, &menu, kept_because, request.whole_k});
   }
   return found;
 }
 
 // The kernels that take the problem's dtype and yet cannot run it, each with the reason.
 std::map<std::string, std::string> obstacles_of(const Candidate& candidate) {
-  const auto& [problem, plan, device, menu, kept_because] = candidate;
+  const auto& [problem, plan, device, menu, kept_because, whole_k] = candidate;
   std::map<std::string, std::string> reasons;
   for (const Kernel& kernel : menu->kernels) {
     const Obstacle found = obstacle(*menu, kernel, problem, device);
@@ -164,6 +165,9 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
       .def_property_readonly("tuned",
                              [](const Candidate& candidate) { return candidate.plan.tuned; })
       .def_readonly("kept_because", &Candidate::kept_because)
+      .def_readonly("whole_k", &Candidate::whole_k)
+      .def_property_readonly("sm_count",
+                             [](const Candidate& candidate) { return candidate.device.sm_count; })
       .def("floors", [](const Candidate& candidate) {
         const Floor floor = floor_of(candidate.problem, candidate.device);
         return std::pair(floor.memory, floor.math);

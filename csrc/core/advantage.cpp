@@ -13,18 +13,21 @@ constexpr double kMostTinyProducts = 64 * 64 * 64;
 constexpr int kMostSmallSide = 32;
 constexpr int kMostDeepSide = 64, kLeastDepth = 8192;
 
-// Unlike lines_aligned(), it takes a pointer that is aligned to less than a vector.
-bool slows_cublas(Matrix matrix) {
-  const bool starts_aligned = matrix.alignment >= kFastAlignment;
-  matrix.alignment = kVectorBytes;
-  return !starts_aligned || !lines_aligned(matrix, kFastAlignment);
+bool slows_cublas(const Matrix& matrix) {
+  // A broadcast matrix has no pitch, and torch copies it to an aligned one.
+  const int64_t pitch = std::max(matrix.row_stride, matrix.col_stride);
+  const int step = kFastAlignment / size_of(matrix.dtype);
+  return pitch > 1 &&
+         (matrix.alignment < kFastAlignment || pitch % step || matrix.batch_stride % step);
 }
 
 bool is_unaligned(const Problem& p) {
   const auto copy_is_hidden = [](const Matrix& operand, int64_t uses) {
     return lines_aligned(operand, kVectorBytes) || uses >= kReuseThatHidesACopy;
   };
-  return size_of(p.dtype()) == 2 && (slows_cublas(p.a) || slows_cublas(p.b) || slows_cublas(p.d)) &&
+  // cuBLAS has other kernels for vectors.
+  return size_of(p.dtype()) == 2 && std::min({p.m, p.n, p.k}) > 1 &&
+         (slows_cublas(p.a) || slows_cublas(p.b) || slows_cublas(p.d)) &&
          copy_is_hidden(p.a, p.n) && copy_is_hidden(p.b, p.m);
 }
 
