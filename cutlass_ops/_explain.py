@@ -13,7 +13,6 @@ from ._native import BUILD, native
 
 _DEFAULT_ARCH = 90
 _RUNNERS_UP = 4
-_TIE = 0.03
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -145,7 +144,8 @@ def explain(
     for candidate in candidates[1:]:
         plan = Plan(**candidate.fields())
         if kernel or plan.kernel not in (other.kernel for other in [best, *runners_up]):
-            runners_up.append(replace(plan, lost_because=_why_it_lost(plan, best, first.tuned)))
+            why = _why_it_lost(plan, best, first.tuned, widens=out_dtype not in (None, a.dtype))
+            runners_up.append(replace(plan, lost_because=why))
         if len(runners_up) == _RUNNERS_UP:
             break
     return Explanation(
@@ -160,11 +160,11 @@ def explain(
     )
 
 
-def _why_it_lost(plan: Plan, best: Plan, tuned: bool) -> str:
+def _why_it_lost(plan: Plan, best: Plan, tuned: bool, widens: bool) -> str:
     if tuned:
         return "it was not the fastest when this shape was tuned"
     gap = plan.estimated_us / best.estimated_us - 1
-    if -_TIE < gap < 0 and plan.split_k < best.split_k:
+    if widens and gap < 0 and plan.split_k < best.split_k:
         return "it is about as fast, and its longer sums are less exact"
     copies = [name for name in plan.repack if name not in best.repack]
     causes = [

@@ -183,8 +183,9 @@ def _column_sums(grad: Tensor) -> Tensor:
 
 def _is_transformed(*tensors: Tensor | None) -> bool:
     """By torch.func or forward-mode AD. The autograd functions here serve neither."""
-    return torch._C._are_functorch_transforms_active() or any(
-        t is not None and forward_ad.unpack_dual(t).tangent is not None for t in tensors
+    return torch._C._are_functorch_transforms_active() or (
+        forward_ad._current_level >= 0
+        and any(t is not None and forward_ad.unpack_dual(t).tangent is not None for t in tensors)
     )
 
 

@@ -26,7 +26,7 @@ def linear(
     """
     if activation is not None:
         check_activation(activation)
-    if _is_symbolic(x, weight, bias):
+    if isinstance(x, Proxy) or isinstance(weight, Proxy):
         return _recorded(linear, x, weight, bias, activation=activation)
     if x.is_nested:
         return _on_components(x, lambda dense: linear(dense, weight, bias, activation=activation))
@@ -48,7 +48,7 @@ def mlp(
 ) -> Tensor:
     """`linear(linear(x, w1, b1, activation=activation), w2, b2)`, with a faster backward pass."""
     check_activation(activation)
-    if _is_symbolic(x, w1, b1, w2, b2):
+    if isinstance(x, Proxy) or isinstance(w1, Proxy):
         return _recorded(mlp, x, w1, b1, w2, b2, activation=activation)
     if x.is_nested:
         return _on_components(x, lambda dense: mlp(dense, w1, b1, w2, b2, activation=activation))
@@ -100,10 +100,6 @@ def _autocast(*tensors: Any) -> tuple[Any, ...]:
         t.to(dtype) if t is not None and t.is_floating_point() and t.dtype != torch.float64 else t
         for t in tensors
     )
-
-
-def _is_symbolic(*arguments: object) -> bool:
-    return any(isinstance(argument, Proxy) for argument in arguments)
 
 
 def _recorded(function: Callable[..., Tensor], *arguments: Any, **options: Any) -> Tensor:

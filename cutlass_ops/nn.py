@@ -70,11 +70,13 @@ class MLP(torch.nn.Module):
         self.activation = activation
 
     def forward(self, input: Tensor) -> Tensor:
-        if not (_is_plain(self.fc1) and _is_plain(self.fc2)):
-            result: Tensor = self.fc2(_fused.ACTIVATIONS[self.activation](self.fc1(input)))
-            return result
-        parameters = (self.fc1.weight, self.fc1.bias, self.fc2.weight, self.fc2.bias)
-        return _layers.mlp(input, *parameters, activation=self.activation)
+        fc1, fc2, activation = self.fc1, self.fc2, self.activation
+        if _is_plain(fc1) and _is_plain(fc2) and not _has_global_hooks():
+            return _layers.mlp(
+                input, fc1.weight, fc1.bias, fc2.weight, fc2.bias, activation=activation
+            )
+        result: Tensor = fc2(_fused.ACTIVATIONS[activation](fc1(input)))
+        return result
 
     def extra_repr(self) -> str:
         return f"activation={self.activation!r}"
@@ -93,7 +95,6 @@ def _is_plain(layer: torch.nn.Module) -> bool:
         or layer._forward_hooks
         or layer._backward_pre_hooks
         or layer._backward_hooks
-        or _has_global_hooks()
     )
 
 

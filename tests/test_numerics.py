@@ -14,6 +14,7 @@ from support import (
     check_each_plan,
     each_plan,
     integers,
+    needs_hopper,
     reference,
     runs_here,
 )
@@ -100,6 +101,21 @@ def test_the_error_of_a_float32_result_grows_with_the_length_of_a_slice(half, si
             length = k / explain(a, b, **options).split_k
             error = (gemm(a, b, **options) - exact).abs().max()
             assert error <= (length + 32) * 2**-26 * exact.abs().max(), options
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("order", ["row", "col"])
+@pytest.mark.parametrize(
+    "shape", [(300, 300, 4096), (403, 130, 16384), (1024, 1024, 4096)], ids=str
+)
+def test_a_float32_result_is_within_twice_torchs_error_where_slices_are_free(shape, order):
+    needs_hopper()
+    m, n, k = shape
+    a, b = torch.randn(m, k, device="cuda").half(), torch.randn(n, k, device="cuda").half().T
+    b, wide = b.contiguous() if order == "row" else b, {"out_dtype": torch.float32}
+    exact = a.double() @ b.double()
+    allowed = 2 * (torch.mm(a, b, **wide) - exact).abs().max() + 2**-23 * exact.abs().max()
+    assert (gemm(a, b, **wide) - exact).abs().max() <= allowed
 
 
 @pytest.mark.gpu

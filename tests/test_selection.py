@@ -212,8 +212,8 @@ def test_a_float32_result_takes_shorter_sums_where_they_tie():
     chosen, unsplit = (
         explain(a, b, arch=90, out_dtype=torch.float32, split_k=s) for s in (None, 1)
     )
-    assert chosen.split_k > 1
-    assert unsplit.estimated_us < chosen.estimated_us <= 1.03 * unsplit.estimated_us
+    assert chosen.split_k >= 8
+    assert unsplit.estimated_us < chosen.estimated_us <= unsplit.estimated_us + 1.2
     assert "longer sums" in str(chosen)
-    large = meta(4096, 4096)
+    large = meta(4095, 4095)
     assert explain(large, large, arch=90, out_dtype=torch.float32).split_k == 1

@@ -40,7 +40,7 @@ def test_the_setting_is_for_its_own_dtype_and_yields_to_a_forced_split():
 @pytest.mark.gpu
 @each_half
 @pytest.mark.parametrize(
-    "shape", [(17, 256, 16384), (70, 91, 133), (300, 264, 256), (3, 5, 7)], ids=str
+    "shape", [(17, 256, 16384), (70, 91, 133), (40, 24, 168), (300, 264, 256), (3, 5, 7)], ids=str
 )
 def test_every_plan_that_keeps_k_whole_gives_the_same_bits(half, shape):
     m, n, k = shape

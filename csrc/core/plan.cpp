@@ -9,6 +9,7 @@ namespace cutlass_ops {
 namespace {
 
 constexpr int64_t kMaxTmaStrideBytes = int64_t{1} << 40;
+constexpr int kMmaK = 16;  // of a 16-bit instruction
 // More than any GPU has. Broadcast operands can describe copies whose size would overflow.
 constexpr int64_t kMaxCopyBytes = int64_t{1} << 56;
 
@@ -75,7 +76,7 @@ void append_to_workspace(Plan& plan, Source& source) {
 
 }  // namespace
 
-Plan sourced_plan(const Kernel& kernel, const Problem& problem, bool swap) {
+Plan sourced_plan(const Kernel& kernel, const Problem& problem, bool swap, bool whole_k) {
   Plan plan;
   plan.kernel = &kernel;
   plan.swap = swap;
@@ -83,6 +84,8 @@ Plan sourced_plan(const Kernel& kernel, const Problem& problem, bool swap) {
   const bool vectors_along_k = kernel.needs_whole_vectors() &&
                                (kernel.layout_a == Layout::row || kernel.layout_b == Layout::col);
   plan.padded_k = round_up(problem.k, vectors_along_k ? kernel.alignment : 1);
+  // A 2.x main loop starts with the odd part of K, which would shift what each instruction adds up.
+  if (whole_k && kernel.kind == Kind::mma) plan.padded_k = round_up(problem.k, kMmaK);
   plan.slice_k = plan.padded_k;
   const bool pads = plan.padded_k != problem.k;
   plan.a =

@@ -48,8 +48,8 @@ struct Plan {
 };
 
 // How `kernel` reads the operands, with no tile yet. The problem is already swapped, if it is to
-// be.
-Plan sourced_plan(const Kernel& kernel, const Problem& problem, bool swap);
+// be. `whole_k` is that of a Request.
+Plan sourced_plan(const Kernel& kernel, const Problem& problem, bool swap, bool whole_k);
 
 // `sourced` with a tile and a cluster, and K in one slice.
 Plan whole_plan(const Plan& sourced, const Tile& tile, const Cluster& cluster,

@@ -17,8 +17,12 @@ constexpr int64_t kMaxTiles = kMaxExtent - (1 << 16);
 // A needless copy can be a little faster, but is worth its memory only if the build lacks kernels.
 constexpr double kReluctanceToCopy = 4;
 constexpr double kMostGainOfClusters = 1.35;
-// Estimates this close say nothing of which plan is faster.
+// Estimates this close say nothing of which plan is faster. With many slices, they run high.
 constexpr double kTie = 1.03;
+constexpr double kOverestimateOfManySlices = 1.2;  // microseconds
+constexpr int kManySlices = 8;
+// Shorter sums than this are exact enough.
+constexpr int kLongSlice = 1024;
 
 bool has_product(const Problem& problem) {
   return problem.batch > 0 && problem.m > 0 && problem.n > 0 && problem.k > 0;
@@ -73,10 +77,15 @@ void for_each_split(const Plan& whole, const Problem& problem, const Request& re
 }
 
 // Tensor cores round each sum toward zero, so the error grows with the length of a slice. Only a
-// float32 result of 16-bit operands has the bits to show it.
-bool shows_error_of_long_sums(const Plan& plan, const Problem& problem) {
-  return size_of(problem.d.dtype) > size_of(problem.dtype()) && plan.kernel->uses_tensor_cores() &&
-         !plan.kernel->divides_k();
+// float32 result of 16-bit operands has the bits to show it, and it is far above torch's only on
+// unaligned shapes, which cuBLAS slices finely.
+bool gains_by_short_sums(const Plan& plan, const Problem& problem) {
+  const int size = size_of(problem.dtype());
+  const bool aligned = lines_aligned(problem.a, kVectorBytes) &&
+                       lines_aligned(problem.b, kVectorBytes) &&
+                       problem.n * size % kVectorBytes == 0;
+  return size_of(problem.d.dtype) > size && !aligned && plan.slice_k >= kLongSlice &&
+         plan.kernel->uses_tensor_cores() && !plan.kernel->divides_k();
 }
 
 // A kernel on the problem as it is, or swapped.
@@ -102,7 +111,8 @@ class Search {
       if (request.kernel && request.kernel != &kernel) continue;
       if (obstacle(menu, kernel, problem, device) != Obstacle::none) continue;
       for (const bool swap : {false, true}) {
-        ways_.push_back({sourced_plan(kernel, orientations_[swap], swap), &orientations_[swap]});
+        ways_.push_back({sourced_plan(kernel, orientations_[swap], swap, request.whole_k),
+                         &orientations_[swap]});
       }
     }
     if (request.whole_k) keep_ways_that_sum_alike();
@@ -145,20 +155,20 @@ class Search {
         if (cluster.size() > 1) weigh(way, cluster);
       }
     }
-    return shows_error_of_long_sums(best, orientations_[0]) ? most_sliced_tie(best) : best;
+    return gains_by_short_sums(best, orientations_[0]) ? most_sliced_tie(best) : best;
   }
 
  private:
   Plan most_sliced_tie(const Plan& fastest) const {
     const auto rank = [](const Plan& plan) { return std::pair(-plan.slices, plan.microseconds); };
+    const double tie = kTie * fastest.microseconds;
+    const double far_tie = std::max(tie, fastest.microseconds + kOverestimateOfManySlices);
     Plan best = fastest;
     for (const Way& way : ways_) {
-      if (way.lowest > kTie * fastest.microseconds) continue;
+      if (way.lowest > far_tie) continue;
       for_each_plan(way, [&](const Plan& plan) {
-        if (plan.microseconds <= kTie * fastest.microseconds && plan.slices > fastest.slices &&
-            rank(plan) < rank(best)) {
-          best = plan;
-        }
+        const bool ties = plan.microseconds <= (plan.slices >= kManySlices ? far_tie : tie);
+        if (ties && plan.slices > fastest.slices && rank(plan) < rank(best)) best = plan;
       });
     }
     return best;
