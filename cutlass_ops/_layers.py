@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import torch
 from torch import Tensor
@@ -104,8 +104,7 @@ def _autocast(*tensors: Any) -> tuple[Any, ...]:
 
 def _recorded(function: Callable[..., Tensor], *arguments: Any, **options: Any) -> Tensor:
     """As one node of a `symbolic_trace`, which knows no shapes to check."""
-    result: Tensor = Proxy.__torch_function__(function, (), arguments, options)
-    return result
+    return cast(Tensor, Proxy.__torch_function__(function, (), arguments, options))
 
 
 def _on_components(x: Any, layer: Callable[[Tensor], Tensor]) -> Tensor:

@@ -59,6 +59,15 @@ def test_each_contender_is_timed_alone(monkeypatch):
 
 
 @pytest.mark.gpu
+def test_a_product_that_memory_binds_does_not_beat_the_cards_floor():
+    inputs = SUITE["deep-k/gram64"].rotation()
+    work = timing.captured_for(timing.GRAPH_US, gemm, inputs)
+    floor_us = explain(*inputs[0]).floor_us
+    assert floor_us < timing.one_burst(work)
+    assert floor_us > SUITE["deep-k/gram64"].input_bytes / 1e7
+
+
+@pytest.mark.gpu
 def test_held_sms_are_really_held():
     sms = torch.cuda.get_device_properties().multi_processor_count
     a = torch.randn(4096, 4096, device="cuda").half()

@@ -169,7 +169,9 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
       .def_property_readonly("sm_count",
                              [](const Candidate& candidate) { return candidate.device.sm_count; })
       .def("floors", [](const Candidate& candidate) {
-        const Floor floor = floor_of(candidate.problem, candidate.device);
+        Device card = candidate.device;
+        card.dram_bytes_per_us = card.peak_dram_bytes_per_us.value_or(card.dram_bytes_per_us);
+        const Floor floor = floor_of(candidate.problem, card);
         return std::pair(floor.memory, floor.math);
       });
 

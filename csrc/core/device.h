@@ -23,6 +23,8 @@ struct Device {
   // A cluster lies within one group of SMs, so larger ones leave some SMs out.
   int sms_in_fours = 0, sms_in_eights = 0;
   int largest_cluster = kMaxClusterSize;
+  // Of a real card. Estimates keep to the typical card's rate, which their prices were fitted with.
+  std::optional<double> peak_dram_bytes_per_us;
 
   // The part of L2 that can be counted on to keep operands from one wave to the next.
   double operand_cache_bytes() const { return l2_bytes / 4.0; }
