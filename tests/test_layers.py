@@ -198,8 +198,8 @@ SHARED = {
 @pytest.mark.parametrize("backend", [None, "eager", "aot_eager", "inductor"])
 @pytest.mark.parametrize("shared", SHARED)
 def test_one_tensor_in_two_slots_gets_both_gradients(device, shared, backend):
-    if backend == "inductor" and shared != "weights":
-        pytest.skip("the slots are resolved before Inductor, which is slow")
+    if (backend, device) == ("inductor", "cpu"):
+        pytest.skip("Inductor is slow to build its CPU kernels")
     torch.compiler.reset()
     inputs = mlp_inputs((4,), 4, 4, torch.float64, device)[:3]
 

@@ -12,9 +12,6 @@
 namespace cutlass_ops {
 namespace {
 
-// Leaves counts of tiles and bytes room in an int64. Broadcast operands can ask for more.
-constexpr double kMaxElements = int64_t{1} << 56;
-
 std::optional<DType> dtype_of(ScalarType type) {
   switch (type) {
     case at::kHalf:
@@ -170,9 +167,10 @@ c10::SymDimVector result_shape(const Arguments& arguments) {
                 "gemm: M, N and K may be at most ", kMaxExtent, " (int32), but the shapes are ", a,
                 " and ", b);
   }
-  double elements = 1;
-  for (const c10::SymInt& size : shape) elements *= size.maybe_as_int().value_or(1);
-  TORCH_CHECK(elements <= kMaxElements, "gemm: no memory could hold a result of shape ",
+  // Broadcast operands can ask for more than an int64 counts.
+  double bytes = c10::elementSize(arguments.result_dtype());
+  for (const c10::SymInt& size : shape) bytes *= size.maybe_as_int().value_or(1);
+  TORCH_CHECK(bytes < 0x1p63, "gemm: no memory could hold a result of shape ",
               c10::SymIntArrayRef(shape));
   return shape;
 }

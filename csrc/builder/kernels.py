@@ -52,6 +52,7 @@ def build(rows: Sequence[Row], targets: Targets, toolkit: Toolkit, folder: Path)
     """Returns the object files."""
     if faults := check.faults(rows):
         raise BuildError("\n  ".join(["these rows of csrc/menu/rows.py are not legal:", *faults]))
+    toolkit.check_nvcc(targets.flags_for(targets.archs[:1]))
     # Every path on a command line is relative, so that ccache also hits in another clone.
     _link(folder / "csrc", ROOT / "csrc")
     _link(folder / "include", ROOT / "cutlass_ops/include")
@@ -64,7 +65,6 @@ def build(rows: Sequence[Row], targets: Targets, toolkit: Toolkit, folder: Path)
     for path in sorted((ROOT / "csrc/kernels").glob("*.cu")):
         sources[str(path.relative_to(ROOT))] = targets.flags_for(targets.archs)
 
-    toolkit.check_nvcc(targets.flags_for(targets.archs[:1]))
     nvcc = [*filter(None, [shutil.which("ccache")]), *toolkit.command]
     objects = {source: Path(source).stem + ".o" for source in sources}
     script = f"nvcc = {shlex.join(nvcc)}\nflags = {shlex.join(_FLAGS)}\n{_RULES}"
