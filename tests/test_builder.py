@@ -7,12 +7,13 @@ import re
 import subprocess
 import sys
 import venv
+from dataclasses import replace
 
 import pytest
 from torch.utils import cpp_extension
 
 from builder import BuildError, environment, kernels, targets, toolkit
-from menu import check
+from menu import check, generate
 from menu.row import Row
 from menu.rows import MENU
 from support import ROOT
@@ -96,6 +97,25 @@ def test_jobs_follow_free_memory(monkeypatch):
         monkeypatch.setenv("MAX_JOBS", bad)
         with pytest.raises(BuildError, match="MAX_JOBS must be"):
             kernels.job_count()
+
+
+@pytest.mark.parametrize("index", range(0, len(MENU), 7))
+def test_adding_or_changing_a_row_recompiles_one_file(index):
+    def sources(rows):
+        return {
+            (name, generate.instantiations(own)) for name, own in generate.batches(rows).items()
+        }
+
+    row, before, after = MENU[index], MENU[:index], MENU[index + 1 :]
+    changed = replace(row, blocks_per_sm=row.blocks_per_sm + 1)
+    assert len(sources(MENU) - sources([*before, *after])) == 1
+    assert len(sources([*before, changed, *after]) - sources(MENU)) == 1
+
+
+def test_the_rows_of_a_file_share_their_header_and_flags():
+    chosen = targets.choose("", [], NVCC_13)
+    for rows in generate.batches(MENU).values():
+        assert len({(row.family, *chosen.flags(row)) for row in rows}) == 1
 
 
 def test_every_row_is_legal():

@@ -3,6 +3,7 @@
 import json
 import os
 import shlex
+import subprocess
 from pathlib import Path
 
 import torch
@@ -16,6 +17,7 @@ from . import ROOT, headers, kernels, say, targets, toolkit
 
 _NAME = "cutlass_ops._C"
 _GENERATED = Path("build/generated")
+_KERNELS = ROOT / "build/kernels"
 _PATTERN = os.environ.get("CUTLASS_OPS_KERNELS", "")
 _CUDA = None if _PATTERN == "none" else torch.version.cuda
 
@@ -47,6 +49,17 @@ class Build(cpp_extension.BuildExtension):
         self.build_temp = os.path.join(self.build_temp, f"torch-{torch.__version__}")
         self.force = True
         super().build_extensions()
+        self._write_commands()
+
+    def _write_commands(self) -> None:
+        """For editors. The binding's folder may be temporary, but its paths are absolute."""
+        if not self.use_ninja:
+            return
+        listed = subprocess.check_output(["ninja", "-C", self.build_temp, "-t", "compdb"])
+        commands = [entry | {"directory": str(ROOT)} for entry in json.loads(listed)]
+        if _CUDA:
+            commands += json.loads((_KERNELS / kernels.COMMANDS).read_text())
+        kernels.write_if_changed(ROOT / "build" / kernels.COMMANDS, json.dumps(commands, indent=1))
 
     def _cpu_only(self) -> Extension:
         why = "CUTLASS_OPS_KERNELS=none" if torch.version.cuda else "this torch has no CUDA"
@@ -66,7 +79,7 @@ class Build(cpp_extension.BuildExtension):
         self._record = {"cuda": cuda.version, "targets": str(chosen)}
         rows = kernels.chosen_rows(_PATTERN, chosen)
         cuda.check_host_compiler(shlex.split(cpp_extension.get_cxx_compiler()))
-        objects = kernels.build(rows, chosen, cuda, ROOT / "build/kernels")
+        objects = kernels.build(rows, chosen, cuda, _KERNELS)
 
         table = generate.table(MENU, rows, RETIRED, chosen.archs, chosen.ptx)
         sources = [

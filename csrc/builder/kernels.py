@@ -1,5 +1,6 @@
 """Compiles the kernels with ninja, apart from torch, so that ccache serves every torch alike."""
 
+import json
 import os
 import re
 import shlex
@@ -16,6 +17,7 @@ from . import ROOT, BuildError, headers, say
 from .targets import Targets
 from .toolkit import Toolkit
 
+COMMANDS = "compile_commands.json"
 _JOB_BYTES = 4 << 30
 _FLAGS = [
     "-std=c++17",
@@ -71,6 +73,15 @@ def build(rows: Sequence[Row], targets: Targets, toolkit: Toolkit, folder: Path)
     for source, flags in sources.items():
         script += f"build {objects[source]}: nvcc {source}\n  arch = {shlex.join(flags)}\n"
     write_if_changed(folder / "build.ninja", script)
+    commands = [
+        {
+            "directory": str(folder),
+            "file": name,
+            "arguments": [*toolkit.command, *_FLAGS, *flags, "-c", name],
+        }
+        for name, flags in sources.items()
+    ]
+    write_if_changed(folder / COMMANDS, json.dumps(commands, indent=1))
 
     jobs = job_count()
     archs = ", ".join(f"sm_{arch}" for arch in targets.archs)

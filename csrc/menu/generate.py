@@ -8,17 +8,19 @@ _NOTICE = "// Generated from csrc/menu/rows.py.\n"
 
 
 def batches(rows: Iterable[Row]) -> dict[str, list[Row]]:
-    """Groups rows into named files. Those of a file share their compiler flags."""
-    groups: dict[str, list[Row]] = {}
+    """Groups rows into named files, whose rows share their compiler flags.
+
+    A row's file follows from that row alone, so changing or adding one recompiles one file. Parsing
+    CUTLASS costs as much as several kernels, so only the slowest kinds have a file for each tile.
+    """
+    files: dict[str, list[Row]] = {}
     for row in rows:
-        per_dtype = f"_{row.dtype}" if row.family is WGMMA else ""
-        per_dtype = "_rare" if row.has_rare_width else per_dtype
-        groups.setdefault(f"{row.family.namespace}_sm{row.arch}{per_dtype}", []).append(row)
-    files = {}
-    for name, group in groups.items():
-        size = group[0].family.rows_per_file
-        for start in range(0, len(group), size):
-            files[f"{name}_{start // size}"] = group[start : start + size]
+        words = [f"sm{row.arch}", row.kind]
+        if row.family is WGMMA and row.dtype != "f32":
+            words.append("x".join(map(str, row.tile)))
+        elif row.family in (WGMMA, V2, SLICED):
+            words.append(row.math)
+        files.setdefault("_".join(words), []).append(row)
     return files
 
 
@@ -30,8 +32,9 @@ def instantiations(rows: Sequence[Row]) -> str:
         f"  return {row.family.namespace}::launch<{row.name}>(launch);\n}}\n"
         for row in rows
     )
+    has_rare_width = any(row.has_rare_width for row in rows)
     # These take long to parse, so only the files that need them ask.
-    more_shapes = "#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED\n" * rows[0].has_rare_width
+    more_shapes = "#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED\n" * has_rare_width
     return more_shapes + _source(rows[0].family.header, body)
 
 

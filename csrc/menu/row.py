@@ -20,27 +20,25 @@ class Family:
 
     header: str
     namespace: str
-    rows_per_file: int
-    """Parsing CUTLASS costs as much as several kernels, so they share files."""
 
 
-WGMMA = Family("kernels/sm90/gemm.cuh", "sm90", 8)
-V2 = Family("kernels/v2/gemm.cuh", "v2", 8)
-SLICED = Family("kernels/sliced/gemm.cuh", "sliced", 12)
-SHALLOW = Family("kernels/shallow.cuh", "shallow", 12)
+WGMMA = Family("kernels/sm90/gemm.cuh", "sm90")
+V2 = Family("kernels/v2/gemm.cuh", "v2")
+SLICED = Family("kernels/sliced/gemm.cuh", "sliced")
+SHALLOW = Family("kernels/shallow.cuh", "shallow")
 FAMILIES = {
     "pingpong": WGMMA,
     "cooperative": WGMMA,
     "streamk": WGMMA,
     "mma": V2,
     "simt": V2,
-    "simt3x": Family("kernels/simt3x.cuh", "simt3x", 4),
+    "simt3x": Family("kernels/simt3x.cuh", "simt3x"),
     "sliced": SLICED,
     "dmma": SLICED,
     "shallow": SHALLOW,
-    "streaming": Family("kernels/small/streaming.cuh", "streaming", 8),
-    "packed": Family("kernels/small/packed.cuh", "packed", 8),
-    "direct": Family("kernels/small/direct.cuh", "direct", 4),
+    "streaming": Family("kernels/small/streaming.cuh", "streaming"),
+    "packed": Family("kernels/small/packed.cuh", "packed"),
+    "direct": Family("kernels/small/direct.cuh", "direct"),
 }
 
 
