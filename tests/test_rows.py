@@ -6,6 +6,8 @@ import pytest
 import torch
 
 import cutlass_ops
+from cutlass_ops._bench.accuracy import Yardstick
+from cutlass_ops._case import DTYPES, Case
 from cutlass_ops._fake import call_of
 from support import (
     SENTINEL,
@@ -55,6 +57,22 @@ def test_below_at_and_past_its_tile(kernel):
         a, b = operands(kernel, *shape)
         assert cutlass_ops.explain(a, b, kernel=kernel.name).kernel == kernel.name
         check_each_plan(a, b, kernel=kernel.name)
+
+
+@for_rows()
+def test_random_real_data(kernel):
+    """Small integers would not show an operand or a sum that has lost bits."""
+    own = {dtype: name for name, dtype in reversed(DTYPES.items())}[kernel.dtype]
+    math = own if kernel.precision == "ieee" else kernel.precision
+    a, b = (order if order == "col" else "row" for order in kernel.layouts)
+    for c in ("none", "full"):
+        case = Case("rows", kernel.name, math, own, 1, 1032, 776, 200, a, b, c)
+        inputs = case.operands()
+        with case.precision():
+            yardstick = Yardstick(case, inputs)
+        for split_k in (1, 2):
+            result = cutlass_ops.gemm(*inputs, kernel=kernel.name, split_k=split_k, **case.options)
+            assert yardstick.error(result) <= yardstick.allowed, (c, split_k)
 
 
 @for_rows()

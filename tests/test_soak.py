@@ -2,8 +2,8 @@
 
 import os
 import random
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from itertools import compress
 from pathlib import Path
 
 import pytest
@@ -28,7 +28,7 @@ def near_an_edge(rng, tile):
 
 
 def run_a_problem(rng, row, forced):
-    """Returns whether it went wrong, still on the GPU, and what it was."""
+    """Returns whether it went wrong, still on the GPU; what it was; and any plan that was drawn."""
     m, n, k = (near_an_edge(rng, side) for side in row.tile)
     k = min(k * rng.choice([1, 1, 1, 7]), 256 if row.kind in ("packed", "shallow") else 4000)
     out_dtype = (
@@ -52,30 +52,40 @@ def run_a_problem(rng, row, forced):
     where = places[3] if rng.random() < 0.5 else {}
     out, wanted = (surrounded((*batch, m, n), out_dtype, "cuda", SENTINEL, **where) for _ in "12")
     wanted.copy_(reference(a, b, c, *scalars, out_dtype))
+    plan = None
     if forced and not where:
         # Any of the kernel's plans, so that each swap and cluster has its turn.
         call = call_of(a, b, c, *scalars, **options)
-        call.run(rng.choice(call.candidates_on_gpu(0)), out)
+        candidate = rng.choice(call.candidates_on_gpu(0))
+        call.run(candidate, out)
+        plan = candidate.fields()
+        assert plan["kernel"] == row.name
     else:
         gemm(a, b, c, *scalars, out=out, **options)
-    return (out._base != wanted._base).any(), (batch, m, n, k, places, c_shape, scalars, options)
+    problem = batch, m, n, k, places, c_shape, scalars, options
+    return (out._base != wanted._base).any(), problem, plan
 
 
 @pytest.mark.parametrize("shard", range(SHARDS))
 def test_random_problems_on_every_row_match_float64(shard):
     rng, rows = random.Random(shard), [row for row in kernels() if runs_here(row)]
     count = max(PROBLEMS // SHARDS, 2 * len(rows))
-    reached = Counter()
+    plans = []
     for first in range(0, count, CHECKED_AT_ONCE):
         turns = range(first, min(first + CHECKED_AT_ONCE, count))
         done = [
             run_a_problem(rng, rows[turn % len(rows)], turn // len(rows) % 5 < 4) for turn in turns
         ]
-        verdicts = torch.stack([verdict for verdict, _ in done]).tolist()
-        assert not [problem for wrong, (_, problem) in zip(verdicts, done, strict=True) if wrong]
-        reached.update(problem[-1].get("kernel") for _, problem in done)
-    assert reached.total() == count
-    assert all(reached[row.name] for row in rows)
+        verdicts, problems, drawn = zip(*done, strict=True)
+        assert not list(compress(problems, torch.stack(verdicts).tolist()))
+        plans += filter(None, drawn)
+    # The problems must reach each path that a plan can take, or they would pass for nothing.
+    assert {plan["swap"] for plan in plans} == {False, True}
+    assert {plan["repack"] for plan in plans} == {(), ("a",), ("b",), ("a", "b")}
+    assert max(plan["split_k"] for plan in plans) > 1
+    assert any(plan["cluster"] != (1, 1) for plan in plans) == any(
+        r.cluster != (1, 1) for r in rows
+    )
 
 
 def mixed_calls():

@@ -87,6 +87,7 @@ struct Gemm {
       cutlass::gemm::kernel::GemmUniversal<cute::Shape<int, int, int, int>, Mainloop, Epilogue<T>>;
 
   static_assert(Kernel::SharedStorageSize <= Row::kSharedBytes);
+  static_assert(Kernel::SharedStorageSize <= 48 * 1024, "the launch does not ask for more");
 };
 
 template <class T>
@@ -119,15 +120,17 @@ cudaError_t launch(const Launch& launch) {
          address_of<T>(launch.b, matrix, k, col),
          operand_stride<typename Kernel::StrideB, Row::kLayoutB>(launch.b)},
         out};
-    return cutlass::gemm::device::GemmUniversalAdapter<Kernel>().run(arguments, nullptr,
-                                                                     launch.stream);
+    // Not by CUTLASS's adapter, which reports every failure of a launch as an internal error.
+    auto params = Kernel::to_underlying_arguments(arguments, nullptr);
+    void* parameters[] = {&params};
+    return cudaLaunchKernel(cutlass::device_kernel<Kernel>, Kernel::get_grid_shape(params),
+                            Kernel::get_block_shape(), parameters, Kernel::SharedStorageSize,
+                            launch.stream);
   };
   for (int64_t slice = 0; slice < launch.slices; ++slice) {
     for (int64_t matrix = 0; matrix < launch.batch; matrix += kMaxMatrices) {
       for (int64_t col = 0; col < launch.n; col += kMaxCols) {
-        if (launch_part(slice, matrix, col) != cutlass::Status::kSuccess) {
-          return cudaErrorLaunchFailure;
-        }
+        if (auto error = launch_part(slice, matrix, col)) return error;
       }
     }
   }
