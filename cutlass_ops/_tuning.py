@@ -20,19 +20,22 @@ _loaded: dict[int, dict[tuple[Any, ...], tuple[Any, ...]]] = {}
 def load_tuning(path: str | os.PathLike[str]) -> int:
     """From now on, `gemm` runs the plans of a file that `tune` wrote. Returns how many it took.
 
-    They add to those loaded before. Entries for another GPU, or for a kernel that this build lacks,
-    are skipped with one warning. A damaged file raises ValueError, and changes nothing.
+    They add to those loaded before. A kernel that has left the menu gives its entries to the
+    nearest one. Entries for another GPU, or for a kernel that this build lacks, are skipped with
+    one warning. A damaged file raises ValueError, and changes nothing.
     """
     entries = _tuning_file.read(Path(path))["entries"]
     gpus, built = _gpu_names(), {kernel.name: kernel.built for kernel in kernels()}
     skipped: Counter[str] = Counter()
+    successors = native.successors()
     with _lock:
         for entry in entries:
+            entry["kernel"] = successors.get(entry["kernel"], entry["kernel"])
             slots = [slot for slot, name in gpus.items() if name == entry["gpu"]]
             if not slots:
                 skipped[f"for another GPU ({entry['gpu']})"] += 1
             elif entry["kernel"] not in built:
-                skipped["for a kernel that is no longer on the menu"] += 1
+                skipped["for a kernel that this release does not know"] += 1
             elif not built[entry["kernel"]]:
                 skipped["for a kernel that this build lacks"] += 1
             else:

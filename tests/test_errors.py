@@ -133,7 +133,7 @@ def test_out_of_memory():
     check(integers(3, 4), integers(4, 5))
 
 
-def test_a_retired_kernel_gets_the_automatic_choice_and_one_warning():
+def test_a_retired_kernel_runs_anywhere_with_one_warning():
     done = run_python(f"""
         import torch, cutlass_ops
         a = torch.ones(2, 2, device="cuda" if torch.cuda.is_available() else "cpu")

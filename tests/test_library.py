@@ -10,6 +10,7 @@ import pytest
 
 import cutlass_ops
 from cutlass_ops._native import native
+from menu.retired import successor
 from menu.rows import MENU, RETIRED
 from support import run_python
 
@@ -35,6 +36,12 @@ def test_the_menu_is_the_list_of_rows():
 def test_every_released_name_is_still_known():
     released = (Path(__file__).parent / "released_kernels.txt").read_text().split()
     assert set(released) == {*(row.name for row in MENU), *RETIRED}
+
+
+def test_any_row_could_be_retired_to_one_like_it():
+    for row in MENU:
+        nearest = successor(row.name, MENU)
+        assert (nearest.kind, nearest.tile, nearest.layouts) == (row.kind, row.tile, row.layouts)
 
 
 def test_it_holds_hopper_tensor_core_instructions():

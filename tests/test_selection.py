@@ -217,3 +217,21 @@ def test_a_float32_result_takes_shorter_sums_where_they_tie():
     assert "longer sums" in str(chosen)
     large = meta(4095, 4095)
     assert explain(large, large, arch=90, out_dtype=torch.float32).split_k == 1
+
+
+@pytest.mark.filterwarnings("ignore:gemm. kernel .* has left the menu")
+@pytest.mark.parametrize(
+    ("retired", "nearest"),
+    [
+        ("sm90_f16_pingpong_128x64x64_c2x1_cr", "sm90_f16_pingpong_128x64x64_cr"),
+        ("sm90_bf16_cooperative_128x192x64_c2x1_rr", "sm90_bf16_cooperative_128x224x64_rr"),
+        ("sm90_tf32_streamk_128x256x32_c2x1_cc", "sm90_tf32_streamk_128x256x32_cc"),
+        ("sm90_f64_dmma_128x128x16_w64x32x16_rc", "sm90_f64_dmma_128x64x16_w64x32x16_rc"),
+    ],
+)
+def test_a_retired_name_gets_the_nearest_row_where_that_can_run(retired, nearest):
+    a = meta(512, 512, dtype=BY_NAME[nearest].dtype)
+    assert explain(a, a, arch=90, kernel=retired).kernel == nearest
+    assert BY_NAME[explain(a, a, arch=80, kernel=retired).kernel].arch <= 80
+    with pytest.raises(RuntimeError, match="needs sm90"):
+        explain(a, a, arch=80, kernel=nearest)

@@ -96,16 +96,26 @@ def test_a_plan_that_is_no_longer_listed_keeps_its_kernel(h100, tmp_path):
     assert (plan_of().kernel, plan_of().cluster) == (ENTRY["kernel"], (1, 1))
 
 
+@pytest.mark.filterwarnings("error")
+def test_an_entry_for_a_retired_kernel_loads_and_runs_the_nearest_row(h100, tmp_path):
+    name = "sm90_bf16_pingpong_128x192x64_c2x1_rc"
+    assert name in RETIRED
+    plan = {"kernel": name, "swap": False, "split_k": 1, "cluster": [2, 1], "tile": [128, 192, 64]}
+    assert load_tuning(file_of(tmp_path, ENTRY | plan)) == 1
+    assert plan_of().tuned
+    assert (plan_of().kernel, plan_of().cluster) == (name.replace("_c2x1", ""), (2, 1))
+
+
 def test_a_kernel_that_cannot_run_the_problem_is_not_used(h100, tmp_path):
     load_tuning(file_of(tmp_path, ENTRY | {"kernel": "sm70_f64_direct"}))
     assert not plan_of().tuned
 
 
 def test_entries_that_do_not_apply_are_skipped_with_one_warning(h100, tmp_path):
-    unusable = [{"gpu": "Tesla T4"}, {"gpu": "Tesla T4", "m": 1}, {"kernel": RETIRED[0], "m": 2}]
+    unusable = [{"gpu": "Tesla T4"}, {"gpu": "Tesla T4", "m": 1}, {"kernel": "newer", "m": 2}]
     path = file_of(tmp_path, ENTRY, *(ENTRY | change for change in unusable))
     with pytest.warns(
-        UserWarning, match=r"3 of 4.*2 for another GPU \(Tesla T4\).*no longer"
+        UserWarning, match=r"3 of 4.*2 for another GPU \(Tesla T4\).*not know"
     ) as got:
         assert load_tuning(path) == 1
     assert len(got) == 1

@@ -129,12 +129,12 @@ Problem problem_into(const Arguments& arguments, const Request& request, const S
   return problem;
 }
 
-void warn_once_of_retired(std::string_view name) {
+void warn_once_of_retired(std::string_view name, std::string_view successor) {
   static std::mutex mutex;
   static std::set<std::string> warned;
   const std::lock_guard lock(mutex);
   if (warned.emplace(name).second) {
-    TORCH_WARN("gemm: kernel ", name, " has left the menu, so the choice is automatic");
+    TORCH_WARN("gemm: kernel ", name, " has left the menu, so ", successor, " runs where it can");
   }
 }
 
@@ -228,9 +228,12 @@ Request request_of(const Arguments& arguments, const Menu& menu) {
   if (!arguments.kernel) return request;
   request.kernel = menu.find(*arguments.kernel);
   if (!request.kernel) {
-    TORCH_CHECK(menu.is_retired(*arguments.kernel), "gemm: no kernel is named '", *arguments.kernel,
+    const auto successor = menu.successors.find(std::string(*arguments.kernel));
+    TORCH_CHECK(successor != menu.successors.end(), "gemm: no kernel is named '", *arguments.kernel,
                 "'; cutlass_ops.kernels() lists the names");
-    warn_once_of_retired(*arguments.kernel);
+    warn_once_of_retired(successor->first, successor->second);
+    request.kernel = menu.find(successor->second);
+    request.stands_in = true;
   }
   return request;
 }

@@ -7,9 +7,9 @@
 namespace cutlass_ops::cpu {
 
 Tensor gemm(const Arguments& arguments) {
-  const Kernel* forced = request_of(arguments, compiled_menu()).kernel;
-  TORCH_CHECK(!forced, "gemm: kernel ", forced->name, " needs CUDA tensors, but a is on ",
-              arguments.a.device());
+  const Request request = request_of(arguments, compiled_menu());
+  TORCH_CHECK(!request.kernel || request.stands_in, "gemm: kernel ", request.kernel->name,
+              " needs CUDA tensors, but a is on ", arguments.a.device());
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
 
   // As on the GPU, sums are wide and are rounded once, and a factor of 0 hides its operand's NaN.

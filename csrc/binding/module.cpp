@@ -143,6 +143,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
     return rows;
   });
 
+  module.def("successors", [] { return compiled_menu().successors; });
   module.def("set_tuning", set_tuning);
   module.def("typical_archs", typical_archs);
   module.def("hold_sms", cuda::hold_sms);

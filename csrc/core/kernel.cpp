@@ -34,12 +34,8 @@ const Kernel* Menu::find(std::string_view name) const {
   return nullptr;
 }
 
-bool Menu::is_retired(std::string_view name) const {
-  return std::find(retired.begin(), retired.end(), name) != retired.end();
-}
-
 Menu Menu::built_for(int arch) const {
-  Menu menu{kernels, retired, {arch}, {}};
+  Menu menu{kernels, successors, {arch}, {}};
   for (Kernel& kernel : menu.kernels) kernel.built = suits_arch(kernel, arch);
   return menu;
 }

@@ -1,6 +1,7 @@
 // The menu as data, and whether a row of it can run a problem on a device.
 #pragma once
 
+#include <map>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -59,11 +60,10 @@ struct Kernel {
 
 struct Menu {
   std::vector<Kernel> kernels;
-  std::vector<std::string> retired;
+  std::map<std::string, std::string> successors;  // of the names that have left it
   std::vector<int> binary_archs, ptx_archs;
 
   const Kernel* find(std::string_view name) const;
-  bool is_retired(std::string_view name) const;
   // This menu as a whole build for one architecture would have it.
   Menu built_for(int arch) const;
 };

@@ -230,20 +230,27 @@ std::optional<Plan> tuned_plan(const Menu& menu, const Problem& problem, const D
   return best;
 }
 
+// With a kernel only if that can run.
+Request settled(const Menu& menu, const Problem& problem, const Device& device, Request request) {
+  if (request.kernel && obstacle(menu, *request.kernel, problem, device) != Obstacle::none) {
+    if (!request.stands_in) refuse(menu, problem, device, request);
+    request.kernel = nullptr;
+  }
+  return request;
+}
+
 }  // namespace
 
-Plan select(const Menu& menu, const Problem& problem, const Device& device,
-            const Request& request) {
-  if (request.kernel && obstacle(menu, *request.kernel, problem, device) != Obstacle::none) {
-    refuse(menu, problem, device, request);
-  }
+Plan select(const Menu& menu, const Problem& problem, const Device& device, const Request& asked) {
+  const Request request = settled(menu, problem, device, asked);
   if (!has_product(problem)) return {};
   if (const auto tuned = tuned_plan(menu, problem, device, request)) return *tuned;
   return Search(menu, problem, device, request).best();
 }
 
 std::vector<Plan> candidates(const Menu& menu, const Problem& problem, const Device& device,
-                             const Request& request) {
+                             const Request& asked) {
+  const Request request = settled(menu, problem, device, asked);
   const Plan chosen = select(menu, problem, device, request);
   std::vector<Plan> plans{chosen};
   if (!chosen.kernel) return plans;

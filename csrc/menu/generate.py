@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
+from .retired import successor
 from .row import SHALLOW, SLICED, V2, WGMMA, Row
 
 _NOTICE = "// Generated from csrc/menu/rows.py.\n"
@@ -47,7 +48,7 @@ def table(
 ) -> str:
     """The definition of compiled_menu(), which needs no CUDA."""
     entries = "".join(f"    {_entry(row, row in built)},\n" for row in rows)
-    names = _braces(f'"{name}"' for name in retired)
+    names = _braces(f'{{"{name}", "{successor(name, rows).name}"}}' for name in retired)
     return _source(
         "core/kernel.h",
         "const Menu& compiled_menu() {\n"

@@ -109,5 +109,5 @@ RETIRED: tuple[str, ...] = (
     *_names("tf32", "cooperative_128x256x32_c2x1 streamk_128x256x32_c2x1", "rc cc"),
     *_names("f64", "dmma_128x128x16_w64x32x16", ALL),
 )
-"""Names that have left the menu. Forcing one runs the automatic choice, with one warning."""
+"""Names that have left the menu. Forced or in a tuning file, each runs the nearest row."""
 # fmt: on
