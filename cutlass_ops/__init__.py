@@ -6,6 +6,7 @@ import pkgutil
 __path__ = pkgutil.extend_path(__path__, __name__)
 
 from . import _fake, _rules, nn, tiles  # noqa: F401
+from ._configure import configure
 from ._explain import Explanation, Plan, explain
 from ._gemm import gemm
 from ._layers import linear, mlp, ops_to_save
@@ -21,6 +22,7 @@ __all__ = [
     "Plan",
     "Route",
     "Tuned",
+    "configure",
     "disable",
     "enable",
     "enabled",

@@ -31,7 +31,8 @@ std::optional<Fused> gemm_fused(const Arguments& arguments, Activation activatio
 
 const Device& whole_device(int index);
 
-// What the current stream may use of that GPU, which is less in a green context.
+// What the current stream may use of that GPU, which is less in a green context or when SMs are
+// reserved.
 const Device& current_share(int index);
 
 // These two are for timing alone. See kernels/wmma_baseline.h and kernels/hold_sms.h.

@@ -9,6 +9,7 @@
 #include "binding/route_policy.h"
 #include "binding/route_record.h"
 #include "binding/routing.h"
+#include "binding/settings.h"
 #include "core/cost.h"
 
 namespace cutlass_ops {
@@ -147,6 +148,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("set_tuning", set_tuning);
   module.def("typical_archs", typical_archs);
   module.def("hold_sms", cuda::hold_sms);
+  module.def("set_reserved_sms", settings::set_reserved_sms);
   module.def("set_routing", set_routing);
   module.def("set_timed_by_inductor", set_timed_by_inductor);
   module.def("routed_calls", [](bool clear) {

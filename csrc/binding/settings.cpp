@@ -3,7 +3,14 @@
 #include <ATen/Context.h>
 #include <c10/util/env.h>
 
+#include <atomic>
+
 namespace cutlass_ops::settings {
+namespace {
+
+std::atomic<int> reserved_sms = 0;
+
+}  // namespace
 
 bool allows_tf32() {
   // torch's own linear algebra forbids TF32 inside some of its formulas.
@@ -22,5 +29,11 @@ bool forbids_split_k(c10::ScalarType dtype) {
 }
 
 bool allows_float16_sums() { return at::globalContext().allowFP16AccumulationCuBLAS(); }
+
+int set_reserved_sms(int count) { return reserved_sms.exchange(count); }
+
+int sms_to_leave_free() {
+  return std::max<int>(reserved_sms, at::globalContext()._SMCarveout_EXPERIMENTAL().value_or(0));
+}
 
 }  // namespace cutlass_ops::settings

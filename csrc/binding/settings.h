@@ -1,5 +1,5 @@
-// The settings of torch and NVIDIA that cuBLAS calls obey. Each is read on every call, since it may
-// change between any two.
+// The settings of torch and NVIDIA that cuBLAS calls obey, and our own. Each is read on every call,
+// since it may change between any two.
 #pragma once
 
 #include <c10/core/ScalarType.h>
@@ -15,5 +15,11 @@ bool bans_tf32();
 bool forbids_split_k(c10::ScalarType dtype);
 
 bool allows_float16_sums();
+
+// For the whole process. Returns the earlier number.
+int set_reserved_sms(int count);
+
+// Those, or torch's carve-out if it is larger.
+int sms_to_leave_free();
 
 }  // namespace cutlass_ops::settings

@@ -5,6 +5,7 @@
 #include <mutex>
 
 #include "binding/backends.h"
+#include "binding/settings.h"
 #include "kernels/occupancy.h"
 
 namespace cutlass_ops::cuda {
@@ -41,16 +42,19 @@ const Device& whole_device(int index) {
 const Device& current_share(int index) {
   const Device& whole = whole_device(index);
   const std::optional<SmShare> green = green_share(c10::cuda::getCurrentCUDAStream(index));
-  if (!green) return whole;
+  const int spared = settings::sms_to_leave_free();
+  if (!green && spared == 0) return whole;
+  TORCH_CHECK(spared < whole.sm_count, "gemm: reserved_sms or torch's carve-out is ", spared,
+              ", which leaves none of this GPU's ", whole.sm_count, " SMs");
+  const SmShare stream = green.value_or(SmShare{whole.sm_count, whole.largest_cluster});
+  const int sm_count = std::min(stream.sm_count, whole.sm_count - spared);
 
   // Never freed, since plan caches know a device by its address.
   static auto& shares = *new std::map<std::tuple<int, int, int>, Device>;
   static std::mutex mutex;
   const std::lock_guard lock(mutex);
-  const auto [sm_count, largest_cluster] = *green;
-  return shares
-      .try_emplace({index, sm_count, largest_cluster}, share_of(whole, sm_count, largest_cluster))
-      .first->second;
+  const Device share = share_of(whole, sm_count, stream.largest_cluster);
+  return shares.try_emplace({index, sm_count, stream.largest_cluster}, share).first->second;
 }
 
 }  // namespace cutlass_ops::cuda
