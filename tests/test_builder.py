@@ -235,3 +235,10 @@ def test_an_incomplete_toolkit_stops_the_build_before_any_kernel(lay_out, tmp_pa
     with pytest.raises(BuildError, match=r"(?s)toolkit is incomplete.*no cuda\.h"):
         kernels.build(MENU[:1], targets.choose("9.0", [], NVCC_13), toolkit.find("13"), tmp_path)
     assert not (tmp_path / "build.ninja").exists()
+
+
+def test_the_backend_path_can_hide_no_installed_package():
+    project = pytest.importorskip("tomllib").loads((ROOT / "pyproject.toml").read_text())
+    (folder,) = project["build-system"]["backend-path"]
+    names = {path.stem for path in (ROOT / folder).iterdir()} - {"__pycache__"}
+    assert names == {"cutlass_ops_backend"}

@@ -1,5 +1,11 @@
-"""The setuptools build backend, asking only for the build requirements that are missing."""
+"""The setuptools build backend, asking only for the build requirements that are missing.
 
+It has this folder to itself: pip lets anything beside it hide an installed package of that name, as
+`csrc/kernels` would hide Hugging Face's `kernels`, which setuptools loads as a plugin.
+"""
+
+import sys
+from pathlib import Path
 from typing import Any
 
 from setuptools.build_meta import (  # noqa: F401
@@ -10,8 +16,9 @@ from setuptools.build_meta import (  # noqa: F401
     prepare_metadata_for_build_wheel,
 )
 
-from . import headers
-from .environment import ANY_TORCH, find_users_torch
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+from builder import headers
+from builder.environment import ANY_TORCH, find_users_torch
 
 
 def get_requires_for_build_wheel(config_settings: dict[str, Any] | None = None) -> list[str]:
