@@ -35,7 +35,7 @@ const Device& whole_device(int index);
 // reserved.
 const Device& current_share(int index);
 
-// These two are for timing alone. See kernels/wmma_baseline.h and kernels/hold_sms.h.
+// These two are for timing alone. See kernels/timing/wmma_baseline.h and kernels/timing/hold_sms.h.
 Tensor wmma_baseline(const Arguments& arguments);
 void hold_sms(int count, const Tensor& signals, double most_seconds);
 

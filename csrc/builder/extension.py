@@ -24,7 +24,7 @@ _CUDA = None if _PATTERN == "none" else torch.version.cuda
 
 def extension() -> Extension:
     """What is known without a toolkit, which an sdist or a look at the metadata does not need."""
-    sources = [*_glob("binding/*.cpp"), *_glob("core/*.cpp")]
+    sources = [*_glob("binding/*.cpp"), *_glob("binding/ops/*.cpp"), *_glob("core/**/*.cpp")]
     return Extension(_NAME, sources)
 
 
@@ -85,7 +85,7 @@ class Build(cpp_extension.BuildExtension):
         sources = [
             *extension().sources,
             *_glob("binding/cuda/*.cpp"),
-            *_glob("kernels/*.cpp"),
+            *_glob("kernels/**/*.cpp"),
             _generated("table.cpp", table),
             _generated("launchers.cpp", generate.launchers(MENU, rows)),
         ]

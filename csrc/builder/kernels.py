@@ -64,7 +64,7 @@ def build(rows: Sequence[Row], targets: Targets, toolkit: Toolkit, folder: Path)
     for name, batch in generate.batches(rows).items():
         write_if_changed(folder / f"{name}.cu", generate.instantiations(batch))
         sources[f"{name}.cu"] = targets.flags(batch[0])
-    for path in sorted((ROOT / "csrc/kernels").glob("*.cu")):
+    for path in sorted((ROOT / "csrc/kernels").rglob("*.cu")):
         sources[str(path.relative_to(ROOT))] = targets.flags_for(targets.archs)
 
     nvcc = [*filter(None, [shutil.which("ccache")]), *toolkit.command]

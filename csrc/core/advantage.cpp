@@ -23,7 +23,7 @@ bool slows_cublas(const Matrix& matrix) {
 
 bool is_unaligned(const Problem& p) {
   const auto copy_is_hidden = [](const Matrix& operand, int64_t uses) {
-    return lines_aligned(operand, kVectorBytes) || uses >= kReuseThatHidesACopy;
+    return strides_aligned(operand, kVectorBytes) || uses >= kReuseThatHidesACopy;
   };
   // cuBLAS has other kernels for vectors.
   return size_of(p.dtype()) == 2 && std::min({p.m, p.n, p.k}) > 1 &&

@@ -38,9 +38,9 @@ constexpr double kStreamKCycles = 10800;
 
 // The epilogue of wgmma kernels.
 constexpr double kTileCycles = 409;
-constexpr double kPatchCycles = 401;
-constexpr double kVectorPatchCycles = 803;  // to move a patch without TMA
-constexpr double kElementPatchCost = 2.47;
+constexpr double kSubtileCycles = 401;
+constexpr double kVectorSubtileCycles = 803;  // to move a subtile without TMA
+constexpr double kElementSubtileCost = 2.47;
 constexpr double kElementFetchCost = 2.61;  // of c, over that of the result
 constexpr double kFewRegistersCost = 1.94;
 

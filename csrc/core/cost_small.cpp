@@ -20,7 +20,7 @@ Times staged_times(const Work& w) {
                       (tensor ? w.device.f16_mma_rate : w.rate);
 
   double vectors = 0, runs = 0;
-  for (const Image* image : {&staging.a, &staging.b, &staging.d}) {
+  for (const SmemLayout* image : {&staging.a, &staging.b, &staging.d}) {
     vectors += w.steps * image->runs * image->vectors_per_run;
     runs += w.steps * image->runs;
   }

@@ -22,7 +22,7 @@ double main_loop_cycles(Kind kind) {
 double store_cycles(const Work& w) {
   const double staged = double(w.tile.m) * w.tile.n * w.tile.k / w.kernel.warp.k;
   const double way = w.out.col_stride != 1                ? kScatterCost
-                     : lines_aligned(w.out, kVectorBytes) ? 1
+                     : strides_aligned(w.out, kVectorBytes) ? 1
                                                           : 2;
   return kStoreCycles * (w.kernel.kind == Kind::shallow ? kShallowStoreCost : 1) / kWarp *
          (staged + w.rows * w.cols * way * (1 + kAddedByC * w.has_c));
@@ -35,8 +35,8 @@ Times tiled_times(const Work& w) {
   const Tile& warp = w.kernel.warp;
   const double m = w.tile.m, n = w.tile.n, warps = m * n * w.tile.k / (warp.m * warp.n * warp.k);
   const double k = shallow ? std::min<double>(w.tile.k, round_up(w.problem.k, 16)) : w.tile.k;
-  const double by_elements = m * !lines_aligned(w.plan.a.matrix, kVectorBytes) +
-                             n * !lines_aligned(w.plan.b.matrix, kVectorBytes);
+  const double by_elements = m * !strides_aligned(w.plan.a.matrix, kVectorBytes) +
+                             n * !strides_aligned(w.plan.b.matrix, kVectorBytes);
   const double step =
       main_loop_cycles(w.kernel.kind) * w.shared_traffic(k) / kCacheLineBytes +
       kElementLoadCycles * (shallow ? kShallowElementLoadCost : 1) * by_elements * w.tile.k / kWarp;

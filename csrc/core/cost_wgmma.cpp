@@ -14,25 +14,25 @@ bool has_few_registers(const Work& w) {
   return w.kernel.kind == Kind::pingpong && w.tile.m * w.tile.n > 128 * 128;
 }
 
-// A warp stages patches of 16 rows of a cache line. TMA moves them for nothing.
+// A warp stages subtiles of 16 rows of a cache line. TMA moves them for nothing.
 double epilogue_cycles(const Work& w) {
   const double width = kCacheLineBytes / size_of(w.out.dtype);
   const bool pingpong = w.kernel.kind == Kind::pingpong;
-  const bool by_rows = w.out.col_stride == 1, aligned = lines_aligned(w.out, kVectorBytes);
+  const bool by_rows = w.out.col_stride == 1, aligned = strides_aligned(w.out, kVectorBytes);
   const bool by_tma = by_rows && aligned && w.tile.n >= width &&
                       w.problem.n * size_of(w.out.dtype) % kVectorBytes == 0;
-  double moves = by_tma ? 0 : by_rows || (w.out.row_stride == 1 && aligned) ? 1 : kElementPatchCost;
+  double moves = by_tma ? 0 : by_rows || (w.out.row_stride == 1 && aligned) ? 1 : kElementSubtileCost;
   // A fusing epilogue keeps a bias in registers.
   if (const Matrix& c = w.problem.c; w.has_c && !(by_tma && w.kernel.fuses && c.row_stride == 0)) {
-    moves += c.col_stride != 1 || c.dtype != w.out.dtype ? kElementPatchCost * kElementFetchCost
-             : lines_aligned(c, kVectorBytes)            ? 1
+    moves += c.col_stride != 1 || c.dtype != w.out.dtype ? kElementSubtileCost * kElementFetchCost
+             : strides_aligned(c, kVectorBytes)            ? 1
                                                          : 2;
   }
   if (has_few_registers(w)) moves *= kFewRegistersCost;
   const double groups = pingpong ? 1 : 2, strip = 64 * groups;
   const double all = w.tile.m / strip * std::ceil(w.tile.n / width);
   const double inside = std::ceil(w.rows / strip) * std::max(0.5, w.cols / width);
-  return kTileCycles + groups * (all * kPatchCycles + inside * moves * kVectorPatchCycles);
+  return kTileCycles + groups * (all * kSubtileCycles + inside * moves * kVectorSubtileCycles);
 }
 
 // One operand: a along M, or b along N.
@@ -55,7 +55,7 @@ struct Loads {
 Loads loads_of(const Work& w, const Side& own, const Side& other, double neighbours) {
   // Requests that are multicast are not merged.
   const double merged =
-      lines_aligned(own.matrix, kCacheLineBytes) * kMergedByNeighbour * (neighbours - 1);
+      strides_aligned(own.matrix, kCacheLineBytes) * kMergedByNeighbour * (neighbours - 1);
   const double sharers = other.in_cluster > 1 ? other.in_cluster : 1 + merged;
   // TMA moves up to a cache line at a time, also in the part of a box that is outside the matrix.
   const int breadth = own.tile * w.size, line_bytes = std::gcd(breadth, kCacheLineBytes);

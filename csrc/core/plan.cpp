@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "core/image.h"
+#include "core/smem_layout.h"
 #include "core/tiling.h"
 
 namespace cutlass_ops {
@@ -58,7 +58,7 @@ Source source_of(const Kernel& kernel, Layout layout, const Matrix& matrix, int6
   Source source{lines.matrix};
   const bool fixed_order = layout == Layout::row || layout == Layout::col;
   if (must_repack || matrix.scattered || (fixed_order && !readable_in_place(kernel, lines)) ||
-      (layout == Layout::either && !line_layout(matrix, rows, cols))) {
+      (layout == Layout::either && !major_order(matrix, rows, cols))) {
     source = packed(matrix.dtype, matrix.batch_stride ? batch : 1, lines.count, lines.length);
     source.transposes = lines.matrix.col_stride != 1 && lines.length > 1;
   } else if (fixed_order && lines.count == 1) {
@@ -140,7 +140,7 @@ Plan stream_k_plan(const Plan& plan, const Problem& problem, int ways) {
 
 bool copies_needlessly(const Plan& plan, const Problem& problem) {
   const auto needless = [](const Source& source, const Matrix& original) {
-    return source.transposes && !original.scattered && lines_aligned(original, kVectorBytes) &&
+    return source.transposes && !original.scattered && strides_aligned(original, kVectorBytes) &&
            (original.row_stride == 1 || original.col_stride == 1);
   };
   // TF32 wgmma has no other way.

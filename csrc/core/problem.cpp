@@ -83,7 +83,7 @@ Matrix transposed(Matrix matrix) {
   return matrix;
 }
 
-bool lines_aligned(const Matrix& matrix, int bytes) {
+bool strides_aligned(const Matrix& matrix, int bytes) {
   const int size = size_of(matrix.dtype);
   return matrix.alignment == kVectorBytes && matrix.batch_stride * size % bytes == 0 &&
          std::max(matrix.row_stride, matrix.col_stride) * size % bytes == 0;

@@ -52,7 +52,7 @@ Problem swapped(const Problem& problem);
 Matrix transposed(Matrix matrix);
 
 // Whether every row or column starts on a multiple of `bytes`, as far as can be known.
-bool lines_aligned(const Matrix& matrix, int bytes);
+bool strides_aligned(const Matrix& matrix, int bytes);
 
 const char* name_of(DType dtype);
 const char* name_of(Layout layout);

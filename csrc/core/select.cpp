@@ -81,8 +81,8 @@ void for_each_split(const Plan& whole, const Problem& problem, const Request& re
 // unaligned shapes, which cuBLAS slices finely.
 bool gains_by_short_sums(const Plan& plan, const Problem& problem) {
   const int size = size_of(problem.dtype());
-  const bool aligned = lines_aligned(problem.a, kVectorBytes) &&
-                       lines_aligned(problem.b, kVectorBytes) &&
+  const bool aligned = strides_aligned(problem.a, kVectorBytes) &&
+                       strides_aligned(problem.b, kVectorBytes) &&
                        problem.n * size % kVectorBytes == 0;
   return size_of(problem.d.dtype) > size && !aligned && plan.slice_k >= kLongSlice &&
          plan.kernel->uses_tensor_cores() && !plan.kernel->divides_k();

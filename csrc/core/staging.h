@@ -18,15 +18,15 @@ constexpr int lanes_per_unit(const Tile& unit) { return unit.k > 1 ? 32 : 1; }
 // A copy of some matrices in shared memory. Each byte keeps its address modulo 16, so whole vectors
 // move however the matrices are aligned. A line is a row or a column, whichever is contiguous; a
 // run is a line, or several that join without a gap.
-struct Image {
-  bool by_column = false, lines_join = false, matrices_join = false;
-  int line_pitch = 0, matrix_pitch = 0;  // in bytes
+struct SmemLayout {
+  bool by_column = false, rows_join = false, matrices_join = false;
+  int row_pitch = 0, matrix_pitch = 0;  // in bytes
   int runs = 0, runs_per_matrix = 1, vectors_per_run = 1;
   int bytes = 0;
 };
 
 struct Staging {
-  Image a, b, d;  // d has no bytes where it is not staged
+  SmemLayout a, b, d;  // d has no bytes where it is not staged
 
   int bytes() const { return a.bytes + b.bytes + d.bytes; }
 };

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <tuple>
 
-#include "core/image.h"
+#include "core/smem_layout.h"
 
 namespace cutlass_ops {
 namespace {
@@ -117,7 +117,7 @@ std::vector<Tile> tile_choices(const Plan& plan, const Problem& problem, const D
         add_if_new(tiles, packed_tile(plan, problem, device, room));
       }
       // Whole rows join into one run, which spares each its two unaligned ends.
-      if (problem.d.col_stride == 1 && !lines_aligned(problem.d, kVectorBytes)) {
+      if (problem.d.col_stride == 1 && !strides_aligned(problem.d, kVectorBytes)) {
         for (const int room : {kStagedBytes, kStagedBytes / 2}) {
           const Tile tile = packed_tile(plan, problem, device, room, true);
           if (tile.n == problem.n && tile.m < problem.m) add_if_new(tiles, tile);
@@ -162,10 +162,10 @@ std::vector<Cluster> cluster_choices(const Kernel& kernel, const Problem& proble
 Staging staging_of(const Plan& plan, const Problem& problem, const Tile& tile) {
   const auto& [m, n, k] = std::tie(problem.m, problem.n, problem.k);
   const int depth = std::min<int64_t>(tile.k, k);
-  Staging staging{image_of(plan.a.matrix, m, k, tile.matrices, tile.m, depth),
-                  image_of(plan.b.matrix, k, n, tile.matrices, depth, tile.n)};
-  if (plan.kernel->kind == Kind::packed && line_layout(problem.d, m, n)) {
-    staging.d = image_of(problem.d, m, n, tile.matrices, tile.m, tile.n);
+  Staging staging{smem_layout_of(plan.a.matrix, m, k, tile.matrices, tile.m, depth),
+                  smem_layout_of(plan.b.matrix, k, n, tile.matrices, depth, tile.n)};
+  if (plan.kernel->kind == Kind::packed && major_order(problem.d, m, n)) {
+    staging.d = smem_layout_of(problem.d, m, n, tile.matrices, tile.m, tile.n);
   }
   return staging;
 }

@@ -1,15 +1,15 @@
 #include "core/tuning.h"
 
-#include "core/image.h"
+#include "core/smem_layout.h"
 #include "core/tiling.h"
 
 namespace cutlass_ops {
 namespace {
 
 std::string form_of(const Matrix& matrix, int64_t rows, int64_t cols) {
-  const std::optional<Layout> layout = line_layout(matrix, rows, cols);
+  const std::optional<Layout> layout = major_order(matrix, rows, cols);
   if (!layout || matrix.scattered) return "strided";
-  return std::string(name_of(*layout)) + (lines_aligned(matrix, kVectorBytes) ? "" : "-unaligned");
+  return std::string(name_of(*layout)) + (strides_aligned(matrix, kVectorBytes) ? "" : "-unaligned");
 }
 
 }  // namespace

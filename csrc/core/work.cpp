@@ -26,7 +26,7 @@ double bytes_of(const Matrix& matrix, double batch, double rows, double cols) {
 
 double straddling(const Matrix& matrix) {
   return 1 + kAddedByStraddling *
-                 (!lines_aligned(matrix, kCacheLineBytes) + !lines_aligned(matrix, kSectorBytes));
+                 (!strides_aligned(matrix, kCacheLineBytes) + !strides_aligned(matrix, kSectorBytes));
 }
 
 // What each wave reads comes from DRAM again, unless L2 can keep it.

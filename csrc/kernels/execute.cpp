@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "kernels/passes.h"
+#include "kernels/passes/passes.h"
 
 namespace cutlass_ops {
 namespace {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/plan.h"
-#include "kernels/launch.h"
+#include "kernels/common/launch.h"
 
 namespace cutlass_ops {
 

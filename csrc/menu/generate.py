@@ -62,7 +62,7 @@ def launchers(rows: Sequence[Row], built: Sequence[Row]) -> str:
     declarations = "".join(f"cudaError_t launch_{row.name}(const Launch&);\n" for row in built)
     pointers = _braces(f"launch_{row.name}" if row in built else "nullptr" for row in rows)
     return _source(
-        "kernels/launch.h",
+        "kernels/common/launch.h",
         f"{declarations}Launcher launcher_at(int index) {{\n"
         f"  static constexpr Launcher kLaunchers[] = {pointers};\n"
         "  return kLaunchers[index];\n}\n",

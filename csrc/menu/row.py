@@ -8,7 +8,7 @@ Shape = tuple[int, int, int]
 ELEMENT_BYTES = {"f16": 2, "bf16": 2, "f32": 4, "f64": 8}
 HOPPER_SHARED_BYTES = 227 * 1024
 _BARRIER_BYTES = 1024
-_PATCH_BYTES = 2048
+_SUBTILE_BYTES = 2048
 _STAGED_BYTES = 48 * 1024
 _USUAL_WIDTHS = (8, 16, 32, 64, 96, 128, 192, 256)
 _FUSING_TILES = ((128, 192), (128, 128), (64, 128))
@@ -25,14 +25,14 @@ class Family:
 WGMMA = Family("kernels/sm90/gemm.cuh", "sm90")
 V2 = Family("kernels/v2/gemm.cuh", "v2")
 SLICED = Family("kernels/sliced/gemm.cuh", "sliced")
-SHALLOW = Family("kernels/shallow.cuh", "shallow")
+SHALLOW = Family("kernels/shallow/gemm.cuh", "shallow")
 FAMILIES = {
     "pingpong": WGMMA,
     "cooperative": WGMMA,
     "streamk": WGMMA,
     "mma": V2,
     "simt": V2,
-    "simt3x": Family("kernels/simt3x.cuh", "simt3x"),
+    "simt3x": Family("kernels/simt3x/gemm.cuh", "simt3x"),
     "sliced": SLICED,
     "dmma": SLICED,
     "shallow": SHALLOW,
@@ -57,7 +57,7 @@ class Row:
     tile: Shape = (1, 1, 1)
     """Streaming and packed rows choose a tile at run time; this is a thread's or warp's part."""
     warp: Shape | None = None
-    depth: int = 2
+    stage_count: int = 2
     """Pipeline stages. wgmma rows ignore it and take all that fit."""
     blocks_per_sm: int = 1
 
@@ -128,12 +128,12 @@ class Row:
     @property
     def stages(self) -> int:
         if self.family is not WGMMA:
-            return self.depth
+            return self.stage_count
         return self._hopper_room(2 * self._ring_step) // self._stage_bytes
 
     @property
     def ring(self) -> int:
-        """How many patches of the result each warp of a wgmma kernel can stage."""
+        """How many subtiles of the result each warp of a wgmma kernel can stage."""
         return min(4, self._hopper_room(self.stages * self._stage_bytes) // self._ring_step)
 
     @property
@@ -164,7 +164,7 @@ class Row:
 
     @property
     def _ring_step(self) -> int:
-        return _PATCH_BYTES * (4 if self.kind == "pingpong" else 8)
+        return _SUBTILE_BYTES * (4 if self.kind == "pingpong" else 8)
 
     def _hopper_room(self, taken: int) -> int:
         low_parts = 2 * self._stage_bytes if self.math == "tf32x3" else 0

@@ -1,4 +1,4 @@
-#include "kernels/hold_sms.h"
+#include "kernels/timing/hold_sms.h"
 
 #include <c10/cuda/CUDAGuard.h>
 

@@ -1,4 +1,4 @@
-#include "kernels/wmma_baseline.h"
+#include "kernels/timing/wmma_baseline.h"
 
 #include <c10/cuda/CUDAGuard.h>
 

@@ -4,9 +4,9 @@
 
 #include "cutlass_ops/detail/pipeline.cuh"
 #include "cutlass_ops/detail/simt_math.cuh"
-#include "kernels/block_work.cuh"
-#include "kernels/pdl.cuh"
-#include "kernels/runtime.h"
+#include "kernels/common/block_work.cuh"
+#include "kernels/common/pdl.cuh"
+#include "kernels/common/runtime.h"
 #include "kernels/sliced/dmma_math.cuh"
 
 namespace cutlass_ops::sliced {
@@ -90,7 +90,7 @@ __global__ void __launch_bounds__(Row::kThreads, Row::kBlocksPerSm)
   wait_for_earlier_kernels();
   detail::accumulate<Row::kStages, Row::kWarpK>(work.a, work.b, math, stages, work.depth,
                                                 group * Row::kWarpK);
-  admit_next_kernel();
+  launch_dependents();
   if constexpr (Row::kTensor && G::kGroups == 1) {
     if (p.vectorized && !p.out.c.data && work.left + Row::kTileN <= p.n)
       return G::store_pairs(p, work.tile, math);

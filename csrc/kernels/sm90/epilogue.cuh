@@ -1,11 +1,11 @@
 // The epilogue collective of every wgmma kernel. Result type, strides, alignment and c are run-time
-// values, so one instantiation serves them all. Each warp works alone, through a ring of patches.
+// values, so one instantiation serves them all. Each warp works alone, through a ring of subtiles.
 #pragma once
 
 #include "cute/tensor.hpp"
 #include "cutlass/pipeline/pipeline.hpp"
-#include "kernels/runtime.h"
-#include "kernels/sm90/patch.cuh"
+#include "kernels/common/runtime.h"
+#include "kernels/common/subtile.cuh"
 
 namespace cutlass_ops::sm90 {
 
@@ -28,7 +28,7 @@ class Epilogue {
   static constexpr bool RequiresTransactionBytes = false;
 
   struct TensorStorage {
-    alignas(1024) char patches[kWarps][kRing][kPatchBytes];
+    alignas(1024) char subtiles[kWarps][kRing][kSubtileBytes];
   };
 
   struct Params {
@@ -37,7 +37,7 @@ class Epilogue {
     View d, c;
     float alpha, beta;
     int m, n;
-    PatchAccess access;
+    SubtileAccess access;
     bool d_by_tma, c_prefetched;
   };
   using Arguments = Params;
@@ -58,7 +58,7 @@ class Epilogue {
     params.c_prefetched = c.data && c.col_stride == 1 && c.row_stride != 0;
     if (!params.d_by_tma) return cudaSuccess;
     return encode_tensor_map(params.d_map, d, launch.batch * launch.slices, launch.m, launch.n,
-                             {kPatchRows, kPatchRowBytes});
+                             {kSubtileRows, kSubtileRowBytes});
   }
 
   __device__ Epilogue(const Params& params, TensorStorage&) : params_(params) {}
@@ -128,7 +128,7 @@ class Epilogue {
 
   // A warp has kWidth columns of every strip of rows.
   static constexpr int kWidth = Row::kWidth, kWarpsDown = kWarps * kWidth / kTileN;
-  static constexpr int kStripRows = kWarpsDown * kPatchRows;
+  static constexpr int kStripRows = kWarpsDown * kSubtileRows;
   // The largest tiles leave no registers for unrolling, or for addresses hoisted out of loops.
   static constexpr bool kTight = kTileM * kTileN / (32 * kWarps) > 128;
   static constexpr int kUnroll = kTight ? 1 : 4;
@@ -142,19 +142,19 @@ class Epilogue {
   }
 
   template <class Out, class Coord>
-  __device__ __forceinline__ Patch<Out> patch_of(Coord tile, uint32_t index, int warp, int thread,
+  __device__ __forceinline__ Subtile<Out> subtile_of(Coord tile, uint32_t index, int warp, int thread,
                                                  TensorStorage& storage) const {
-    constexpr int kCols = Patch<Out>::kCols, kAcross = ceil_div(kWidth, kCols);
+    constexpr int kCols = Subtile<Out>::kCols, kAcross = ceil_div(kWidth, kCols);
     const int left = index % kAcross * kCols;
     const int down = kWidth < kTileN ? warp % kWarpsDown : warp;
     const int side = kWidth < kTileN ? warp / kWarpsDown * kWidth : 0;
-    const int row = cute::get<0>(tile) * kTileM + index / kAcross * kStripRows + down * kPatchRows;
+    const int row = cute::get<0>(tile) * kTileM + index / kAcross * kStripRows + down * kSubtileRows;
     const int col = cute::get<1>(tile) * kTileN + side + left;
-    return {storage.patches[warp][index % kRing],
+    return {storage.subtiles[warp][index % kRing],
             cute::get<3>(tile),
             row,
             col,
-            min(int{kPatchRows}, params_.m - row),
+            min(int{kSubtileRows}, params_.m - row),
             min(min(kCols, kWidth - left), params_.n - col),
             kTight ? fresh_lane() : thread % 32};
   }
@@ -169,11 +169,11 @@ class Epilogue {
   template <class Out, class Coord, class Accumulators>
   __device__ __forceinline__ void store_as(Coord tile, const Accumulators& sums, int thread,
                                            TensorStorage& storage) const {
-    constexpr int kCols = Patch<Out>::kCols;
-    constexpr int kAcross = ceil_div(kWidth, kCols), kPatches = kTileM / kStripRows * kAcross;
+    constexpr int kCols = Subtile<Out>::kCols;
+    constexpr int kAcross = ceil_div(kWidth, kCols), kSubtiles = kTileM / kStripRows * kAcross;
     const int warp = __shfl_sync(~0u, thread / 32, 0);
-    const auto patch_at = [&](int index) {
-      return patch_of<Out>(tile, index, warp, thread, storage);
+    const auto subtile_at = [&](int index) {
+      return subtile_of<Out>(tile, index, warp, thread, storage);
     };
 
     const bool has_c = params_.c.data;
@@ -181,40 +181,40 @@ class Epilogue {
     __syncwarp();
     if (!has_c && params_.alpha == 1 && params_.d_by_tma && kWidth >= kCols) {
       // The usual case, with no branches. TMA leaves out what is past the result.
-      cute::for_each(cute::make_int_sequence<kPatches>{}, [&](auto index) {
-        // A last patch that would be too narrow moves left, and repeats some columns.
+      cute::for_each(cute::make_int_sequence<kSubtiles>{}, [&](auto index) {
+        // A last subtile that would be too narrow moves left, and repeats some columns.
         constexpr int kLeft = index % kAcross * kCols, kMoved = std::max(0, kLeft + kCols - kWidth);
-        auto patch = patch_at(index);
-        patch.col -= kMoved;
+        auto subtile = subtile_at(index);
+        subtile.col -= kMoved;
         if (index >= kRing) {
           cute::tma_store_wait<kRing - 1>();
           __syncwarp();
         }
-        stage_patch<index / kAcross, kLeft - kMoved, Terms::sums>(patch, sums);
-        send_by_tma(patch, params_.d_map, params_.d_policy);
+        stage_subtile<index / kAcross, kLeft - kMoved, Terms::sums>(subtile, sums);
+        send_by_tma(subtile, params_.d_map, params_.d_policy);
         cute::tma_store_arrive();
       });
       return;
     }
     // Rolled, so that the address arithmetic is compiled once. Negative turns only fetch c.
 #pragma unroll 1
-    for (int index = has_c ? 1 - kRing : 0; index < kPatches; ++index) {
+    for (int index = has_c ? 1 - kRing : 0; index < kSubtiles; ++index) {
       if (index >= 0) {
-        const auto patch = patch_at(index);
+        const auto subtile = subtile_at(index);
         if (has_c) {
           detail::wait_for_copies<kRing - 2>();
           __syncwarp();
         }
-        if (!patch.empty()) {
-          stage<0, kPatches, kAcross>(index, patch, sums, has_c);
-          send(patch);
+        if (!subtile.empty()) {
+          stage<0, kSubtiles, kAcross>(index, subtile, sums, has_c);
+          send(subtile);
         }
         cute::tma_store_arrive();
         has_c ? cute::tma_store_wait<1>() : cute::tma_store_wait<kRing - 1>();
         __syncwarp();
       }
       if (has_c) {
-        if (index + kRing - 1 < kPatches) fetch_c(patch_at(index + kRing - 1));
+        if (index + kRing - 1 < kSubtiles) fetch_c(subtile_at(index + kRing - 1));
         detail::close_copy_group();
       }
     }
@@ -222,64 +222,64 @@ class Epilogue {
 
   // Registers take only constant indices, so `index` is found by bisection.
   template <int kFirst, int kEnd, int kAcross, class Out, class Accumulators>
-  __device__ __forceinline__ void stage(int index, const Patch<Out>& patch,
+  __device__ __forceinline__ void stage(int index, const Subtile<Out>& subtile,
                                         const Accumulators& sums, bool has_c) const {
     if constexpr (kEnd - kFirst > 1) {
       constexpr int kMiddle = (kFirst + kEnd) / 2;
-      index < kMiddle ? stage<kFirst, kMiddle, kAcross>(index, patch, sums, has_c)
-                      : stage<kMiddle, kEnd, kAcross>(index, patch, sums, has_c);
+      index < kMiddle ? stage<kFirst, kMiddle, kAcross>(index, subtile, sums, has_c)
+                      : stage<kMiddle, kEnd, kAcross>(index, subtile, sums, has_c);
     } else {
-      constexpr int kStrip = kFirst / kAcross, kLeft = kFirst % kAcross * Patch<Out>::kCols;
-      has_c ? stage_patch<kStrip, kLeft, Terms::with_c>(patch, sums)
-            : stage_patch<kStrip, kLeft, Terms::scaled>(patch, sums);
+      constexpr int kStrip = kFirst / kAcross, kLeft = kFirst % kAcross * Subtile<Out>::kCols;
+      has_c ? stage_subtile<kStrip, kLeft, Terms::with_c>(subtile, sums)
+            : stage_subtile<kStrip, kLeft, Terms::scaled>(subtile, sums);
     }
   }
 
   template <int kStrip, int kLeft, Terms kTerms, class Out, class Accumulators>
-  __device__ __forceinline__ void stage_patch(const Patch<Out>& patch,
+  __device__ __forceinline__ void stage_subtile(const Subtile<Out>& subtile,
                                               const Accumulators& sums) const {
-    constexpr int kGroups = std::min(Patch<Out>::kCols + 0, kWidth - kLeft) / 16;
+    constexpr int kGroups = std::min(Subtile<Out>::kCols + 0, kWidth - kLeft) / 16;
     const float* first = sums.data() + (kStrip * kWidth + kLeft) / 2;
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
-      typename Patch<Out>::Sums values;
+      typename Subtile<Out>::Sums values;
 #pragma unroll
       for (int i = 0; i < 8; ++i)
         values.values[i] = (kTerms == Terms::sums ? 1 : params_.alpha) * first[group * 8 + i];
-      if constexpr (kTerms == Terms::with_c) patch.add_group(group, params_.beta, values);
-      patch.write_group(group, values);
+      if constexpr (kTerms == Terms::with_c) subtile.add_group(group, params_.beta, values);
+      subtile.write_group(group, values);
     }
   }
 
   template <class Out>
-  __device__ __forceinline__ void fetch_c(const Patch<Out>& patch) const {
-    if (patch.empty()) return;
-    patch.template fetch<T, kUnroll>(params_.c, params_.access, params_.n - patch.col);
+  __device__ __forceinline__ void fetch_c(const Subtile<Out>& subtile) const {
+    if (subtile.empty()) return;
+    subtile.template fetch<T, kUnroll>(params_.c, params_.access, params_.n - subtile.col);
   }
 
   template <class Out>
-  __device__ __forceinline__ void send(const Patch<Out>& patch) const {
-    // TMA writes the whole width of a patch, which must not reach into the next tile.
-    const bool fills_box = kWidth % Patch<Out>::kCols == 0 || patch.cols == Patch<Out>::kCols ||
-                           patch.col + patch.cols == params_.n;
-    if (params_.d_by_tma && fills_box) return send_by_tma(patch, params_.d_map, params_.d_policy);
+  __device__ __forceinline__ void send(const Subtile<Out>& subtile) const {
+    // TMA writes the whole width of a subtile, which must not reach into the next tile.
+    const bool fills_box = kWidth % Subtile<Out>::kCols == 0 || subtile.cols == Subtile<Out>::kCols ||
+                           subtile.col + subtile.cols == params_.n;
+    if (params_.d_by_tma && fills_box) return send_by_tma(subtile, params_.d_map, params_.d_policy);
     __syncwarp();
-    patch.template store<kUnroll>(params_.d, params_.access);
+    subtile.template store<kUnroll>(params_.d, params_.access);
   }
 
   template <class Out>
-  __device__ __forceinline__ static void send_by_tma(const Patch<Out>& patch,
+  __device__ __forceinline__ static void send_by_tma(const Subtile<Out>& subtile,
                                                      const CUtensorMap& map,
                                                      Policy policy = Policy::EVICT_NORMAL) {
     cute::tma_store_fence();
     __syncwarp();
-    if (patch.lane == 0) {
+    if (subtile.lane == 0) {
       // CuTe's store takes no L2 policy.
       asm volatile(
           "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint"
           " [%0, {%2, %3, %4}], [%1], %5;" ::"l"(&map),
-          "r"(cute::cast_smem_ptr_to_uint(patch.staging)), "r"(patch.col), "r"(patch.row),
-          "r"(patch.matrix), "l"(uint64_t(policy))
+          "r"(cute::cast_smem_ptr_to_uint(subtile.staging)), "r"(subtile.col), "r"(subtile.row),
+          "r"(subtile.matrix), "l"(uint64_t(policy))
           : "memory");
     }
   }

@@ -2,7 +2,7 @@
 // must end within the next tile's main loop, so each activation has straight code of its own.
 #pragma once
 
-#include "kernels/activation.cuh"
+#include "kernels/common/activation.cuh"
 #include "kernels/sm90/epilogue.cuh"
 
 namespace cutlass_ops::sm90 {
@@ -13,10 +13,10 @@ class FusingEpilogue : public Epilogue<Row> {
   using T = typename Row::Element;
   static constexpr int kTileM = Row::kTileM, kTileN = Row::kTileN, kRing = Row::kRing;
   static constexpr bool kBackward = Row::kLayoutB == Layout::row;
-  using Sums = typename Patch<T>::Sums;
-  static constexpr int kGroups = Patch<T>::kCols / 16, kAcross = kTileN / Patch<T>::kCols;
-  static constexpr int kPatches = kTileM / Base::kStripRows * kAcross;
-  static_assert(kRing >= 3 && kTileN % Patch<T>::kCols == 0 && kPatches <= 2 * kAcross);
+  using Sums = typename Subtile<T>::Sums;
+  static constexpr int kGroups = Subtile<T>::kCols / 16, kAcross = kTileN / Subtile<T>::kCols;
+  static constexpr int kSubtiles = kTileM / Base::kStripRows * kAcross;
+  static_assert(kRing >= 3 && kTileN % Subtile<T>::kCols == 0 && kSubtiles <= 2 * kAcross);
 
  public:
   using TensorStorage = typename Base::TensorStorage;
@@ -41,7 +41,7 @@ class FusingEpilogue : public Epilogue<Row> {
     View inputs = d;
     inputs.data = launch.fusion.inputs;
     return encode_tensor_map(params.inputs_map, inputs, 1, launch.m, launch.n,
-                             {kPatchRows, kPatchRowBytes});
+                             {kSubtileRows, kSubtileRowBytes});
   }
 
   __device__ FusingEpilogue(const Params& params, TensorStorage& storage)
@@ -78,16 +78,16 @@ class FusingEpilogue : public Epilogue<Row> {
  private:
   // The sums of one strip of rows, which a pass of the loop over strips may overwrite.
   using Strip = Sums[kAcross][kGroups];
-  using Bias = uint32_t[2 * kGroups];  // a lane's pairs of columns in one patch
+  using Bias = uint32_t[2 * kGroups];  // a lane's pairs of columns in one subtile
 
-  // A patch leaves only after some of the next one's math, so that its fence has nothing to wait
+  // A subtile leaves only after some of the next one's math, so that its fence has nothing to wait
   // for.
   struct Staged {
-    Patch<T> patch{};
+    Subtile<T> subtile{};
     const CUtensorMap* map = nullptr;
 
     __device__ __forceinline__ void send() const {
-      if (map) Base::send_by_tma(patch, *map);
+      if (map) Base::send_by_tma(subtile, *map);
       cute::tma_store_arrive();
     }
   };
@@ -97,8 +97,8 @@ class FusingEpilogue : public Epilogue<Row> {
                                               TensorStorage& storage) const {
     constexpr bool kDerivative = kBackward && kActivation != Activation::none;
     const int warp = __shfl_sync(~0u, thread / 32, 0);
-    const auto patch_at = [&](int index) {
-      return this->template patch_of<T>(tile, index, warp, thread, storage);
+    const auto subtile_at = [&](int index) {
+      return this->template subtile_of<T>(tile, index, warp, thread, storage);
     };
     Strip strip;
     const auto take_strip = [&](int index) {
@@ -109,12 +109,12 @@ class FusingEpilogue : public Epilogue<Row> {
     };
 
     Bias bias;
-    if constexpr (!kDerivative) fetch_bias(patch_at(0), bias);
+    if constexpr (!kDerivative) fetch_bias(subtile_at(0), bias);
     cute::tma_store_wait<0>();
     __syncwarp();
     if constexpr (kDerivative) {
 #pragma unroll
-      for (int index = 0; index < kRing - 1; ++index) fetch_inputs(patch_at, index);
+      for (int index = 0; index < kRing - 1; ++index) fetch_inputs(subtile_at, index);
     }
     Staged staged;
     take_strip(0);
@@ -122,29 +122,29 @@ class FusingEpilogue : public Epilogue<Row> {
 #pragma unroll 1
     for (int first = 0;; first += kAcross) {
       if constexpr (kDerivative) {
-        store_backward<kActivation>(patch_at, first, strip, staged);
+        store_backward<kActivation>(subtile_at, first, strip, staged);
       } else {
-        store_forward<kActivation>(patch_at, first, strip, bias, staged, storage.patches[warp]);
+        store_forward<kActivation>(subtile_at, first, strip, bias, staged, storage.subtiles[warp]);
       }
-      if (first + kAcross == kPatches) break;
-      take_strip(kPatches / kAcross - 1);
+      if (first + kAcross == kSubtiles) break;
+      take_strip(kSubtiles / kAcross - 1);
     }
     staged.send();
   }
 
-  __device__ __forceinline__ void fetch_bias(const Patch<T>& patch, Bias& bias) const {
-    const int count = params_.c.data ? patch.cols : 0;
-    const T* const own = static_cast<const T*>(params_.c.data) + patch.col + patch.lane % 4 * 2;
+  __device__ __forceinline__ void fetch_bias(const Subtile<T>& subtile, Bias& bias) const {
+    const int count = params_.c.data ? subtile.cols : 0;
+    const T* const own = static_cast<const T*>(params_.c.data) + subtile.col + subtile.lane % 4 * 2;
 #pragma unroll
     for (int i = 0; i < 2 * kGroups; ++i) {
       bias[i] = i * 8 < count ? *reinterpret_cast<const uint32_t*>(own + i * 8) : 0;
     }
   }
 
-  template <Activation kActivation, class PatchAt>
-  __device__ __forceinline__ void store_forward(PatchAt patch_at, int first, Strip& strip,
+  template <Activation kActivation, class SubtileAt>
+  __device__ __forceinline__ void store_forward(SubtileAt subtile_at, int first, Strip& strip,
                                                 Bias& bias, Staged& staged,
-                                                char (*ring)[kPatchBytes]) const {
+                                                char (*ring)[kSubtileBytes]) const {
     const bool keeps_inputs = kActivation != Activation::none && params_.fusion.inputs;
 
 #pragma unroll
@@ -152,21 +152,21 @@ class FusingEpilogue : public Epilogue<Row> {
       auto& values = strip[across];
 #pragma unroll
       for (int i = 0; i < 8 * kGroups; ++i) {
-        const float2 pair = Patch<T>::unpack(bias[i / 4]);
+        const float2 pair = Subtile<T>::unpack(bias[i / 4]);
         values[i / 8].values[i % 8] += i % 2 ? pair.y : pair.x;
       }
-      fetch_bias(patch_at((across + 1) % kAcross), bias);
+      fetch_bias(subtile_at((across + 1) % kAcross), bias);
       const uint32_t index = first + across;
       const auto stage = [&](uint32_t turn, const CUtensorMap& map) {
         staged.send();
         cute::tma_store_wait<kRing - 1>();
         __syncwarp();
-        staged = {patch_at(across), &map};
-        staged.patch.row += first / kAcross * Base::kStripRows;
-        staged.patch.staging = ring[turn % kRing];
+        staged = {subtile_at(across), &map};
+        staged.subtile.row += first / kAcross * Base::kStripRows;
+        staged.subtile.staging = ring[turn % kRing];
 #pragma unroll
         for (int group = 0; group < kGroups; ++group)
-          staged.patch.write_group(group, values[group]);
+          staged.subtile.write_group(group, values[group]);
       };
       if (keeps_inputs) stage(2 * index, params_.inputs_map);
       if constexpr (kActivation != Activation::none) {
@@ -179,25 +179,25 @@ class FusingEpilogue : public Epilogue<Row> {
     }
   }
 
-  template <class PatchAt>
-  __device__ __forceinline__ void fetch_inputs(PatchAt patch_at, int index) const {
-    if (index < kPatches) patch_at(index).fetch_async(params_.c);
+  template <class SubtileAt>
+  __device__ __forceinline__ void fetch_inputs(SubtileAt subtile_at, int index) const {
+    if (index < kSubtiles) subtile_at(index).fetch_async(params_.c);
     detail::close_copy_group();
   }
 
-  // The activation's inputs arrive in the ring, and each patch of results replaces them.
-  template <Activation kActivation, class PatchAt>
-  __device__ __forceinline__ void store_backward(PatchAt patch_at, int first, Strip& strip,
+  // The activation's inputs arrive in the ring, and each subtile of results replaces them.
+  template <Activation kActivation, class SubtileAt>
+  __device__ __forceinline__ void store_backward(SubtileAt subtile_at, int first, Strip& strip,
                                                  Staged& staged) const {
 #pragma unroll
     for (int across = 0; across < kAcross; ++across) {
       auto& values = strip[across];
-      const Patch<T> patch = patch_at(first + across);
+      const Subtile<T> subtile = subtile_at(first + across);
       detail::wait_for_copies<kRing - 2>();
       __syncwarp();
 #pragma unroll
       for (int group = 0; group < kGroups; ++group) {
-        const Sums inputs = patch.read_group(group);
+        const Sums inputs = subtile.read_group(group);
         if (group == 1) staged.send();
 #pragma unroll
         for (int i = 0; i < 8; ++i) {
@@ -207,10 +207,10 @@ class FusingEpilogue : public Epilogue<Row> {
       }
       cute::tma_store_wait<0>();
       __syncwarp();
-      fetch_inputs(patch_at, first + across + kRing - 1);
+      fetch_inputs(subtile_at, first + across + kRing - 1);
 #pragma unroll
-      for (int group = 0; group < kGroups; ++group) patch.write_group(group, values[group]);
-      staged = {patch, &params_.d_map};
+      for (int group = 0; group < kGroups; ++group) subtile.write_group(group, values[group]);
+      staged = {subtile, &params_.d_map};
     }
   }
 

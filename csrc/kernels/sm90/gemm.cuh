@@ -13,7 +13,7 @@
 #include "cutlass/gemm/kernel/sm90_gemm_tma_warpspecialized_pingpong.hpp"
 // clang-format on
 
-#include "kernels/cutlass_types.cuh"
+#include "kernels/common/cutlass_types.cuh"
 #include "kernels/sm90/fusing_epilogue.cuh"
 #include "kernels/sm90/mainloop.cuh"
 #include "kernels/sm90/stream_k.cuh"

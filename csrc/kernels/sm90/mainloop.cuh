@@ -5,7 +5,7 @@
 #include "cute/tensor.hpp"
 #include "cutlass/fast_math.h"
 #include "cutlass/pipeline/pipeline.hpp"
-#include "kernels/runtime.h"
+#include "kernels/common/runtime.h"
 
 namespace cutlass_ops::sm90 {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cutlass/gemm/kernel/tile_scheduler.hpp"
-#include "kernels/tile_order.cuh"
+#include "kernels/common/tile_order.cuh"
 
 namespace cutlass_ops::sm90 {
 

@@ -5,9 +5,9 @@
 #include <algorithm>
 
 #include "core/staging.h"
-#include "kernels/output.cuh"
-#include "kernels/pdl.cuh"
-#include "kernels/runtime.h"
+#include "kernels/common/output.cuh"
+#include "kernels/common/pdl.cuh"
+#include "kernels/common/runtime.h"
 
 namespace cutlass_ops::direct {
 
@@ -40,7 +40,7 @@ __global__ void __launch_bounds__(kThreads) gemm(const Params params) {
     // The index arithmetic above overlaps the previous kernel, and the read of c those of a and b.
     wait_for_earlier_kernels();
     // Not sooner, or a long chain of calls would all be resident, waiting, in this one's way.
-    admit_next_kernel();
+    launch_dependents();
     const bool writes = inside && lane == 0;
     Wide<T> c = 0, sum = 0;
     if (writes && p.out.c.data) {

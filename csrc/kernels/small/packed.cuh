@@ -3,8 +3,8 @@
 #pragma once
 
 #include "cutlass/fast_math.h"
-#include "kernels/pdl.cuh"
-#include "kernels/runtime.h"
+#include "kernels/common/pdl.cuh"
+#include "kernels/common/runtime.h"
 #include "kernels/small/unit.cuh"
 
 namespace cutlass_ops::packed {
@@ -96,7 +96,7 @@ __global__ void __launch_bounds__(kPackedThreads, Row::kBlocksPerSm)
       stage_sums<T>(unit, d[matrix]);
     }
   }
-  admit_next_kernel();
+  launch_dependents();
   __syncthreads();
   d.store<kPackedThreads>({matrices, rows, cols});
 }

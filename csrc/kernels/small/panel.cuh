@@ -1,10 +1,10 @@
-// Moves a part of a batch of matrices between global memory and its Image in shared memory.
+// Moves a part of a batch of matrices between global memory and its SmemLayout in shared memory.
 #pragma once
 
 #include <algorithm>
 
 #include "cutlass_ops/detail/async_copy.cuh"
-#include "kernels/output.cuh"
+#include "kernels/common/output.cuh"
 
 namespace cutlass_ops {
 
@@ -29,7 +29,7 @@ struct Piece {
 
 // What is the same for every block.
 struct PanelLayout {
-  PanelLayout(const View& view, const Image& image, int64_t batch, int64_t rows, int64_t cols)
+  PanelLayout(const View& view, const SmemLayout& image, int64_t batch, int64_t rows, int64_t cols)
       : view(view),
         image(image),
         end(static_cast<char*>(view.data) +
@@ -37,15 +37,15 @@ struct PanelLayout {
         line_stride((image.by_column ? view.col_stride : view.row_stride) * size_of(view.dtype)),
         batch_stride(view.batch_stride * size_of(view.dtype)),
         size(size_of(view.dtype)),
-        row_pitch(image.by_column ? size : image.line_pitch),
-        col_pitch(image.by_column ? image.line_pitch : size),
+        row_pitch(image.by_column ? size : image.row_pitch),
+        col_pitch(image.by_column ? image.row_pitch : size),
         vectors_per_run(image.vectors_per_run),
         runs_per_matrix(image.runs_per_matrix) {}
 
   bool ends_inside_a_vector() const { return reinterpret_cast<uintptr_t>(end) % kVectorBytes; }
 
   View view;
-  Image image;
+  SmemLayout image;
   const char* end;                    // of the whole operand
   int64_t line_stride, batch_stride;  // these and the pitches are in bytes
   int size, row_pitch, col_pitch;
@@ -103,11 +103,11 @@ class Panel {
 
   // A piece that is outside the extent ends at 0 or before.
   __device__ Piece piece_at(const Extent& extent, int index) const {
-    const Image& image = layout_.image;
+    const SmemLayout& image = layout_.image;
     int run, vector, matrix, line;
     layout_.vectors_per_run.divide(index, run, vector);
     layout_.runs_per_matrix.divide(run, matrix, line);
-    return piece_of_run(shared_ + matrix * image.matrix_pitch + line * image.line_pitch,
+    return piece_of_run(shared_ + matrix * image.matrix_pitch + line * image.row_pitch,
                         global_ + matrix * layout_.batch_stride + line * layout_.line_stride,
                         line < lines(extent) ? run_bytes(extent) : -kVectorBytes, vector);
   }
@@ -140,15 +140,15 @@ class Panel {
   }
 
   __device__ int run_bytes(const Extent& extent) const {
-    const Image& image = layout_.image;
+    const SmemLayout& image = layout_.image;
     return (image.by_column ? extent.rows : extent.cols) * layout_.size +
-           (image.lines_join ? (lines(extent) - 1) * image.line_pitch : 0) +
+           (image.rows_join ? (lines(extent) - 1) * image.row_pitch : 0) +
            (image.matrices_join ? (extent.matrices - 1) * image.matrix_pitch : 0);
   }
 
   template <int kThreads, class Visit>
   __device__ __forceinline__ void for_each_piece(const Extent& extent, Visit visit) const {
-    const Image& image = layout_.image;
+    const SmemLayout& image = layout_.image;
     const int runs = min(image.runs, extent.matrices * image.runs_per_matrix);
     const auto visit_all = [&](auto piece_at) {
 #pragma unroll 1

@@ -2,10 +2,10 @@
 // memory and is sliced among the block's threads or warps, whose sums meet in a fixed order.
 #pragma once
 
-#include "kernels/pdl.cuh"
-#include "kernels/runtime.h"
+#include "kernels/common/pdl.cuh"
+#include "kernels/common/runtime.h"
 #include "kernels/small/unit.cuh"
-#include "kernels/tile_order.cuh"
+#include "kernels/common/tile_order.cuh"
 
 namespace cutlass_ops::streaming {
 
@@ -133,7 +133,7 @@ __global__ void __launch_bounds__(kStreamingThreads, Row::kBlocksPerSm)
       unit.accumulate(lines, shift, min(p.tile.k, depth - k), group, groups);
   }
 
-  admit_next_kernel();
+  launch_dependents();
   auto* const sums = reinterpret_cast<Wide<T>*>(shared);
   __syncthreads();
   if (group < groups) {

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "cutlass/arch/mma.h"
-#include "kernels/cutlass_types.cuh"
+#include "kernels/common/cutlass_types.cuh"
 #include "kernels/small/panel.cuh"
 
 namespace cutlass_ops {

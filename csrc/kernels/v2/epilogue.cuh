@@ -3,7 +3,7 @@
 
 #include "cutlass/epilogue/threadblock/epilogue.h"
 #include "cutlass/epilogue/threadblock/predicated_tile_iterator.h"
-#include "kernels/output.cuh"
+#include "kernels/common/output.cuh"
 
 namespace cutlass_ops::v2 {
 

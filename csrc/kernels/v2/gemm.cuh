@@ -5,10 +5,10 @@
 #include "cutlass/gemm/kernel/default_gemm.h"
 #include "cutlass/gemm/kernel/gemm_universal.h"
 #include "cutlass/gemm/threadblock/threadblock_swizzle.h"
-#include "kernels/cutlass_types.cuh"
-#include "kernels/pdl.cuh"
-#include "kernels/runtime.h"
-#include "kernels/tile_order.cuh"
+#include "kernels/common/cutlass_types.cuh"
+#include "kernels/common/pdl.cuh"
+#include "kernels/common/runtime.h"
+#include "kernels/common/tile_order.cuh"
 #include "kernels/v2/epilogue.cuh"
 
 namespace cutlass_ops::v2 {

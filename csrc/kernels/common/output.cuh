@@ -6,7 +6,7 @@
 
 #include <type_traits>
 
-#include "kernels/launch.h"
+#include "kernels/common/launch.h"
 
 namespace cutlass_ops {
 

@@ -1,7 +1,7 @@
 // The kernels that run before and after a product. They work on every GPU and are not on the menu.
 #pragma once
 
-#include "kernels/launch.h"
+#include "kernels/common/launch.h"
 
 namespace cutlass_ops {
 

@@ -1,9 +1,9 @@
 #include <algorithm>
 
-#include "kernels/output.cuh"
-#include "kernels/passes.h"
-#include "kernels/pdl.cuh"
-#include "kernels/runtime.h"
+#include "kernels/common/output.cuh"
+#include "kernels/passes/passes.h"
+#include "kernels/common/pdl.cuh"
+#include "kernels/common/runtime.h"
 
 namespace cutlass_ops {
 namespace {
@@ -103,7 +103,7 @@ __device__ __forceinline__ void transpose_square(const Work& work, uint64_t bloc
 
 template <class Word>
 __global__ void __launch_bounds__(kThreads) repack_operands(const __grid_constant__ Params params) {
-  admit_next_kernel();
+  launch_dependents();
   wait_for_earlier_kernels();
   const int64_t firsts = params.work[0].blocks, total = firsts + params.work[1].blocks;
   for (int64_t block = blockIdx.x; block < total; block += gridDim.x) {

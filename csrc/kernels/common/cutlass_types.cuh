@@ -4,7 +4,7 @@
 #include "cute/container/tuple.hpp"
 #include "cutlass/layout/matrix.h"
 #include "cutlass/numeric_types.h"
-#include "kernels/output.cuh"
+#include "kernels/common/output.cuh"
 
 namespace cutlass_ops {
 

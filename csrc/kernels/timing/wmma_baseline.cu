@@ -1,9 +1,9 @@
 #include <mma.h>
 
-#include "kernels/output.cuh"
-#include "kernels/pdl.cuh"
-#include "kernels/runtime.h"
-#include "kernels/wmma_baseline.h"
+#include "kernels/common/output.cuh"
+#include "kernels/common/pdl.cuh"
+#include "kernels/common/runtime.h"
+#include "kernels/timing/wmma_baseline.h"
 
 namespace cutlass_ops {
 namespace {

@@ -4,7 +4,7 @@
 #include <algorithm>
 
 #include "cutlass/fast_math.h"
-#include "kernels/launch.h"
+#include "kernels/common/launch.h"
 
 namespace cutlass_ops {
 

@@ -1,7 +1,7 @@
 // A deliberately naive kernel for the benchmark. gemm never chooses it.
 #pragma once
 
-#include "kernels/launch.h"
+#include "kernels/common/launch.h"
 
 namespace cutlass_ops {
 

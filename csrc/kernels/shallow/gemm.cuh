@@ -4,19 +4,16 @@
 #pragma once
 
 #include "cutlass_ops/detail/tensor_math.cuh"
-#include "kernels/block_work.cuh"
-#include "kernels/pdl.cuh"
-#include "kernels/runtime.h"
-#include "kernels/sm90/patch.cuh"
+#include "kernels/common/block_work.cuh"
+#include "kernels/common/pdl.cuh"
+#include "kernels/common/runtime.h"
+#include "kernels/common/subtile.cuh"
 
 namespace cutlass_ops::shallow {
 
-using sm90::kPatchBytes;
-using sm90::kPatchRows;
-using sm90::Patch;
 
 struct Params : TiledProblem {
-  sm90::PatchAccess access;
+  SubtileAccess access;
 };
 
 template <class Row>
@@ -26,10 +23,10 @@ struct Gemm {
   using Math = detail::TensorMath<typename Work::A, typename Work::B, Row::kWarpM, Row::kWarpN>;
 
   // A warp's slots hold all of its 16-bit results, or half of its float32 ones.
-  static constexpr int kSlots = Row::kWarpM * Row::kWarpN * sizeof(T) / kPatchBytes;
+  static constexpr int kSlots = Row::kWarpM * Row::kWarpN * sizeof(T) / kSubtileBytes;
 
   struct Shared {
-    alignas(kVectorBytes) char slots[Row::kThreads / 32][kSlots][kPatchBytes];
+    alignas(kVectorBytes) char slots[Row::kThreads / 32][kSlots][kSubtileBytes];
     T a[Work::A::kElements], b[Work::B::kElements];
   };
   static_assert(sizeof(Shared) <= Row::kSharedBytes && Math::kThreads == Row::kThreads);
@@ -45,7 +42,7 @@ struct Gemm {
     wait_for_earlier_kernels();
     wide ? fetch_c<float>(0) : fetch_c<T>(0);
     accumulate();
-    admit_next_kernel();
+    launch_dependents();
     wide ? store<float>() : store<T>();
   }
 
@@ -72,9 +69,9 @@ struct Gemm {
 
   template <class Out>
   __device__ __forceinline__ void store() {
-    constexpr int kCols = Patch<Out>::kCols, kAcross = Row::kWarpN / kCols;
+    constexpr int kCols = Subtile<Out>::kCols, kAcross = Row::kWarpN / kCols;
 #pragma unroll
-    for (int first = 0; first < Row::kWarpM / kPatchRows * kAcross; first += kSlots) {
+    for (int first = 0; first < Row::kWarpM / kSubtileRows * kAcross; first += kSlots) {
       if (first > 0) {
         __syncwarp();
         fetch_c<Out>(first);
@@ -83,30 +80,30 @@ struct Gemm {
       }
 #pragma unroll
       for (int index = first; index < first + kSlots; ++index) {
-        stage(patch_at<Out>(index), index / kAcross, index % kAcross * kCols);
+        stage(subtile_at<Out>(index), index / kAcross, index % kAcross * kCols);
       }
       __syncwarp();
       if (p.access.d_aligned && is_inside()) {
-        for_each_whole_patch<Out>(first, [&](const auto& patch) { patch.store_vectors(p.out.d); });
+        for_each_whole_subtile<Out>(first, [&](const auto& subtile) { subtile.store_vectors(p.out.d); });
         continue;
       }
-      for_each_patch<Out>(
-          first, [&](const Patch<Out>& patch) { patch.template store<2>(p.out.d, p.access); });
+      for_each_subtile<Out>(
+          first, [&](const Subtile<Out>& subtile) { subtile.template store<2>(p.out.d, p.access); });
     }
   }
 
   template <class Out>
-  __device__ __forceinline__ void stage(const Patch<Out>& patch, int strip, int left) const {
+  __device__ __forceinline__ void stage(const Subtile<Out>& subtile, int strip, int left) const {
 #pragma unroll
-    for (int group = 0; group < Patch<Out>::kCols / 16; ++group) {
-      typename Patch<Out>::Sums sums;
+    for (int group = 0; group < Subtile<Out>::kCols / 16; ++group) {
+      typename Subtile<Out>::Sums sums;
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
         sums.values[i] =
             alpha * math.sums[2 * strip + i / 2 % 2][left / 4 + 4 * group + i / 4 * 2 + i % 2];
       }
-      if (p.out.c.data) patch.add_group(group, beta, sums);
-      patch.write_group(group, sums);
+      if (p.out.c.data) subtile.add_group(group, beta, sums);
+      subtile.write_group(group, sums);
     }
   }
 
@@ -114,11 +111,11 @@ struct Gemm {
   __device__ __forceinline__ void fetch_c(int first) const {
     if (!p.out.c.data) return;
     if (p.access.c_aligned && is_inside()) {
-      return for_each_whole_patch<Out>(first,
-                                       [&](const auto& patch) { patch.fetch_async(p.out.c); });
+      return for_each_whole_subtile<Out>(first,
+                                       [&](const auto& subtile) { subtile.fetch_async(p.out.c); });
     }
-    for_each_patch<Out>(first, [&](const Patch<Out>& patch) {
-      patch.template fetch<T, 2>(p.out.c, p.access, p.n - patch.col);
+    for_each_subtile<Out>(first, [&](const Subtile<Out>& subtile) {
+      subtile.template fetch<T, 2>(p.out.c, p.access, p.n - subtile.col);
     });
   }
 
@@ -128,34 +125,34 @@ struct Gemm {
   }
 
   template <class Out, class Visit>
-  __device__ __forceinline__ void for_each_whole_patch(int first, Visit visit) const {
+  __device__ __forceinline__ void for_each_whole_subtile(int first, Visit visit) const {
 #pragma unroll
     for (int index = first; index < first + kSlots; ++index) {
-      Patch<Out> patch = patch_at<Out>(index);
-      patch.rows = kPatchRows;
-      patch.cols = Patch<Out>::kCols;
-      visit(patch);
+      Subtile<Out> subtile = subtile_at<Out>(index);
+      subtile.rows = kSubtileRows;
+      subtile.cols = Subtile<Out>::kCols;
+      visit(subtile);
     }
   }
 
   template <class Out, class Visit>
-  __device__ __forceinline__ void for_each_patch(int first, Visit visit) const {
+  __device__ __forceinline__ void for_each_subtile(int first, Visit visit) const {
 #pragma unroll 1
     for (int index = first; index < first + kSlots; ++index) {
-      if (const Patch<Out> patch = patch_at<Out>(index); !patch.empty()) visit(patch);
+      if (const Subtile<Out> subtile = subtile_at<Out>(index); !subtile.empty()) visit(subtile);
     }
   }
 
   template <class Out>
-  __device__ __forceinline__ Patch<Out> patch_at(unsigned index) const {
-    constexpr int kCols = Patch<Out>::kCols, kAcross = Row::kWarpN / kCols;
-    const int row = work.top + math.top() + index / kAcross * kPatchRows;
+  __device__ __forceinline__ Subtile<Out> subtile_at(unsigned index) const {
+    constexpr int kCols = Subtile<Out>::kCols, kAcross = Row::kWarpN / kCols;
+    const int row = work.top + math.top() + index / kAcross * kSubtileRows;
     const int col = work.left + math.left() + index % kAcross * kCols;
     return {shared.slots[threadIdx.x / 32][index % kSlots],
             work.tile.matrix,
             row,
             col,
-            min(int{kPatchRows}, p.m - row),
+            min(int{kSubtileRows}, p.m - row),
             min(kCols, p.n - col),
             int(threadIdx.x % 32)};
   }
@@ -176,7 +173,7 @@ __global__ void __launch_bounds__(Row::kThreads, Row::kBlocksPerSm)
 template <class Row>
 cudaError_t launch(const Launch& launch) {
   const Params params{TiledProblem(launch, Row::kLayoutA, Row::kLayoutB),
-                      sm90::access_of(launch.out)};
+                      access_of(launch.out)};
   constexpr int kBytes = sizeof(typename Gemm<Row>::Shared);
   static DeviceFunction function(gemm<Row>, kBytes);
   return function.launch({params.order.count(), Row::kThreads, kBytes}, &params, launch.device,

@@ -1,4 +1,4 @@
-#include "kernels/runtime.h"
+#include "kernels/common/runtime.h"
 
 #include "kernels/driver.h"
 

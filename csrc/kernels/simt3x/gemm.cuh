@@ -10,7 +10,7 @@
 // clang-format on
 
 #include "cutlass/epilogue/thread/conversion_op.h"
-#include "kernels/cutlass_types.cuh"
+#include "kernels/common/cutlass_types.cuh"
 
 namespace cutlass_ops::simt3x {
 

@@ -1,23 +1,23 @@
-// A patch is 16 rows of 128 bytes of the result: what one warp stages in shared memory at a time.
+// A subtile is 16 rows of 128 bytes of the result: what one warp stages in shared memory at a time.
 #pragma once
 
 #include "cute/arch/copy_sm75.hpp"
 #include "cute/arch/copy_sm90.hpp"
 #include "cutlass_ops/detail/async_copy.cuh"
-#include "kernels/output.cuh"
+#include "kernels/common/output.cuh"
 
-namespace cutlass_ops::sm90 {
+namespace cutlass_ops {
 
-constexpr int kPatchRows = 16;
-constexpr int kPatchRowBytes = 128;
-constexpr int kPatchBytes = kPatchRows * kPatchRowBytes;
+constexpr int kSubtileRows = 16;
+constexpr int kSubtileRowBytes = 128;
+constexpr int kSubtileBytes = kSubtileRows * kSubtileRowBytes;
 
-// Which ways in and out are open to the patches of a launch.
-struct PatchAccess {
+// Which ways in and out are open to the subtiles of a launch.
+struct SubtileAccess {
   bool c_like_d, c_aligned, d_aligned, d_by_columns;
 };
 
-inline PatchAccess access_of(const Output& out) {
+inline SubtileAccess access_of(const Output& out) {
   const int vector = kVectorBytes / size_of(out.d.dtype);
   const bool c_like_d = out.c.data && out.c.dtype == out.d.dtype && out.c.col_stride == 1;
   return {c_like_d, c_like_d && rows_aligned(out.c, vector), rows_aligned(out.d, vector),
@@ -32,8 +32,8 @@ __device__ inline int fresh_lane() {
 }
 
 template <class Out>
-struct Patch {
-  static constexpr int kCols = kPatchRowBytes / sizeof(Out);
+struct Subtile {
+  static constexpr int kCols = kSubtileRowBytes / sizeof(Out);
   static constexpr int kVector = kVectorBytes / sizeof(Out);
   using Sums = Vector<float, 8>;
 
@@ -46,7 +46,7 @@ struct Patch {
 
   // TMA's 128-byte swizzle, which also keeps stmatrix free of bank conflicts.
   __device__ Out* at(int r, int c) const {
-    return reinterpret_cast<Out*>(staging + r * kPatchRowBytes +
+    return reinterpret_cast<Out*>(staging + r * kSubtileRowBytes +
                                   ((c * int(sizeof(Out))) ^ (r % 8 * kVectorBytes)));
   }
 
@@ -54,7 +54,7 @@ struct Patch {
 
   // From any c, which holds T or float. `room` columns exist from `col` on.
   template <class T, int kUnroll>
-  __device__ __forceinline__ void fetch(const View& c, const PatchAccess& access, int room) const {
+  __device__ __forceinline__ void fetch(const View& c, const SubtileAccess& access, int room) const {
     if (is_whole_vectors(access.c_aligned)) {
       fetch_async(c);
     } else if (access.c_like_d) {
@@ -68,12 +68,12 @@ struct Patch {
 
   // To any d.
   template <int kUnroll>
-  __device__ __forceinline__ void store(const View& d, const PatchAccess& access) const {
+  __device__ __forceinline__ void store(const View& d, const SubtileAccess& access) const {
     if (is_whole_vectors(access.d_aligned)) {
       store_vectors(d);
     } else if (d.col_stride == 1) {
       afresh().template store_rows<kUnroll>(d);
-    } else if (access.d_by_columns && rows == kPatchRows) {
+    } else if (access.d_by_columns && rows == kSubtileRows) {
       afresh().store_columns(d);
     } else {
       afresh().store_elements(d);
@@ -108,7 +108,7 @@ struct Patch {
       return;
     }
 #pragma unroll kUnroll
-    for (int i = 0; i < kPatchRows; i += 4) {
+    for (int i = 0; i < kSubtileRows; i += 4) {
       const int r = min(lane / 8 + i, rows - 1);
       const auto address = reinterpret_cast<uintptr_t>(source + (r - lane / 8) * view.row_stride);
       const auto* aligned = reinterpret_cast<const uint4*>(address - address % kVectorBytes);
@@ -123,7 +123,7 @@ struct Patch {
     const int slot = lane % 8;
     Out* line = address_of<Out>(view, matrix, row + lane / 8, col);
 #pragma unroll kUnroll
-    for (int i = 0; i < kPatchRows; i += 4, line += 4 * view.row_stride) {
+    for (int i = 0; i < kSubtileRows; i += 4, line += 4 * view.row_stride) {
       const int r = lane / 8 + i, width = r < rows ? cols : 0;
       const int head_bytes = -uint32_t(reinterpret_cast<uintptr_t>(line)) % kVectorBytes;
       const int head = min(head_bytes / int(sizeof(Out)), width), c = head + slot * kVector;
@@ -137,9 +137,9 @@ struct Patch {
     }
   }
 
-  // To a view with aligned columns, from a patch that has all its rows.
+  // To a view with aligned columns, from a subtile that has all its rows.
   __device__ void store_columns(const View& view) const {
-    constexpr int kDown = kPatchRows / kVector;
+    constexpr int kDown = kSubtileRows / kVector;
     // For 16-bit values, this is the column that a transposing ldmatrix hands the lane.
     const int r = lane % kDown * kVector,
               first = lane / 4 + (sizeof(Out) == 2 ? lane / 2 % 2 * 8 : 0);
@@ -224,10 +224,10 @@ struct Patch {
 
  private:
   // For the rare paths, whose addresses would be hoisted out of the loop over tiles and spilled.
-  __device__ Patch afresh() const {
-    Patch patch = *this;
-    patch.lane = fresh_lane();
-    return patch;
+  __device__ Subtile afresh() const {
+    Subtile subtile = *this;
+    subtile.lane = fresh_lane();
+    return subtile;
   }
 
   template <class Copy>
@@ -235,7 +235,7 @@ struct Patch {
     const int r = lane / 8, c = lane % 8 * kVector;
     Out* global = address_of<Out>(view, matrix, row + r, col + c);
 #pragma unroll
-    for (int i = 0; i < kPatchRows; i += 4, global += 4 * view.row_stride) {
+    for (int i = 0; i < kSubtileRows; i += 4, global += 4 * view.row_stride) {
       if (r + i < rows && c < cols) copy(at(r + i, c), global);
     }
   }
@@ -293,4 +293,4 @@ struct Patch {
   }
 };
 
-}  // namespace cutlass_ops::sm90
+}  // namespace cutlass_ops

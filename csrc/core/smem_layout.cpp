@@ -1,4 +1,4 @@
-#include "core/image.h"
+#include "core/smem_layout.h"
 
 namespace cutlass_ops {
 namespace {
@@ -17,7 +17,7 @@ int pitch_apart(int length, int64_t stride, bool aligned) {
 
 }  // namespace
 
-std::optional<Layout> line_layout(const Matrix& matrix, int64_t rows, int64_t cols) {
+std::optional<Layout> major_order(const Matrix& matrix, int64_t rows, int64_t cols) {
   if (matrix.col_stride == 1) return Layout::row;
   if (matrix.row_stride == 1) return Layout::col;
   if (cols == 1) return Layout::row;
@@ -25,10 +25,10 @@ std::optional<Layout> line_layout(const Matrix& matrix, int64_t rows, int64_t co
   return std::nullopt;
 }
 
-Image image_of(const Matrix& matrix, int64_t all_rows, int64_t all_cols, int matrices, int rows,
+SmemLayout smem_layout_of(const Matrix& matrix, int64_t all_rows, int64_t all_cols, int matrices, int rows,
                int cols) {
-  Image image;
-  image.by_column = line_layout(matrix, all_rows, all_cols) == Layout::col;
+  SmemLayout image;
+  image.by_column = major_order(matrix, all_rows, all_cols) == Layout::col;
   const int size = size_of(matrix.dtype);
   const int lines = image.by_column ? cols : rows;
   const int length = (image.by_column ? rows : cols) * size;
@@ -42,25 +42,25 @@ Image image_of(const Matrix& matrix, int64_t all_rows, int64_t all_cols, int mat
   const bool tiles_aligned = matrix.alignment == kVectorBytes && fits(batch_stride) &&
                              (whole_lines || fits(length)) &&
                              (all_lines || fits(lines * line_stride));
-  const bool lines_join = lines == 1 || (whole_lines && line_stride == length &&
+  const bool rows_join = lines == 1 || (whole_lines && line_stride == length &&
                                          (length <= 32 || !crowds_banks(length)));
-  const bool aligned = tiles_aligned && (lines_join || fits(line_stride));
-  image.line_pitch = lines_join ? length : pitch_apart(length, line_stride, aligned);
-  const int span = (lines - 1) * image.line_pitch + length;
+  const bool aligned = tiles_aligned && (rows_join || fits(line_stride));
+  image.row_pitch = rows_join ? length : pitch_apart(length, line_stride, aligned);
+  const int span = (lines - 1) * image.row_pitch + length;
   const bool matrices_join =
-      lines_join && whole_lines && all_lines && batch_stride == span && !crowds_banks(span);
+      rows_join && whole_lines && all_lines && batch_stride == span && !crowds_banks(span);
   image.matrix_pitch = matrices == 1   ? 0
                        : matrices_join ? span
                                        : pitch_apart(span, batch_stride, aligned);
 
-  image.runs_per_matrix = lines_join ? 1 : lines;
+  image.runs_per_matrix = rows_join ? 1 : lines;
   image.runs = matrices_join ? 1 : matrices * image.runs_per_matrix;
-  image.lines_join = lines_join;
+  image.rows_join = rows_join;
   image.matrices_join = matrices_join;
   const int extent = (matrices - 1) * image.matrix_pitch + span;
   const int slack = aligned ? 0 : kVectorBytes - size;
   image.vectors_per_run = ceil_div((matrices_join ? extent
-                                    : lines_join  ? span
+                                    : rows_join  ? span
                                                   : length) +
                                        slack,
                                    kVectorBytes);

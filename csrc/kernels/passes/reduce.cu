@@ -1,9 +1,9 @@
 #include <algorithm>
 
-#include "kernels/output.cuh"
-#include "kernels/passes.h"
-#include "kernels/pdl.cuh"
-#include "kernels/runtime.h"
+#include "kernels/common/output.cuh"
+#include "kernels/passes/passes.h"
+#include "kernels/common/pdl.cuh"
+#include "kernels/common/runtime.h"
 
 namespace cutlass_ops {
 namespace {
@@ -26,7 +26,7 @@ __global__ void __launch_bounds__(kThreads) reduce_slices(const Params p) {
   using Run = Vector<Wide<T>, kRun>;
   __shared__ Run shared[kThreads];
 
-  admit_next_kernel();
+  launch_dependents();
   for (int64_t first = int64_t(blockIdx.x) * blockDim.x; first < p.runs;
        first += int64_t(gridDim.x) * blockDim.x) {
     const uint64_t run = first + threadIdx.x, line = run / p.runs_per_row, matrix = line / p.m;

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "cutlass_ops/detail/operand.cuh"
-#include "kernels/output.cuh"
-#include "kernels/tile_order.cuh"
+#include "kernels/common/output.cuh"
+#include "kernels/common/tile_order.cuh"
 
 namespace cutlass_ops {
 
