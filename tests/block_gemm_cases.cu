@@ -16,17 +16,17 @@ __global__ void __launch_bounds__(256)
   for (int call = 0; call < kCalls; ++call) Gemm::run(a, lda, b, ldb, d, ldd, shared, 2, call > 0);
 }
 
-// Lines of small integers, with NaN before and between them.
+// Rows of small integers, with NaN before and between them.
 template <class T>
-struct Lines {
-  Lines(int lines, int length, int offset, int pad)
-      : offset(offset), stride((length + 7) / 8 * 8 + pad), host(offset + lines * stride, T(NAN)) {
-    for (int i = 0; i < lines * length; ++i) at(i / length, i % length) = T(std::rand() % 3 - 1.0f);
+struct StoredMatrix {
+  StoredMatrix(int rows, int length, int offset, int pad)
+      : offset(offset), stride((length + 7) / 8 * 8 + pad), host(offset + rows * stride, T(NAN)) {
+    for (int i = 0; i < rows * length; ++i) at(i / length, i % length) = T(std::rand() % 3 - 1.0f);
     cudaMalloc(&memory, host.size() * sizeof(T));
     cudaMemcpy(memory, host.data(), host.size() * sizeof(T), cudaMemcpyDefault);
   }
-  ~Lines() { cudaFree(memory); }
-  T& at(int line, int place) { return host[offset + line * stride + place]; }
+  ~StoredMatrix() { cudaFree(memory); }
+  T& at(int row, int col) { return host[offset + row * stride + col]; }
 
   int offset, stride;
   std::vector<T> host;
@@ -48,9 +48,9 @@ int mistakes() {
   cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, Gemm::kSharedBytes);
   int wrong = 0;
   for (const int odd : {0, 1}) {
-    Lines<T> a(kRowA ? kM : kK, kRowA ? kK : kM, odd, 8),
+    StoredMatrix<T> a(kRowA ? kM : kK, kRowA ? kK : kM, odd, 8),
         b(kRowB ? kK : kN, kRowB ? kN : kK, 0, odd);
-    Lines<Sum> d(kM, kN, odd, 2 + odd);
+    StoredMatrix<Sum> d(kM, kN, odd, 2 + odd);
     cudaMemset(d.memory, 0xff, d.host.size() * sizeof(Sum));
     kernel<<<1, dim3(32, kThreads / 32), Gemm::kSharedBytes>>>(a.memory + odd, a.stride, b.memory,
                                                                b.stride, d.memory + odd, d.stride);

@@ -25,47 +25,48 @@ std::optional<Layout> major_order(const Matrix& matrix, int64_t rows, int64_t co
   return std::nullopt;
 }
 
-SmemLayout smem_layout_of(const Matrix& matrix, int64_t all_rows, int64_t all_cols, int matrices, int rows,
-               int cols) {
-  SmemLayout image;
-  image.by_column = major_order(matrix, all_rows, all_cols) == Layout::col;
+SmemLayout smem_layout_of(const Matrix& matrix, int64_t all_rows, int64_t all_cols, int matrices,
+                          int rows, int cols) {
+  SmemLayout smem;
+  smem.by_column = major_order(matrix, all_rows, all_cols) == Layout::col;
   const int size = size_of(matrix.dtype);
-  const int lines = image.by_column ? cols : rows;
-  const int length = (image.by_column ? rows : cols) * size;
-  const bool whole_lines = image.by_column ? rows == all_rows : cols == all_cols;
-  const bool all_lines = image.by_column ? cols == all_cols : rows == all_rows;
-  const int64_t line_stride = (image.by_column ? matrix.col_stride : matrix.row_stride) * size;
+  // As stored, the rows of a column-major matrix are its columns.
+  const int stored_rows = smem.by_column ? cols : rows;
+  const int length = (smem.by_column ? rows : cols) * size;
+  const bool full_contiguous = smem.by_column ? rows == all_rows : cols == all_cols;
+  const bool full_strided = smem.by_column ? cols == all_cols : rows == all_rows;
+  const int64_t ld_bytes = (smem.by_column ? matrix.col_stride : matrix.row_stride) * size;
   const int64_t batch_stride = matrix.batch_stride * size;
   if (batch_stride == 0) matrices = 1;
 
   const auto fits = [](int64_t bytes) { return bytes % kVectorBytes == 0; };
   const bool tiles_aligned = matrix.alignment == kVectorBytes && fits(batch_stride) &&
-                             (whole_lines || fits(length)) &&
-                             (all_lines || fits(lines * line_stride));
-  const bool rows_join = lines == 1 || (whole_lines && line_stride == length &&
-                                         (length <= 32 || !crowds_banks(length)));
-  const bool aligned = tiles_aligned && (rows_join || fits(line_stride));
-  image.row_pitch = rows_join ? length : pitch_apart(length, line_stride, aligned);
-  const int span = (lines - 1) * image.row_pitch + length;
+                             (full_contiguous || fits(length)) &&
+                             (full_strided || fits(stored_rows * ld_bytes));
+  const bool rows_join = stored_rows == 1 || (full_contiguous && ld_bytes == length &&
+                                              (length <= 32 || !crowds_banks(length)));
+  const bool aligned = tiles_aligned && (rows_join || fits(ld_bytes));
+  smem.row_pitch = rows_join ? length : pitch_apart(length, ld_bytes, aligned);
+  const int span = (stored_rows - 1) * smem.row_pitch + length;
   const bool matrices_join =
-      rows_join && whole_lines && all_lines && batch_stride == span && !crowds_banks(span);
-  image.matrix_pitch = matrices == 1   ? 0
-                       : matrices_join ? span
-                                       : pitch_apart(span, batch_stride, aligned);
+      rows_join && full_contiguous && full_strided && batch_stride == span && !crowds_banks(span);
+  smem.matrix_pitch = matrices == 1   ? 0
+                      : matrices_join ? span
+                                      : pitch_apart(span, batch_stride, aligned);
 
-  image.runs_per_matrix = rows_join ? 1 : lines;
-  image.runs = matrices_join ? 1 : matrices * image.runs_per_matrix;
-  image.rows_join = rows_join;
-  image.matrices_join = matrices_join;
-  const int extent = (matrices - 1) * image.matrix_pitch + span;
+  smem.runs_per_matrix = rows_join ? 1 : stored_rows;
+  smem.runs = matrices_join ? 1 : matrices * smem.runs_per_matrix;
+  smem.rows_join = rows_join;
+  smem.matrices_join = matrices_join;
+  const int extent = (matrices - 1) * smem.matrix_pitch + span;
   const int slack = aligned ? 0 : kVectorBytes - size;
-  image.vectors_per_run = ceil_div((matrices_join ? extent
-                                    : rows_join  ? span
-                                                  : length) +
-                                       slack,
-                                   kVectorBytes);
-  image.bytes = round_up(extent + slack, kVectorBytes);
-  return image;
+  smem.vectors_per_run = ceil_div((matrices_join ? extent
+                                   : rows_join   ? span
+                                                 : length) +
+                                      slack,
+                                  kVectorBytes);
+  smem.bytes = round_up(extent + slack, kVectorBytes);
+  return smem;
 }
 
 }  // namespace cutlass_ops

@@ -9,9 +9,9 @@ namespace cutlass_ops {
 // Whether a matrix has contiguous rows or columns, and which.
 std::optional<Layout> major_order(const Matrix& matrix, int64_t rows, int64_t cols);
 
-// The image of up to `matrices` x `rows` x `cols` of a matrix that has a major_order().
+// The layout of up to `matrices` x `rows` x `cols` of a matrix that has a major_order().
 // `rows` and `cols` must not exceed `all_rows` and `all_cols`.
-SmemLayout smem_layout_of(const Matrix& matrix, int64_t all_rows, int64_t all_cols, int matrices, int rows,
-               int cols);
+SmemLayout smem_layout_of(const Matrix& matrix, int64_t all_rows, int64_t all_cols, int matrices,
+                          int rows, int cols);
 
 }  // namespace cutlass_ops

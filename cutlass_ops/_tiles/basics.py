@@ -103,8 +103,8 @@ def registers(config: Config) -> int:
     if config.instruction == SIMT:
         operands = (m // 4 + n // 4) * config.sum_size // 4
     else:
-        depth = config.instruction[2] * (2 if config.is_volta else 1)
-        operands = (m + n) * depth * config.size // 128
+        step_k = config.instruction[2] * (2 if config.is_volta else 1)
+        operands = (m + n) * step_k * config.size // 128
     staged = config.stage_bytes // (32 * config.warps) // min(4, config.alignment * config.size)
     return m * n * config.sum_size // 128 + 2 * operands + staged + 56
 

@@ -25,9 +25,9 @@ class Operand(NamedTuple):
     along_k: bool
     """Whether K is its contiguous direction."""
 
-    def length_and_lines(self, depth: int) -> tuple[int, int]:
-        """Of its tile as it lies in memory."""
-        return (depth, self.extent) if self.along_k else (self.extent, depth)
+    def length_and_rows(self, tile_k: int) -> tuple[int, int]:
+        """Of its tile as stored, where the rows of a column-major operand are its columns."""
+        return (tile_k, self.extent) if self.along_k else (self.extent, tile_k)
 
     def __str__(self) -> str:
         return f"a {'row' if self.along_k == (self.name == 'a') else 'column'}-major {self.name}"

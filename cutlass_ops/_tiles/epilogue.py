@@ -42,10 +42,10 @@ def rules(config: Config) -> Iterator[str]:
 
 def shared_bytes(config: Config) -> int:
     groups, rows = _pass(config)
-    down, _, deep = config.warp_counts
+    down, _, warps_k = config.warp_counts
     # Some tensor core epilogues stage two passes at once.
-    passes = 2 if rows == 8 and deep == 1 else 1
-    return passes * down * deep * groups * rows * (config.threadblock[1] + 17) * config.sum_size
+    passes = 2 if rows == 8 and warps_k == 1 else 1
+    return passes * down * warps_k * groups * rows * (config.threadblock[1] + 17) * config.sum_size
 
 
 def _pass(config: Config) -> tuple[int, int]:

@@ -8,7 +8,7 @@ from .config import VECTOR_BYTES, Config, Operand, spell
 
 _BARRIER_BYTES = 1024
 _MOST_SUMS = 208
-_MOST_LINES = 256
+_MOST_BOX_EXTENT = 256
 
 
 def option_rules(config: Config) -> Iterator[str]:
@@ -24,8 +24,8 @@ def option_rules(config: Config) -> Iterator[str]:
         yield "for a column-major a of float32, the builder takes no number of stages"
     if config.stages == 1:
         yield "a warp-specialized pipeline needs 2 stages or more"
-    down, across, deep = config.cluster
-    if deep != 1 or prod(config.cluster) > 8 or down & (down - 1) or across & (across - 1):
+    down, across, cluster_k = config.cluster
+    if cluster_k != 1 or prod(config.cluster) > 8 or down & (down - 1) or across & (across - 1):
         yield (
             "a portable cluster has up to 8 blocks, in powers of two along M and N alone, "
             f"not {spell(config.cluster)}"
@@ -44,8 +44,8 @@ def rules(config: Config) -> Iterator[str]:
     yield from unfit
     if unfit:
         return
-    if max(m, n, k) > _MOST_LINES:
-        yield f"TMA moves boxes of up to {_MOST_LINES} along each axis, not {max(m, n, k)}"
+    if max(m, n, k) > _MOST_BOX_EXTENT:
+        yield f"TMA moves boxes of up to {_MOST_BOX_EXTENT} along each axis, not {max(m, n, k)}"
     if (sums := m * n // (128 * groups)) > _MOST_SUMS:
         yield (
             f"each thread would hold {sums} sums; over {_MOST_SUMS} they spill from registers, and "
@@ -58,23 +58,23 @@ def rules(config: Config) -> Iterator[str]:
 
 
 def _operand_rules(config: Config, operand: Operand, sharers: int) -> Iterator[str]:
-    depth = config.threadblock[2]
-    length, lines = operand.length_and_lines(depth)
-    line_bytes = gcd(length * config.size, 128)
-    box_bytes = line_bytes * lines
+    tile_k = config.threadblock[2]
+    length, rows = operand.length_and_rows(tile_k)
+    row_bytes = gcd(length * config.size, 128)
+    box_bytes = row_bytes * rows
     # CuTe slices a stage off the swizzled layout with offsets in elements, not bytes.
-    if line_bytes > VECTOR_BYTES and length * lines % (8 * line_bytes):
+    if row_bytes > VECTOR_BYTES and length * rows % (8 * row_bytes):
         yield (
-            f"a stage of {operand} has {length * lines} values, and its {line_bytes}-byte swizzle "
-            f"needs a multiple of {8 * line_bytes}"
+            f"a stage of {operand} has {length * rows} values, and its {row_bytes}-byte swizzle "
+            f"needs a multiple of {8 * row_bytes}"
         )
-    if config.size == 4 and not operand.along_k and depth < 24:
+    if config.size == 4 and not operand.along_k and tile_k < 24:
         yield f"{operand} of float32 goes through registers, which needs a K of 24 or more"
-    own_lines = lines // sharers
-    if sharers > 1 and own_lines % 8 and own_lines & (own_lines - 1):
+    own_rows = rows // sharers
+    if sharers > 1 and own_rows % 8 and own_rows & (own_rows - 1):
         yield (
-            f"{sharers} blocks of a cluster each load {own_lines} lines of {operand}, and that "
-            "must be a multiple of 8 or a power of two"
+            f"{sharers} blocks of a cluster each load {own_rows} stored rows of {operand}, and "
+            "that must be a multiple of 8 or a power of two"
         )
     elif box_bytes % (128 * sharers):
         yield (

@@ -9,7 +9,7 @@ from . import basics, epilogue, hopper, simt, tensor_cores
 from .config import SIMT, Config, Shape, complete
 
 _SIDES = (8, 16, 32, 48, 64, 96, 128, 160, 192, 224, 256)
-_DEPTHS = (4, 8, 16, 32, 64, 128)
+_TILE_KS = (4, 8, 16, 32, 64, 128)
 _MOST_STAGES = 64
 _WARP_COUNTS = (1, 2, 3, 4, 6, 8)
 
@@ -67,15 +67,15 @@ def _shape_rules(config: Config) -> Iterator[str]:
 def _shapes(like: Config, own_threadblock: bool = False) -> Iterator[tuple[Shape, Shape | None]]:
     own = [like.threadblock] * own_threadblock
     if not like.warp:
-        for m, n, k in own or product(range(64, 257, 64), range(8, 257, 8), (*_DEPTHS, 256)):
+        for m, n, k in own or product(range(64, 257, 64), range(8, 257, 8), (*_TILE_KS, 256)):
             yield (m, n, k), None
         return
     step_m, step_n, step_k = like.instruction
-    for m, n, k in own or product(_SIDES, _SIDES, _DEPTHS):
-        for down, across, deep in product(_WARP_COUNTS, _WARP_COUNTS, (1, 2, 4)):
-            fits = down * across * deep <= 16 and k % (2 * deep * step_k) == 0
+    for m, n, k in own or product(_SIDES, _SIDES, _TILE_KS):
+        for down, across, warps_k in product(_WARP_COUNTS, _WARP_COUNTS, (1, 2, 4)):
+            fits = down * across * warps_k <= 16 and k % (2 * warps_k * step_k) == 0
             if fits and m % (down * max(step_m, 4)) == n % (across * max(step_n, 4)) == 0:
-                yield (m, n, k), (m // down, n // across, k // deep)
+                yield (m, n, k), (m // down, n // across, k // warps_k)
 
 
 def _legal(like: Config, shapes: list[tuple[Shape, Shape | None]]) -> Iterator[Config]:

@@ -13,24 +13,24 @@ def lanes(config: Config) -> dict[str, int]:
 
 
 def padding(config: Config, operand: Operand) -> int:
-    """Of each line in shared memory, against bank conflicts when an operand is transposed."""
-    depth = config.threadblock[2]
+    """Of each row in shared memory, against bank conflicts when an operand is transposed."""
+    tile_k = config.threadblock[2]
     if not operand.along_k:
         return 0
-    return 32 // depth * 4 // config.size if config.stages == 2 else depth // 32
+    return 32 // tile_k * 4 // config.size if config.stages == 2 else tile_k // 32
 
 
 def rules(config: Config, operand: Operand) -> Iterator[str]:
-    depth, threads = config.threadblock[2], 32 * config.warps
-    length, lines = operand.length_and_lines(depth)
+    tile_k, threads = config.threadblock[2], 32 * config.warps
+    length, rows = operand.length_and_rows(tile_k)
     if threads >= length:
-        covers = threads % length == 0 and lines % (threads // length) == 0
+        covers = threads % length == 0 and rows % (threads // length) == 0
     else:
         covers = length % threads == 0 and not operand.along_k
     if not covers:
         yield (
-            f"{threads} threads, an element each, cannot cover the threadblock's {lines} lines of "
-            f"{length} values of {operand} in whole passes"
+            f"{threads} threads, an element each, cannot cover the threadblock's {rows} stored "
+            f"rows of {length} values of {operand} in whole passes"
         )
 
     side = lanes(config)[operand.axis]
@@ -43,6 +43,6 @@ def rules(config: Config, operand: Operand) -> Iterator[str]:
         )
     elif padding(config, operand) % run:
         yield (
-            f"with a threadblock K of {depth}, {operand} is padded by {padding(config, operand)}, "
+            f"with a threadblock K of {tile_k}, {operand} is padded by {padding(config, operand)}, "
             f"which misaligns a thread's vectors of {run} values"
         )

@@ -46,7 +46,7 @@ struct BlockWork {
   const TileIndex tile = p.order[blockIdx.x];
   const int matrix = tile.matrix / p.slices, start = (tile.matrix - matrix * p.slices) * p.slice_k;
   const int top = tile.m * Row::kTileM, left = tile.n * Row::kTileN;
-  const int depth = min(p.slice_k, p.k - start);
+  const int k_extent = min(p.slice_k, p.k - start);
   A a{address_of<T>(p.a, matrix, top, start), A::kMajorK ? p.a.row_stride : p.a.col_stride,
       p.m - top, Row::kAlignment > 1 || p.a_aligned, int(threadIdx.x)};
   B b{address_of<T>(p.b, matrix, start, left), B::kMajorK ? p.b.col_stride : p.b.row_stride,

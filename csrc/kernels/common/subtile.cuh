@@ -54,7 +54,8 @@ struct Subtile {
 
   // From any c, which holds T or float. `room` columns exist from `col` on.
   template <class T, int kUnroll>
-  __device__ __forceinline__ void fetch(const View& c, const SubtileAccess& access, int room) const {
+  __device__ __forceinline__ void fetch(const View& c, const SubtileAccess& access,
+                                        int room) const {
     if (is_whole_vectors(access.c_aligned)) {
       fetch_async(c);
     } else if (access.c_like_d) {
@@ -121,19 +122,19 @@ struct Subtile {
   template <int kUnroll>
   __device__ void store_rows(const View& view) const {
     const int slot = lane % 8;
-    Out* line = address_of<Out>(view, matrix, row + lane / 8, col);
+    Out* target = address_of<Out>(view, matrix, row + lane / 8, col);
 #pragma unroll kUnroll
-    for (int i = 0; i < kSubtileRows; i += 4, line += 4 * view.row_stride) {
+    for (int i = 0; i < kSubtileRows; i += 4, target += 4 * view.row_stride) {
       const int r = lane / 8 + i, width = r < rows ? cols : 0;
-      const int head_bytes = -uint32_t(reinterpret_cast<uintptr_t>(line)) % kVectorBytes;
+      const int head_bytes = -uint32_t(reinterpret_cast<uintptr_t>(target)) % kVectorBytes;
       const int head = min(head_bytes / int(sizeof(Out)), width), c = head + slot * kVector;
       const uint4 vector =
           shifted(vector_at(r, slot * kVector), vector_at(r, (slot + 1) % 8 * kVector), head_bytes);
       const int tail = width - (width - head) % kVector + slot;
       const Out first = *at(r, slot), last = *at(r, tail % kCols);
-      if (c + kVector <= width) *reinterpret_cast<uint4*>(line + c) = vector;
-      if (slot < head) line[slot] = first;
-      if (tail < width) line[tail] = last;
+      if (c + kVector <= width) *reinterpret_cast<uint4*>(target + c) = vector;
+      if (slot < head) target[slot] = first;
+      if (tail < width) target[tail] = last;
     }
   }
 
@@ -148,8 +149,8 @@ struct Subtile {
     for (int c = 0; c < cols; c += 32 / kDown, target += 32 / kDown * view.col_stride) {
       uint4 column;
       if constexpr (sizeof(Out) == 2) {
-        const Out* line = at(lane / 2 % 2 * 8 + lane / 8 * 2 + lane % 2, c + lane / 4 % 2 * 8);
-        cute::SM75_U16x8_LDSM_T::copy(*reinterpret_cast<const cute::uint128_t*>(line), column.x,
+        const Out* source = at(lane / 2 % 2 * 8 + lane / 8 * 2 + lane % 2, c + lane / 4 % 2 * 8);
+        cute::SM75_U16x8_LDSM_T::copy(*reinterpret_cast<const cute::uint128_t*>(source), column.x,
                                       column.y, column.z, column.w);
       } else {
         const auto word = [&](int e) { return __float_as_uint(*at(r + e, c + first)); };

@@ -1,9 +1,9 @@
 #include <algorithm>
 
 #include "kernels/common/output.cuh"
-#include "kernels/passes/passes.h"
 #include "kernels/common/pdl.cuh"
 #include "kernels/common/runtime.h"
+#include "kernels/passes/passes.h"
 
 namespace cutlass_ops {
 namespace {
@@ -29,8 +29,9 @@ __global__ void __launch_bounds__(kThreads) reduce_slices(const Params p) {
   launch_dependents();
   for (int64_t first = int64_t(blockIdx.x) * blockDim.x; first < p.runs;
        first += int64_t(gridDim.x) * blockDim.x) {
-    const uint64_t run = first + threadIdx.x, line = run / p.runs_per_row, matrix = line / p.m;
-    const int64_t row = line - matrix * p.m, col = (run - line * p.runs_per_row) * kRun;
+    const uint64_t run = first + threadIdx.x, flat_row = run / p.runs_per_row,
+                   matrix = flat_row / p.m;
+    const int64_t row = flat_row - matrix * p.m, col = (run - flat_row * p.runs_per_row) * kRun;
     const Wide<T>* start = address_of<Wide<T>>(p.partials, matrix * p.slices, row, col);
     const int slices = run < p.runs ? p.slices : 0;
 

@@ -1,9 +1,9 @@
 #include <algorithm>
 
 #include "kernels/common/output.cuh"
-#include "kernels/passes/passes.h"
 #include "kernels/common/pdl.cuh"
 #include "kernels/common/runtime.h"
+#include "kernels/passes/passes.h"
 
 namespace cutlass_ops {
 namespace {
@@ -60,11 +60,11 @@ __device__ __forceinline__ void copy_rows(const Work& work, int64_t block) {
   for (int i = 0; i < kVectorsPerThread; ++i) {
     const uint64_t index = first + i * kThreads;
     if (index >= work.vectors) continue;
-    const uint64_t line = index / work.vectors_per_row;
-    const uint64_t matrix = job.batch > 1 ? line / job.padded_rows : 0;
-    packets[i] =
-        read_packet<Word>(job, matrix, line - matrix * job.padded_rows,
-                          (index - line * work.vectors_per_row) * (kVectorBytes / sizeof(Word)));
+    const uint64_t flat_row = index / work.vectors_per_row;
+    const uint64_t matrix = job.batch > 1 ? flat_row / job.padded_rows : 0;
+    packets[i] = read_packet<Word>(
+        job, matrix, flat_row - matrix * job.padded_rows,
+        (index - flat_row * work.vectors_per_row) * (kVectorBytes / sizeof(Word)));
   }
 #pragma unroll
   for (int i = 0; i < kVectorsPerThread; ++i) {

@@ -11,7 +11,6 @@
 
 namespace cutlass_ops::shallow {
 
-
 struct Params : TiledProblem {
   SubtileAccess access;
 };
@@ -48,8 +47,8 @@ struct Gemm {
 
   __device__ __forceinline__ void accumulate() {
 #pragma unroll 1
-    for (int left = work.depth; left > 0; left -= Row::kTileK) {
-      if (left < work.depth) __syncthreads();
+    for (int left = work.k_extent; left > 0; left -= Row::kTileK) {
+      if (left < work.k_extent) __syncthreads();
       load(work.a, shared.a, left);
       load(work.b, shared.b, left);
       await_copies();
@@ -84,11 +83,13 @@ struct Gemm {
       }
       __syncwarp();
       if (p.access.d_aligned && is_inside()) {
-        for_each_whole_subtile<Out>(first, [&](const auto& subtile) { subtile.store_vectors(p.out.d); });
+        for_each_whole_subtile<Out>(first,
+                                    [&](const auto& subtile) { subtile.store_vectors(p.out.d); });
         continue;
       }
-      for_each_subtile<Out>(
-          first, [&](const Subtile<Out>& subtile) { subtile.template store<2>(p.out.d, p.access); });
+      for_each_subtile<Out>(first, [&](const Subtile<Out>& subtile) {
+        subtile.template store<2>(p.out.d, p.access);
+      });
     }
   }
 
@@ -111,8 +112,8 @@ struct Gemm {
   __device__ __forceinline__ void fetch_c(int first) const {
     if (!p.out.c.data) return;
     if (p.access.c_aligned && is_inside()) {
-      return for_each_whole_subtile<Out>(first,
-                                       [&](const auto& subtile) { subtile.fetch_async(p.out.c); });
+      return for_each_whole_subtile<Out>(
+          first, [&](const auto& subtile) { subtile.fetch_async(p.out.c); });
     }
     for_each_subtile<Out>(first, [&](const Subtile<Out>& subtile) {
       subtile.template fetch<T, 2>(p.out.c, p.access, p.n - subtile.col);
@@ -172,8 +173,7 @@ __global__ void __launch_bounds__(Row::kThreads, Row::kBlocksPerSm)
 
 template <class Row>
 cudaError_t launch(const Launch& launch) {
-  const Params params{TiledProblem(launch, Row::kLayoutA, Row::kLayoutB),
-                      access_of(launch.out)};
+  const Params params{TiledProblem(launch, Row::kLayoutA, Row::kLayoutB), access_of(launch.out)};
   constexpr int kBytes = sizeof(typename Gemm<Row>::Shared);
   static DeviceFunction function(gemm<Row>, kBytes);
   return function.launch({params.order.count(), Row::kThreads, kBytes}, &params, launch.device,

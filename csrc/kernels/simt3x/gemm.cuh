@@ -54,17 +54,17 @@ struct Epilogue {
 };
 
 // How 256 threads bring a tile of one operand into shared memory.
-template <class T, int kExtent, int kDepth, bool kMajorK>
+template <class T, int kExtent, int kTileK, bool kMajorK>
 struct Operand {
   using Atom = cute::Copy_Atom<cute::UniversalCopy<T>, T>;
   using Threads =
       std::conditional_t<kMajorK,
-                         cute::Layout<cute::Shape<cute::Int<256 / kDepth>, cute::Int<kDepth>>,
-                                      cute::Stride<cute::Int<kDepth>, cute::_1>>,
+                         cute::Layout<cute::Shape<cute::Int<256 / kTileK>, cute::Int<kTileK>>,
+                                      cute::Stride<cute::Int<kTileK>, cute::_1>>,
                          cute::Layout<cute::Shape<cute::Int<kExtent>, cute::Int<256 / kExtent>>>>;
   using Copy = decltype(cute::make_tiled_copy(Atom{}, Threads{}));
   // The padding spreads the transposing stores of a K-major operand over the banks.
-  using Shared = cute::Layout<cute::Shape<cute::Int<kExtent>, cute::Int<kDepth>>,
+  using Shared = cute::Layout<cute::Shape<cute::Int<kExtent>, cute::Int<kTileK>>,
                               cute::Stride<cute::_1, cute::Int<kExtent + (kMajorK ? 2 : 0)>>>;
 };
 

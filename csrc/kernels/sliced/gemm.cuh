@@ -38,11 +38,11 @@ struct Gemm {
     for (int i = 0; i < Math::kRows; ++i) {
       const int row = tile.m * Row::kTileM + math.row(i);
       if (row >= p.m) break;
-      T* const line = static_cast<T*>(p.out.d.data) + offset_of(p.out.d, tile.matrix, row, 0) +
-                      tile.n * Row::kTileN;
+      T* const d_row = static_cast<T*>(p.out.d.data) + offset_of(p.out.d, tile.matrix, row, 0) +
+                       tile.n * Row::kTileN;
 #pragma unroll
       for (int j = 0; j < Math::kCols; j += 2) {
-        *reinterpret_cast<Vector<T, 2>*>(line + math.col(j)) = {
+        *reinterpret_cast<Vector<T, 2>*>(d_row + math.col(j)) = {
             T(p.out.alpha) * T(math.sums[i][j]), T(p.out.alpha) * T(math.sums[i][j + 1])};
       }
     }
@@ -52,9 +52,9 @@ struct Gemm {
                                                 const Math& math, int group, T* shared) {
 #pragma unroll
     for (int i = 0; i < Math::kRows; ++i) {
-      T* line = shared + (group * Row::kTileM + math.row(i)) * kSumsPitch;
+      T* smem_row = shared + (group * Row::kTileM + math.row(i)) * kSumsPitch;
 #pragma unroll
-      for (int j = 0; j < Math::kCols; ++j) line[math.col(j)] = math.sums[i][j];
+      for (int j = 0; j < Math::kCols; ++j) smem_row[math.col(j)] = math.sums[i][j];
     }
     __syncthreads();
     // Many blocks on an SM leave no registers for unrolling.
@@ -88,7 +88,7 @@ __global__ void __launch_bounds__(Row::kThreads, Row::kBlocksPerSm)
   typename G::Math math{int(threadIdx.x % G::Math::kThreads)};
 
   wait_for_earlier_kernels();
-  detail::accumulate<Row::kStages, Row::kWarpK>(work.a, work.b, math, stages, work.depth,
+  detail::accumulate<Row::kStages, Row::kWarpK>(work.a, work.b, math, stages, work.k_extent,
                                                 group * Row::kWarpK);
   launch_dependents();
   if constexpr (Row::kTensor && G::kGroups == 1) {

@@ -29,8 +29,8 @@ __global__ void __launch_bounds__(kThreads) gemm(const Params params) {
        first += int64_t(gridDim.x) * per_block) {
     const uint64_t element = first + (threadIdx.x >> params.lanes_log2);
     const bool inside = element < params.elements;
-    const uint64_t line = element / p.n, sliced = line / p.m, matrix = sliced / p.slices;
-    const int64_t col = element - line * p.n, row = line - sliced * p.m;
+    const uint64_t flat_row = element / p.n, sliced = flat_row / p.m, matrix = sliced / p.slices;
+    const int64_t col = element - flat_row * p.n, row = flat_row - sliced * p.m;
     const int64_t start = (sliced - matrix * p.slices) * p.slice_k;
     const T* a = address_of<T>(p.a, matrix, row, start + lane);
     const T* b = address_of<T>(p.b, matrix, start + lane, col);

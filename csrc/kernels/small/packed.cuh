@@ -55,8 +55,8 @@ __global__ void __launch_bounds__(kPackedThreads, Row::kBlocksPerSm)
   const int top = tile_m * p.tile.m, left = tile_n * p.tile.n;
   const int matrices = min(int64_t(p.tile.matrices), p.batch - first);
   const int rows = min(p.tile.m, p.m - top), cols = min(p.tile.n, p.n - left);
-  const Panel a(p.a, shared, first, top, 0), b(p.b, shared + p.a.image.bytes, first, 0, left);
-  const Panel d(p.d, shared + p.a.image.bytes + p.b.image.bytes, first, top, left);
+  const Panel a(p.a, shared, first, top, 0), b(p.b, shared + p.a.smem.bytes, first, 0, left);
+  const Panel d(p.d, shared + p.a.smem.bytes + p.b.smem.bytes, first, top, left);
 
   wait_for_earlier_kernels();
   a.load_async<kPackedThreads>({matrices, rows, p.k});
@@ -72,12 +72,12 @@ __global__ void __launch_bounds__(kPackedThreads, Row::kBlocksPerSm)
     p.units_n.divide(index, rest, unit_n);
     p.units_m.divide(rest, matrix, unit_m);
     UnitOf<Row> unit{{unit_m, p.units_m.value, rows}, {unit_n, p.units_n.value, cols}};
-    unit.accumulate(unit.lines_of(a[matrix], b[matrix]), 0, p.k, 0, 1);
+    unit.accumulate(unit.readers_of(a[matrix], b[matrix]), 0, p.k, 0, 1);
 
 #pragma unroll
-    for (auto& line : unit.sums) {
+    for (auto& row_sums : unit.sums) {
 #pragma unroll
-      for (auto& sum : line) sum *= p.alpha;
+      for (auto& sum : row_sums) sum *= p.alpha;
     }
     if (p.c.data) {
       for_each_sum(unit, [&](int row, int col, auto& sum) {
@@ -85,7 +85,7 @@ __global__ void __launch_bounds__(kPackedThreads, Row::kBlocksPerSm)
         sum = plus_c(sum, p.beta, load_wide<T, 1>(p.c, offset).values[0]);
       });
     }
-    if (p.d.image.bytes == 0) {
+    if (p.d.smem.bytes == 0) {
       for_each_sum(unit, [&](int row, int col, auto sum) {
         store_wide<T, 1>(p.d.view, offset_of(p.d.view, first + matrix, top + row, left + col),
                          {{sum}});

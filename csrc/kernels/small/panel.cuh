@@ -21,7 +21,7 @@ struct SmallDivisor {
   uint32_t inverse;
 };
 
-// An aligned vector of global memory, its place in an image, and the bytes of it that matter.
+// An aligned vector of global memory, its place in shared memory, and the bytes of it that matter.
 struct Piece {
   char *shared, *global;
   int begin, end;
@@ -29,25 +29,25 @@ struct Piece {
 
 // What is the same for every block.
 struct PanelLayout {
-  PanelLayout(const View& view, const SmemLayout& image, int64_t batch, int64_t rows, int64_t cols)
+  PanelLayout(const View& view, const SmemLayout& smem, int64_t batch, int64_t rows, int64_t cols)
       : view(view),
-        image(image),
+        smem(smem),
         end(static_cast<char*>(view.data) +
             (offset_of(view, batch - 1, rows - 1, cols - 1) + 1) * size_of(view.dtype)),
-        line_stride((image.by_column ? view.col_stride : view.row_stride) * size_of(view.dtype)),
+        ld((smem.by_column ? view.col_stride : view.row_stride) * size_of(view.dtype)),
         batch_stride(view.batch_stride * size_of(view.dtype)),
         size(size_of(view.dtype)),
-        row_pitch(image.by_column ? size : image.row_pitch),
-        col_pitch(image.by_column ? image.row_pitch : size),
-        vectors_per_run(image.vectors_per_run),
-        runs_per_matrix(image.runs_per_matrix) {}
+        row_pitch(smem.by_column ? size : smem.row_pitch),
+        col_pitch(smem.by_column ? smem.row_pitch : size),
+        vectors_per_run(smem.vectors_per_run),
+        runs_per_matrix(smem.runs_per_matrix) {}
 
   bool ends_inside_a_vector() const { return reinterpret_cast<uintptr_t>(end) % kVectorBytes; }
 
   View view;
-  SmemLayout image;
-  const char* end;                    // of the whole operand
-  int64_t line_stride, batch_stride;  // these and the pitches are in bytes
+  SmemLayout smem;
+  const char* end;           // of the whole operand
+  int64_t ld, batch_stride;  // these and the pitches are in bytes
   int size, row_pitch, col_pitch;
   SmallDivisor vectors_per_run, runs_per_matrix;
 };
@@ -66,14 +66,15 @@ class Panel {
     int matrices, rows, cols;
   };
 
-  __device__ Panel(const PanelLayout& layout, char* image, int64_t matrix, int64_t row, int64_t col)
+  __device__ Panel(const PanelLayout& layout, char* shared, int64_t matrix, int64_t row,
+                   int64_t col)
       : layout_(layout),
         global_(static_cast<char*>(layout.view.data) +
                 offset_of(layout.view, matrix, row, col) * layout.size),
-        shared_(image + misalignment(global_)) {}
+        shared_(shared + misalignment(global_)) {}
 
   __device__ SharedMatrix operator[](int matrix) const {
-    return {shared_ + matrix * layout_.image.matrix_pitch, layout_.row_pitch, layout_.col_pitch};
+    return {shared_ + matrix * layout_.smem.matrix_pitch, layout_.row_pitch, layout_.col_pitch};
   }
 
   // The first vector of a run may take in bytes before it, which nothing uses.
@@ -103,13 +104,13 @@ class Panel {
 
   // A piece that is outside the extent ends at 0 or before.
   __device__ Piece piece_at(const Extent& extent, int index) const {
-    const SmemLayout& image = layout_.image;
-    int run, vector, matrix, line;
+    const SmemLayout& smem = layout_.smem;
+    int run, vector, matrix, row;
     layout_.vectors_per_run.divide(index, run, vector);
-    layout_.runs_per_matrix.divide(run, matrix, line);
-    return piece_of_run(shared_ + matrix * image.matrix_pitch + line * image.row_pitch,
-                        global_ + matrix * layout_.batch_stride + line * layout_.line_stride,
-                        line < lines(extent) ? run_bytes(extent) : -kVectorBytes, vector);
+    layout_.runs_per_matrix.divide(run, matrix, row);
+    return piece_of_run(shared_ + matrix * smem.matrix_pitch + row * smem.row_pitch,
+                        global_ + matrix * layout_.batch_stride + row * layout_.ld,
+                        row < stored_rows(extent) ? run_bytes(extent) : -kVectorBytes, vector);
   }
 
  private:
@@ -135,24 +136,25 @@ class Panel {
     return {shared + offset, global + offset, max(-offset, 0), min(bytes - offset, kVectorBytes)};
   }
 
-  __device__ int lines(const Extent& extent) const {
-    return layout_.image.by_column ? extent.cols : extent.rows;
+  // For a column-major matrix, its columns.
+  __device__ int stored_rows(const Extent& extent) const {
+    return layout_.smem.by_column ? extent.cols : extent.rows;
   }
 
   __device__ int run_bytes(const Extent& extent) const {
-    const SmemLayout& image = layout_.image;
-    return (image.by_column ? extent.rows : extent.cols) * layout_.size +
-           (image.rows_join ? (lines(extent) - 1) * image.row_pitch : 0) +
-           (image.matrices_join ? (extent.matrices - 1) * image.matrix_pitch : 0);
+    const SmemLayout& smem = layout_.smem;
+    return (smem.by_column ? extent.rows : extent.cols) * layout_.size +
+           (smem.rows_join ? (stored_rows(extent) - 1) * smem.row_pitch : 0) +
+           (smem.matrices_join ? (extent.matrices - 1) * smem.matrix_pitch : 0);
   }
 
   template <int kThreads, class Visit>
   __device__ __forceinline__ void for_each_piece(const Extent& extent, Visit visit) const {
-    const SmemLayout& image = layout_.image;
-    const int runs = min(image.runs, extent.matrices * image.runs_per_matrix);
+    const SmemLayout& smem = layout_.smem;
+    const int runs = min(smem.runs, extent.matrices * smem.runs_per_matrix);
     const auto visit_all = [&](auto piece_at) {
 #pragma unroll 1
-      for (int index = threadIdx.x; index < runs * image.vectors_per_run; index += kThreads) {
+      for (int index = threadIdx.x; index < runs * smem.vectors_per_run; index += kThreads) {
         if (const Piece piece = piece_at(index); piece.end > 0) visit(piece);
       }
     };

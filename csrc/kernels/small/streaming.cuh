@@ -4,8 +4,8 @@
 
 #include "kernels/common/pdl.cuh"
 #include "kernels/common/runtime.h"
-#include "kernels/small/unit.cuh"
 #include "kernels/common/tile_order.cuh"
+#include "kernels/small/unit.cuh"
 
 namespace cutlass_ops::streaming {
 
@@ -20,24 +20,24 @@ struct Params {
 
 constexpr int kStageBytes = kStagedBytes / kStreamingStages;
 
-// A stage is a whole number of vectors deep, so a thread copies the same pieces of each.
+// A stage's K is a whole number of vectors, so a thread copies the same pieces of each.
 class StageCopier {
  public:
   __device__ StageCopier(const Params& p, const Panel& a, const Panel& b, int rows, int cols,
-                         int depth)
-      : vectors_of_a_(p.a.image.runs * p.a.image.vectors_per_run),
+                         int stage_k)
+      : vectors_of_a_(p.a.smem.runs * p.a.smem.vectors_per_run),
         step_a_(p.tile.k * p.a.view.col_stride * p.a.size),
         step_b_(p.tile.k * p.b.view.row_stride * p.b.size) {
     extern __shared__ __align__(16) char shared[];
-    const int vectors = vectors_of_a_ + p.b.image.runs * p.b.image.vectors_per_run;
+    const int vectors = vectors_of_a_ + p.b.smem.runs * p.b.smem.vectors_per_run;
 #pragma unroll
     for (int i = 0; i < kPieces; ++i) {
       const int index = threadIdx.x + i * kStreamingThreads;
       Piece piece{shared};
       if (index < vectors_of_a_) {
-        piece = a.piece_at({1, rows, depth}, index);
+        piece = a.piece_at({1, rows, stage_k}, index);
       } else if (index < vectors) {
-        piece = b.piece_at({1, depth, cols}, index - vectors_of_a_);
+        piece = b.piece_at({1, stage_k, cols}, index - vectors_of_a_);
       }
       sources_[i] = piece.global;
       offsets_[i] = piece.shared - shared;
@@ -96,7 +96,7 @@ __global__ void __launch_bounds__(kStreamingThreads, Row::kBlocksPerSm)
   const int matrix = tile.matrix / p.slices, start = (tile.matrix - matrix * p.slices) * p.slice_k;
   const int top = tile.m * p.tile.m, left = tile.n * p.tile.n;
   const int rows = min(p.tile.m, p.m - top), cols = min(p.tile.n, p.n - left);
-  const int depth = min(p.slice_k, p.k - start);
+  const int k_extent = min(p.slice_k, p.k - start);
   const int units_m = (rows - 1) / Row::kTileM + 1, units_n = (cols - 1) / Row::kTileN + 1;
   const int worker = threadIdx.x / kLanesOf<Row>, units = units_m * units_n;
   const int group = worker / units, groups = kWorkers / units;
@@ -106,21 +106,21 @@ __global__ void __launch_bounds__(kStreamingThreads, Row::kBlocksPerSm)
     return Panel(p.a, shared + shift, matrix, top, start + k);
   };
   const auto panel_b = [&](int shift, int k) {
-    return Panel(p.b, shared + shift + p.a.image.bytes, matrix, start + k, left);
+    return Panel(p.b, shared + shift + p.a.smem.bytes, matrix, start + k, left);
   };
-  const auto lines = unit.lines_of(panel_a(0, 0)[0], panel_b(0, 0)[0]);
-  StageCopier copier(p, panel_a(0, 0), panel_b(0, 0), rows, cols, min(p.tile.k, depth));
+  const auto readers = unit.readers_of(panel_a(0, 0)[0], panel_b(0, 0)[0]);
+  StageCopier copier(p, panel_a(0, 0), panel_b(0, 0), rows, cols, min(p.tile.k, k_extent));
 
   wait_for_earlier_kernels();
   // Negative turns only fill the pipeline.
 #pragma unroll 1
-  for (int k = (1 - kStreamingStages) * p.tile.k, shift = 0; k < depth; k += p.tile.k) {
+  for (int k = (1 - kStreamingStages) * p.tile.k, shift = 0; k < k_extent; k += p.tile.k) {
     if (k >= 0) {
       detail::wait_for_copies<kStreamingStages - 2>();
       __syncthreads();
     }
     const int ahead = k + (kStreamingStages - 1) * p.tile.k;
-    const int stage_k = min(p.tile.k, depth - ahead);
+    const int stage_k = min(p.tile.k, k_extent - ahead);
     if ((ahead == 0 || stage_k == p.tile.k) && ahead + stage_k <= p.plain_k - start) {
       copier.load_async(shared + shift);
     } else if (stage_k > 0) {
@@ -130,7 +130,7 @@ __global__ void __launch_bounds__(kStreamingThreads, Row::kBlocksPerSm)
     detail::close_copy_group();
     shift = shift + kStageBytes == kStagedBytes ? 0 : shift + kStageBytes;
     if (k >= 0 && group < groups)
-      unit.accumulate(lines, shift, min(p.tile.k, depth - k), group, groups);
+      unit.accumulate(readers, shift, min(p.tile.k, k_extent - k), group, groups);
   }
 
   launch_dependents();

@@ -15,9 +15,9 @@ struct UnitPlace {
 
 // The rows of a, or columns of b, that a thread reads. Those outside repeat the last one inside.
 template <class T, int kCount>
-class UnitLines {
+class OperandReader {
  public:
-  __device__ UnitLines(const SharedMatrix& matrix, int first, int step, int extent)
+  __device__ OperandReader(const SharedMatrix& matrix, int first, int step, int extent)
       : k_pitch_(matrix.col_pitch) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
@@ -25,9 +25,9 @@ class UnitLines {
     }
   }
 
-  // `shift` moves the whole image, to another stage of a pipeline.
-  __device__ T operator()(int line, int k, int shift) const {
-    return *reinterpret_cast<const T*>(starts_[line] + (k * k_pitch_ + shift));
+  // `shift` moves the whole smem tile, to another stage of a pipeline.
+  __device__ T operator()(int i, int k, int shift) const {
+    return *reinterpret_cast<const T*>(starts_[i] + (k * k_pitch_ + shift));
   }
 
  private:
@@ -35,7 +35,8 @@ class UnitLines {
   int k_pitch_;
 };
 
-// One thread on CUDA cores. Units interleave, so that neighbouring lanes read neighbouring lines.
+// One thread on CUDA cores. Units interleave, so that neighbouring lanes read neighbouring rows of
+// a, or columns of b.
 template <class T, int kM, int kN>
 struct SimtUnit {
   static constexpr int kRows = kM, kCols = kN;
@@ -46,26 +47,26 @@ struct SimtUnit {
   __device__ int row(int r) const { return m.index + r * m.count; }
   __device__ int col(int c) const { return n.index + c * n.count; }
 
-  struct Lines {
-    UnitLines<T, kRows> rows;
-    UnitLines<T, kCols> cols;
+  struct Readers {
+    OperandReader<T, kRows> rows;
+    OperandReader<T, kCols> cols;
   };
 
-  __device__ Lines lines_of(const SharedMatrix& a, const SharedMatrix& b) const {
+  __device__ Readers readers_of(const SharedMatrix& a, const SharedMatrix& b) const {
     return {{a, m.index, m.count, m.extent}, {b.transposed(), n.index, n.count, n.extent}};
   }
 
   // Takes every `groups`th step of K, from step `group` on.
-  __device__ __forceinline__ void accumulate(const Lines& lines, int shift, int depth, int group,
-                                             int groups) {
+  __device__ __forceinline__ void accumulate(const Readers& readers, int shift, int k_extent,
+                                             int group, int groups) {
 #pragma unroll 2
-    for (int k = group; k < depth; k += groups) {
+    for (int k = group; k < k_extent; k += groups) {
       Wide<T> from_b[kCols];
 #pragma unroll
-      for (int c = 0; c < kCols; ++c) from_b[c] = Wide<T>(lines.cols(c, k, shift));
+      for (int c = 0; c < kCols; ++c) from_b[c] = Wide<T>(readers.cols(c, k, shift));
 #pragma unroll
       for (int r = 0; r < kRows; ++r) {
-        const Wide<T> from_a(lines.rows(r, k, shift));
+        const Wide<T> from_a(readers.rows(r, k, shift));
 #pragma unroll
         for (int c = 0; c < kCols; ++c) sums[r][c] += from_a * from_b[c];
       }
@@ -84,22 +85,22 @@ struct MmaUnit {
   __device__ int row(int r) const { return m.index * kM + r * 8 + threadIdx.x % 32 / 4; }
   __device__ int col(int c) const { return n.index * kN + c / 2 * 8 + threadIdx.x % 4 * 2 + c % 2; }
 
-  struct Lines {
-    UnitLines<uint16_t, kM / 8> rows;
-    UnitLines<uint16_t, kN / 8> cols;
+  struct Readers {
+    OperandReader<uint16_t, kM / 8> rows;
+    OperandReader<uint16_t, kN / 8> cols;
   };
 
-  __device__ Lines lines_of(const SharedMatrix& a, const SharedMatrix& b) const {
+  __device__ Readers readers_of(const SharedMatrix& a, const SharedMatrix& b) const {
     return {{a, row(0), 8, m.extent},
             {b.transposed(), int(n.index * kN + threadIdx.x % 32 / 4), 8, n.extent}};
   }
 
-  __device__ __forceinline__ void accumulate(const Lines& lines, int shift, int depth, int group,
-                                             int groups) {
+  __device__ __forceinline__ void accumulate(const Readers& readers, int shift, int k_extent,
+                                             int group, int groups) {
     int k = group * 16;
 #pragma unroll 1
-    for (; k + 16 <= depth; k += groups * 16) step<false>(lines, shift, k, depth);
-    if (k < depth) step<true>(lines, shift, k, depth);
+    for (; k + 16 <= k_extent; k += groups * 16) step<false>(readers, shift, k, k_extent);
+    if (k < k_extent) step<true>(readers, shift, k, k_extent);
   }
 
  private:
@@ -109,15 +110,14 @@ struct MmaUnit {
                          float, cutlass::layout::RowMajor, cutlass::arch::OpMultiplyAdd>;
 
   template <bool kLast>
-  __device__ __forceinline__ void step(const Lines& lines, int shift, int first, int depth) {
-    const auto& [rows, cols] = lines;
-    const auto pair = [&](const auto& from, int line, int half) {
+  __device__ __forceinline__ void step(const Readers& readers, int shift, int first, int k_extent) {
+    const auto& [rows, cols] = readers;
+    const auto pair = [&](const auto& from, int i, int half) {
       const int k = first + half * 8 + threadIdx.x % 4 * 2;
       // Past K, the last value is read again and masked, which needs no branch.
-      const auto inside = [&](int index) { return kLast ? min(index, depth - 1) : index; };
-      const uint32_t mask = !kLast || k + 1 < depth ? ~0u : k < depth ? 0xffff : 0;
-      return __byte_perm(from(line, inside(k), shift), from(line, inside(k + 1), shift), 0x5410) &
-             mask;
+      const auto inside = [&](int index) { return kLast ? min(index, k_extent - 1) : index; };
+      const uint32_t mask = !kLast || k + 1 < k_extent ? ~0u : k < k_extent ? 0xffff : 0;
+      return __byte_perm(from(i, inside(k), shift), from(i, inside(k + 1), shift), 0x5410) & mask;
     };
     uint2 from_b[kN / 8];
 #pragma unroll

@@ -118,15 +118,15 @@ class BlockGemm {
     const bool by_pairs = detail::kIsHalf<T> && beta == 0 && ldd % 2 == 0 &&
                           reinterpret_cast<uintptr_t>(d) % sizeof(Pair) == 0;
     multiply(a, lda, b, ldb, shared, [&](const auto& math, int i, int j) {
-      Out* const line = d + math.row(i) * ldd;
+      Out* const d_row = d + math.row(i) * ldd;
       if (by_pairs) {
-        *reinterpret_cast<Pair*>(line + math.col(j)) = {Out(alpha * math.sums[i][j]),
-                                                        Out(alpha * math.sums[i][j + 1])};
+        *reinterpret_cast<Pair*>(d_row + math.col(j)) = {Out(alpha * math.sums[i][j]),
+                                                         Out(alpha * math.sums[i][j + 1])};
         return;
       }
 #pragma unroll
       for (int own = j; own < j + 2; ++own) {
-        Out& result = line[math.col(own)];
+        Out& result = d_row[math.col(own)];
         result = Out(alpha * math.sums[i][own] + (beta == 0 ? Sum(0) : beta * Sum(result)));
       }
     });

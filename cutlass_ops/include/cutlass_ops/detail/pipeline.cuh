@@ -5,11 +5,11 @@
 
 namespace cutlass_ops::detail {
 
-// Adds `depth` values of K to `math`. Of each stage, this thread takes kOwnDepth from `own_start`.
-template <int kStages, int kOwnDepth, class A, class B, class Math>
+// Adds `k_extent` values of K to `math`. Of each stage, this thread takes kWarpK from `own_start`.
+template <int kStages, int kWarpK, class A, class B, class Math>
 __device__ __forceinline__ void accumulate(A& a, B& b, Math& math, typename A::Element* stages,
-                                           int depth, int own_start) {
-  constexpr int kStageElements = A::kElements + B::kElements, kSteps = kOwnDepth / Math::kStep;
+                                           int k_extent, int own_start) {
+  constexpr int kStageElements = A::kElements + B::kElements, kSteps = kWarpK / Math::kStep;
   int filled = 0;
   const auto next = [](int stage) { return stage + 1 == kStages ? 0 : stage + 1; };
   const auto close_stage = [&] {
@@ -17,9 +17,9 @@ __device__ __forceinline__ void accumulate(A& a, B& b, Math& math, typename A::E
     filled = next(filled);
   };
   const auto load = [&](int k) {
-    if (k < depth) {
-      a.load_async(stages + filled * kStageElements, depth - k);
-      b.load_async(stages + filled * kStageElements + A::kElements, depth - k);
+    if (k < k_extent) {
+      a.load_async(stages + filled * kStageElements, k_extent - k);
+      b.load_async(stages + filled * kStageElements + A::kElements, k_extent - k);
     }
     close_stage();
   };
@@ -32,7 +32,7 @@ __device__ __forceinline__ void accumulate(A& a, B& b, Math& math, typename A::E
     __syncthreads();
   };
 
-  for (int stage = 0; stage < kStages - 1; ++stage) load(stage * A::kDepth);
+  for (int stage = 0; stage < kStages - 1; ++stage) load(stage * A::kTileK);
   // Reading a step ahead keeps the math running through each barrier.
   await_stage();
   auto values = read(0, 0);
@@ -52,11 +52,11 @@ __device__ __forceinline__ void accumulate(A& a, B& b, Math& math, typename A::E
   };
 
   // While copies need no checks, they have no branches and can slip in between the products.
-  constexpr int kLead = (kStages - 1) * A::kDepth, kParts = kSteps > 1 ? kSteps - 1 : 1;
+  constexpr int kLead = (kStages - 1) * A::kTileK, kParts = kSteps > 1 ? kSteps - 1 : 1;
   int k = 0;
 #pragma unroll 1
-  for (const int end = a.is_whole() && b.is_whole() ? depth - kLead : 0; k + A::kDepth <= end;
-       k += A::kDepth) {
+  for (const int end = a.is_whole() && b.is_whole() ? k_extent - kLead : 0; k + A::kTileK <= end;
+       k += A::kTileK) {
     multiply_stage([&](int step) {
       if (step > kParts) return;
       a.load_whole_async(stages + filled * kStageElements, step - 1, kParts);
@@ -65,7 +65,7 @@ __device__ __forceinline__ void accumulate(A& a, B& b, Math& math, typename A::E
     });
   }
 #pragma unroll 1
-  for (; k < depth; k += A::kDepth) {
+  for (; k < k_extent; k += A::kTileK) {
     multiply_stage([&](int step) {
       if (step == (kSteps > 1 ? 2 : 1)) load(k + kLead);
     });

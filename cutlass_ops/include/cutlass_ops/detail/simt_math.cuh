@@ -42,7 +42,7 @@ struct SimtMath {
     T values[kStep];
   };
 
-  // Threads interleave by lines, or within a line by vectors.
+  // Threads interleave by stored rows, or within a row by vectors.
   template <class Operand, int kCount>
   __device__ static int index_of(int place, int i) {
     constexpr int kPlaces = Operand::kExtent / kCount;

@@ -62,14 +62,15 @@ struct TensorMath : WarpSums<A::kExtent, B::kExtent, kWarpM, kWarpN> {
                                                uint4 (&values)[kCount]) const {
     using Load =
         std::conditional_t<Operand::kMajorK, cute::SM75_U32x4_LDSM_N, cute::SM75_U16x8_LDSM_T>;
-    // A swizzle repeats every 8 lines, so whole groups of them are a plain distance away.
+    // A swizzle repeats every 8 rows, so whole groups of them are a plain distance away.
     const int own = this->thread & 7;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      const int lines = Operand::kMajorK ? index + 16 * i : k;
+      const int first_row = Operand::kMajorK ? index + 16 * i : k;
       const int place = Operand::kMajorK ? k : index + 16 * i;
-      const T* const line = stage + lines * Operand::kPitch + Operand::offset_in_line(own, place);
-      Load::copy(*reinterpret_cast<const cute::uint128_t*>(line), values[i].x, values[i].y,
+      const T* const source =
+          stage + first_row * Operand::kPitch + Operand::stored_offset(own, place);
+      Load::copy(*reinterpret_cast<const cute::uint128_t*>(source), values[i].x, values[i].y,
                  values[i].z, values[i].w);
     }
   }
