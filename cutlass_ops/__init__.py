@@ -5,15 +5,20 @@ import pkgutil
 # In a source folder this package hides the installed one, which holds the compiled module.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
-from . import _fake, _rules, nn, tiles  # noqa: F401
+from . import _rules, nn, tiles  # noqa: F401
 from ._configure import configure
-from ._explain import Explanation, Plan, explain
-from ._gemm import gemm
-from ._layers import linear, mlp, ops_to_save
-from ._menu import Kernel, kernels
+from ._ops.gemm import gemm
+from ._ops.layer import ops_to_save
+from ._ops.linear import linear
+from ._ops.mlp import mlp
+from ._planning.explain import Explanation, Plan, explain
+from ._planning.menu import Kernel, kernels
+from ._planning.tune import Tuned, tune
+from ._planning.tuning import load_tuning, unload_tuning
 from ._routing import Route, disable, enable, enabled, routed
-from ._tune import Tuned, tune
-from ._tuning import load_tuning, unload_tuning
+
+# A pickled graph names these by their module, and the public one never moves.
+linear.__module__ = mlp.__module__ = __name__
 
 __version__ = "0.1.0"
 __all__ = [

@@ -29,7 +29,7 @@ class Operands(NamedTuple):
 
 @dataclass(frozen=True)
 class Case:
-    """A line of shapes.csv: `a` and `b` are memory orders, and `c` is "full" or "none"."""
+    """A row of shapes.csv: `a` and `b` are memory orders, and `c` is "full" or "none"."""
 
     group: str
     name: str
@@ -106,6 +106,26 @@ class Case:
     @property
     def _batch(self) -> tuple[int, ...]:
         return (self.batch,) if self.batch > 1 else ()
+
+
+@dataclass(frozen=True)
+class ActivatedCase(Case):
+    """A layer's product. Forward it adds a bias, and backward `c` holds the activation's inputs."""
+
+    activation: str | None
+    backward: bool
+
+    def __str__(self) -> str:
+        return f"{super().__str__()}, {self.activation}{' backward' * self.backward}"
+
+    @property
+    def options(self) -> dict[str, Any]:
+        unscaled = {"alpha": 1, "beta": 1, "activation": self.activation, "backward": self.backward}
+        return super().options | unscaled
+
+    def operands(self, device: str = "cuda") -> Operands:
+        a, b, c = super().operands(device)
+        return Operands(a, b, a.new_empty(self.n).normal_() if c is None else c)
 
 
 def spell_shape(batch: int, m: int, n: int, k: int) -> str:

@@ -9,7 +9,7 @@ from decimal import Decimal
 from itertools import islice
 from pathlib import Path
 
-from ._case import Case, spell_shape
+from ._case import ActivatedCase, Case, spell_shape
 from ._files import read_at_most
 
 _SHAPE = re.compile(r"\s*[\d_]+(\s*[x\N{MULTIPLICATION SIGN}*]\s*[\d_]+)+\s*", re.IGNORECASE)
@@ -39,8 +39,21 @@ _COLUMNS = {
 DEFAULTS = {"dtype": "bf16", "a": "row", "b": "row", "c": "none"}
 
 
-def cases_from(sources: Iterable[str | Path], defaults: Mapping[str, str]) -> list[Case]:
+def cases_from(
+    sources: Iterable[str | Path],
+    defaults: Mapping[str, str],
+    activation: str | None = None,
+    backward: bool = False,
+) -> list[Case]:
     """Each source is a shape or a file. `defaults` fills the columns that it lacks."""
+    if activation is not None or backward:
+        # A layer multiplies by its weight's transpose forward, and by the weight backward.
+        plain = cases_from(sources, {"b": "row" if backward else "col", **defaults})
+        whole_c = {"c": "full"} if backward else {}
+        return [
+            ActivatedCase(**vars(case) | whole_c, activation=activation, backward=backward)
+            for case in plain
+        ]
     cases = []
     for source in sources:
         if isinstance(source, str) and is_shape(source):

@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 from torch.nn.modules import module as _module
 
-from . import _fused, _layers
-from ._layers import Activation
+from ._ops.activations import ACTIVATIONS, Activation, check_activation
+from ._ops.linear import linear
+from ._ops.mlp import mlp
 
 __all__ = ["MLP", "Linear"]
 
@@ -26,12 +27,12 @@ class Linear(torch.nn.Linear):
         activation: Activation | None = None,
     ) -> None:
         if activation is not None:
-            _layers.check_activation(activation)
+            check_activation(activation)
         super().__init__(in_features, out_features, bias, device, dtype)
         self.activation = activation
 
     def forward(self, input: Tensor) -> Tensor:
-        return _layers.linear(input, self.weight, self.bias, activation=self.activation)
+        return linear(input, self.weight, self.bias, activation=self.activation)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, activation={self.activation!r}"
@@ -62,7 +63,7 @@ class MLP(torch.nn.Module):
         *,
         activation: Activation = "gelu",
     ) -> None:
-        _layers.check_activation(activation)
+        check_activation(activation)
         super().__init__()
         out_features = in_features if out_features is None else out_features
         self.fc1 = Linear(in_features, hidden_features, bias, device, dtype)
@@ -72,10 +73,8 @@ class MLP(torch.nn.Module):
     def forward(self, input: Tensor) -> Tensor:
         fc1, fc2, activation = self.fc1, self.fc2, self.activation
         if _is_plain(fc1) and _is_plain(fc2) and not _has_global_hooks():
-            return _layers.mlp(
-                input, fc1.weight, fc1.bias, fc2.weight, fc2.bias, activation=activation
-            )
-        result: Tensor = fc2(_fused.ACTIVATIONS[activation](fc1(input)))
+            return mlp(input, fc1.weight, fc1.bias, fc2.weight, fc2.bias, activation=activation)
+        result: Tensor = fc2(ACTIVATIONS[activation](fc1(input)))
         return result
 
     def extra_repr(self) -> str:

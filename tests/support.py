@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import cutlass_ops
-from cutlass_ops._fake import call_of
+from cutlass_ops._ops.call import call_of
 
 ROOT = Path(__file__).resolve().parents[1]
 SENTINEL = 7777.0

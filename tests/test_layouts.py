@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from cutlass_ops import gemm, kernels
-from cutlass_ops._fake import call_of
+from cutlass_ops._ops.call import call_of
 from support import (
     PRECISIONS,
     SENTINEL,

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cutlass_ops import gemm
-from cutlass_ops._fake import call_of
+from cutlass_ops._ops.call import call_of
 from support import assert_exact, reference
 
 PLACES = 200

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from cutlass_ops import _routing, disable, enable, enabled, explain, routed
-from cutlass_ops._fake import call_of
 from cutlass_ops._native import BUILD
+from cutlass_ops._ops.call import call_of
 from support import assert_exact, integers, matmul_setting, meta, no_split_k, reference, run_python
 
 pytestmark = pytest.mark.skipif(BUILD["cuda"] is None, reason="needs a build with kernels")

@@ -8,7 +8,7 @@ import torch
 import cutlass_ops
 from cutlass_ops._bench.accuracy import Yardstick
 from cutlass_ops._case import DTYPES, Case
-from cutlass_ops._fake import call_of
+from cutlass_ops._ops.call import call_of
 from support import (
     SENTINEL,
     assert_only_out_written,

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cutlass_ops import explain, kernels
-from cutlass_ops._fake import call_of
+from cutlass_ops._ops.call import call_of
 from support import meta
 
 SHARED_KB = {70: 96, 75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}

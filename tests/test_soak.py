@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from cutlass_ops import gemm, kernels, linear
-from cutlass_ops._fake import call_of
+from cutlass_ops._ops.call import call_of
 from support import SENTINEL, integers, placement, reference, runs_here, surrounded
 
 pytestmark = pytest.mark.gpu

@@ -12,9 +12,10 @@ import pytest
 import torch
 
 import cutlass_ops
-from cutlass_ops import _tuning, _tuning_file, explain, load_tuning, tune, unload_tuning
-from cutlass_ops._fake import call_of
-from cutlass_ops._search import Search
+from cutlass_ops import explain, load_tuning, tune, unload_tuning
+from cutlass_ops._ops.call import call_of
+from cutlass_ops._planning import tuning, tuning_file
+from cutlass_ops._planning.search import Search
 from menu.rows import RETIRED
 from support import check, integers, meta, no_split_k
 
@@ -33,8 +34,8 @@ def _nothing_stays_loaded():
 def h100(monkeypatch):
     """Files load onto the typical sm90, which `explain` can ask about."""
     whole_menu = [replace(kernel, built=True) for kernel in cutlass_ops.kernels()]
-    monkeypatch.setattr(_tuning, "_gpu_names", lambda: {-90: ENTRY["gpu"]})
-    monkeypatch.setattr(_tuning, "kernels", lambda: whole_menu)
+    monkeypatch.setattr(tuning, "_gpu_names", lambda: {-90: ENTRY["gpu"]})
+    monkeypatch.setattr(tuning, "kernels", lambda: whole_menu)
 
 
 def plan_of(m=1024, b_order="col", c=None, **options):
@@ -44,7 +45,7 @@ def plan_of(m=1024, b_order="col", c=None, **options):
 
 
 def file_of(folder, *entries):
-    _tuning_file.add(folder / "tuning.json", list(entries))
+    tuning_file.add(folder / "tuning.json", list(entries))
     return folder / "tuning.json"
 
 
@@ -74,7 +75,7 @@ def test_a_tuned_split_gives_way_when_torch_forbids_it(h100, tmp_path):
 
 
 def test_a_tuned_shape_is_routed_off_hopper_too(h100, tmp_path, monkeypatch):
-    monkeypatch.setattr(_tuning, "_gpu_names", lambda: {-80: ENTRY["gpu"]})
+    monkeypatch.setattr(tuning, "_gpu_names", lambda: {-80: ENTRY["gpu"]})
     a, b = meta(1024, 2048), meta(512, 2048).T
     assert "not tuned" in explain(a, b, arch=80).kept_because
     load_tuning(file_of(tmp_path, ENTRY | {"kernel": explain(a, b, arch=80).kernel}))
@@ -84,11 +85,11 @@ def test_a_tuned_shape_is_routed_off_hopper_too(h100, tmp_path, monkeypatch):
 def test_a_file_past_the_limit_is_neither_read_nor_written(tmp_path, monkeypatch):
     with pytest.raises(ValueError, match="too large: a tuning file may hold up to 64 MiB"):
         load_tuning("/dev/zero")
-    monkeypatch.setattr(_tuning_file, "MOST_MEBIBYTES", 1)
+    monkeypatch.setattr(tuning_file, "MOST_MEBIBYTES", 1)
     path = file_of(tmp_path, ENTRY)
     with pytest.raises(ValueError, match="is full"):
         file_of(tmp_path, *(ENTRY | {"m": m} for m in range(1, 5000)))
-    assert _tuning_file.read(path)["entries"] == [ENTRY]
+    assert tuning_file.read(path)["entries"] == [ENTRY]
 
 
 def test_a_plan_that_is_no_longer_listed_keeps_its_kernel(h100, tmp_path):
@@ -157,7 +158,7 @@ def test_adding_keeps_other_entries_and_unknown_fields(tmp_path):
     path = file_of(tmp_path, other, ENTRY)
     path.write_text(json.dumps(json.loads(path.read_text()) | {"owner": "me"}))
     path.chmod(0o640)
-    document = _tuning_file.read(file_of(tmp_path, ENTRY | {"split_k": 1}))
+    document = tuning_file.read(file_of(tmp_path, ENTRY | {"split_k": 1}))
     assert (document["owner"], document["entries"]) == ("me", [other, ENTRY | {"split_k": 1}])
     assert path.stat().st_mode & 0o777 == 0o640
 
@@ -165,7 +166,7 @@ def test_adding_keeps_other_entries_and_unknown_fields(tmp_path):
 def test_writers_at_once_lose_nothing(tmp_path):
     with ThreadPoolExecutor(4) as pool:
         (path,) = set(pool.map(lambda m: file_of(tmp_path, ENTRY | {"m": m}), range(1, 41)))
-    assert len(_tuning_file.read(path)["entries"]) == 40
+    assert len(tuning_file.read(path)["entries"]) == 40
 
 
 def test_a_write_that_fails_leaves_the_old_file(tmp_path, monkeypatch):

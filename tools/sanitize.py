@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 import cutlass_ops
-from cutlass_ops._fake import call_of
+from cutlass_ops._ops.call import call_of
 
 OWN_KINDS = ("sliced", "dmma", "shallow", "streaming", "packed", "direct")
 TOOLS = ("memcheck", "racecheck", "initcheck")

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from .._case import ALPHA, BETA, Case
-from .._explain import Plan, explain
+from .._planning.explain import Plan, explain
 from .accuracy import Yardstick
 
 CASES = [

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from .. import _timing as timing
 from .._case import Case, Operands
-from .._fake import call_of
-from .._gemm import gemm
-from .._menu import kernels
+from .._ops.call import call_of
+from .._ops.gemm import gemm
+from .._planning.menu import kernels
 from .accuracy import Yardstick
 
 CASES = [

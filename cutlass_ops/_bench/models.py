@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import _timing as timing
-from .._layers import linear, mlp
+from .._ops.linear import linear
+from .._ops.mlp import mlp
 from .._routing import enabled
 
 Step = Callable[[], Tensor]

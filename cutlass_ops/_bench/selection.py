@@ -4,8 +4,8 @@ from dataclasses import asdict
 from typing import Any
 
 from .._case import Case
-from .._explain import Plan
-from .._search import MOST_INPUTS, Search
+from .._planning.explain import Plan
+from .._planning.search import MOST_INPUTS, Search
 from .._timing import GRAPH_US
 from .accuracy import Yardstick
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from .. import _timing as timing
 from .._case import Case
-from .._explain import Plan, explain
-from .._gemm import gemm
+from .._ops.gemm import gemm
+from .._planning.explain import Plan, explain
 from .accuracy import Yardstick
 from .peers import PEERS
 

@@ -9,6 +9,7 @@ from typing import Any, TextIO
 
 from .. import _shapes
 from .._case import Case
+from .._ops.activations import ACTIVATIONS
 
 
 def add_json(parser: argparse.ArgumentParser) -> None:
@@ -42,9 +43,18 @@ def add_shapes(parser: argparse.ArgumentParser, required: bool = True) -> None:
     add("--c", action="store_const", const="full", help="add a whole matrix c")
 
 
-def cases_of(arguments: argparse.Namespace) -> list[Case]:
+def add_activation(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--activation", choices=ACTIVATIONS, help="a layer's product, with a bias and b as col")
+    add("--backward", action="store_true", help="the product that takes its derivative instead")
+
+
+def cases_of(
+    arguments: argparse.Namespace, activation: str | None = None, backward: bool = False
+) -> list[Case]:
     given = {name: getattr(arguments, name) for name in ("dtype", "out", "a", "b", "c")}
-    return _shapes.cases_from(arguments.shapes, {name: v for name, v in given.items() if v})
+    defaults = {name: value for name, value in given.items() if value}
+    return _shapes.cases_from(arguments.shapes, defaults, activation, backward)
 
 
 def say(text: str, stream: TextIO | None = None) -> None:

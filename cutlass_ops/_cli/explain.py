@@ -3,13 +3,14 @@
 import argparse
 from dataclasses import asdict
 
-from .._explain import explain
-from .._tuning import load_tuning
-from .common import add_json, add_shapes, cases_of, say, say_json
+from .._planning.explain import explain
+from .._planning.tuning import load_tuning
+from .common import add_activation, add_json, add_shapes, cases_of, say, say_json
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_shapes(parser)
+    add_activation(parser)
     add = parser.add_argument
     add("--arch", type=int, help="as in 80 for an A100 (default: this GPU, or else an H100)")
     add("--kernel", metavar="NAME", help="force a kernel")
@@ -19,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    cases = cases_of(arguments)
+    cases = cases_of(arguments, arguments.activation, arguments.backward)
     if arguments.tuning and arguments.arch:
         raise ValueError("--tuning applies to a real GPU, so it cannot go with --arch")
     if arguments.tuning:

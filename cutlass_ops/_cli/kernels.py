@@ -4,7 +4,7 @@ import argparse
 from dataclasses import asdict
 
 from .._case import DTYPES
-from .._menu import kernels
+from .._planning.menu import kernels
 from .._shapes import dtype_named
 from .common import add_json, say_json, say_table
 

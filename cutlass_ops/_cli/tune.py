@@ -4,7 +4,7 @@ import argparse
 from dataclasses import asdict
 from pathlib import Path
 
-from .._tune import tune_each
+from .._planning.tune import tune_each
 from .common import add_json, add_shapes, cases_of, say, say_json, say_table
 
 

@@ -37,14 +37,14 @@ def _gemm(a: Any, b: Any, c: Any = None, *scalars: Any, **options: Any) -> Rules
     return [*_independent(a, b, c), ([Partial()], split_k)]
 
 
-def _activated(a: Any, b: Any, bias: Any, activation: str, keep_inputs: int) -> Rules:
+def _activated(a: Any, b: Any, bias: Any, activation: str, keep_inputs: int, *forced: Any) -> Rules:
     return [
         ([result, result if keep_inputs else Replicate()], inputs)
         for (result,), inputs in _independent(a, b, bias)
     ]
 
 
-def _backpropagated(a: Any, b: Any, inputs: Any, activation: str) -> Rules:
+def _backpropagated(a: Any, b: Any, inputs: Any, activation: str, *forced: Any) -> Rules:
     return _independent(a, b, inputs)
 
 

@@ -12,13 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _shapes, _tuning_file
-from ._case import Case, Operands, rotation_length, spell_shape
-from ._explain import Plan
-from ._fake import call_of
-from ._gemm import Precision
-from ._search import MOST_INPUTS, Search
-from ._timing import GRAPH_US
+from .. import _shapes
+from .._case import Case, Operands, rotation_length, spell_shape
+from .._ops.call import Precision, call_of
+from .._timing import GRAPH_US
+from . import tuning_file
+from .explain import Plan
+from .search import MOST_INPUTS, Search
 
 Problem = str | os.PathLike[str] | Sequence[int] | Sequence[Tensor | None]
 
@@ -86,7 +86,7 @@ def tune_each(
     if path.is_dir() or not os.access(path.resolve().parent, os.W_OK):
         raise ValueError(f"{path} is not a file in a folder that can be written to")
     if path.exists():
-        _tuning_file.read(path)
+        tuning_file.read(path)
     if not torch.cuda.is_available():
         raise RuntimeError("tune: there is no CUDA GPU to time")
 
@@ -107,7 +107,7 @@ def tune_each(
 def _tune(search: Search, path: Path, label: str) -> Tuned:
     _warn_of_limits(search.entrants[0].candidate, path)
     key = search.entrants[0].candidate.tuning_key()
-    problem = dict(zip(_tuning_file.PROBLEM, key, strict=True))
+    problem = dict(zip(tuning_file.PROBLEM, key, strict=True))
     batch, m, n, k = (problem[name] for name in ("batch", "m", "n", "k"))
 
     def say(text: str, end: str) -> None:
@@ -123,9 +123,9 @@ def _tune(search: Search, path: Path, label: str) -> Tuned:
     search.screen(shortlist, lambda done: say(f"timing the best, {done} of {len(shortlist)}", "\r"))
     winner, us, before_us = search.final(_FINALISTS, GRAPH_US)
     say(f"{timed} plans timed, {before_us:.1f} us before, {us:.1f} us now", "\n")
-    plan = {name: winner.fields[name] for name in _tuning_file.PLAN}
+    plan = {name: winner.fields[name] for name in tuning_file.PLAN}
     entry = {"gpu": torch.cuda.get_device_name(), **problem, **plan, "us": round(us, 2)}
-    _tuning_file.add(path, [entry])
+    tuning_file.add(path, [entry])
     return Tuned(
         shape=(batch, m, n, k),
         dtype=getattr(torch, problem["dtype"]),

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from . import _tuning_file
-from ._menu import kernels
-from ._native import BUILD, native
+from .._native import BUILD, native
+from . import tuning_file
+from .menu import kernels
 
 _lock = threading.Lock()
 _loaded: dict[int, dict[tuple[Any, ...], tuple[Any, ...]]] = {}
@@ -24,7 +24,7 @@ def load_tuning(path: str | os.PathLike[str]) -> int:
     nearest one. Entries for another GPU, or for a kernel that this build lacks, are skipped with
     one warning. A damaged file raises ValueError, and changes nothing.
     """
-    entries = _tuning_file.read(Path(path))["entries"]
+    entries = tuning_file.read(Path(path))["entries"]
     gpus, built = _gpu_names(), {kernel.name: kernel.built for kernel in kernels()}
     skipped: Counter[str] = Counter()
     successors = native.successors()
@@ -39,9 +39,9 @@ def load_tuning(path: str | os.PathLike[str]) -> int:
             elif not built[entry["kernel"]]:
                 skipped["for a kernel that this build lacks"] += 1
             else:
-                key = tuple(entry[name] for name in _tuning_file.PROBLEM)
+                key = tuple(entry[name] for name in tuning_file.PROBLEM)
                 for slot in slots:
-                    _loaded.setdefault(slot, {})[key] = tuple(entry[n] for n in _tuning_file.PLAN)
+                    _loaded.setdefault(slot, {})[key] = tuple(entry[n] for n in tuning_file.PLAN)
         native.set_tuning(_loaded)
     if skipped:
         reasons = ", ".join(f"{count} {reason}" for reason, count in skipped.items())

@@ -1,4 +1,4 @@
-"""Says what `gemm` would do with a problem, and why."""
+"""Says what `gemm` or a layer would do with a problem, and why."""
 
 from collections import Counter
 from dataclasses import dataclass, field, replace
@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._fake import call_of
-from ._gemm import Precision, within_int64
-from ._native import BUILD, native
+from .._native import BUILD, native
+from .._ops.activations import Activation
+from .._ops.call import Precision, call_of, within_int64
 
 _DEFAULT_ARCH = 90
 _RUNNERS_UP = 4
@@ -36,6 +36,10 @@ class Plan:
     raster: str = "n"
     swizzle: int = 1
     """Tiles run in bands along `raster` that are this many clusters wide."""
+    drawn: bool = False
+    """Whether blocks draw their tiles from a counter, so that none waits for a busy SM."""
+    fused: bool = False
+    """Whether the activation, or its derivative, runs in the kernel's epilogue."""
     workspace_bytes: int = 0
     estimated_us: float = 0.0
     """From the cost model; not a measurement."""
@@ -56,6 +60,7 @@ class Plan:
             "clusters of {}x{}".format(*self.cluster) * (self.cluster != (1, 1)),
             f"K in {self.split_k} slices" * (self.split_k > 1),
             f"last wave shared by {self.stream_k} blocks" * (self.stream_k > 0),
+            "activation fused" * self.fused,
         ]
         return ", ".join(filter(None, words))
 
@@ -82,7 +87,9 @@ class Explanation(Plan):
         if self.kernel:
             lines += [
                 f"tiles      {'x'.join(map(str, self.tile))}, "
-                f"in bands of {self.swizzle} along {self.raster.upper()}",
+                f"in bands of {self.swizzle} along {self.raster.upper()}"
+                + ", drawn from a counter"
+                * self.drawn,
                 f"in use     {self.tile_share:.0%} of each tile, {self.sm_share:.0%} of the SMs",
                 f"workspace  {self.workspace_bytes:,} bytes",
                 f"estimate   {self.estimated_us:.1f} us, most of it for {self.limit}",
@@ -114,6 +121,8 @@ def explain(
     precision: Precision | None = None,
     kernel: str | None = None,
     split_k: int | None = None,
+    activation: Activation | None = None,
+    backward: bool = False,
 ) -> Explanation:
     """The plan for `gemm` with these arguments, outside autocast. Runs nothing.
 
@@ -121,10 +130,13 @@ def explain(
         arch: Plans for the typical GPU of an architecture with all its kernels built, as in 80
             for an A100. Without it, CUDA tensors get their own GPU, and meta tensors the current
             GPU or, if there is none, an H100.
+        activation: Plans `activation(a @ b + c)`, as `linear` runs it in training.
+        backward: Plans `(a @ b) * activation'(c)` instead, as in the backward pass of `mlp`.
     """
     call = call_of(
         a, b, c, alpha, beta,
         out_dtype=out_dtype, precision=precision, kernel=kernel, split_k=within_int64(split_k),
+        activation=activation, backward=backward,
     )  # fmt: skip
     if arch is None and a.is_cpu:
         call.result_shape()
@@ -140,6 +152,7 @@ def explain(
     else:
         among = " with the forced kernel or split" if kernel or split_k else ""
         reason = f"the cost model's choice of the {len(candidates)} plans that can run{among}"
+    reason += "; a pointwise step follows for the activation" * bool(activation and not best.fused)
     runners_up: list[Plan] = []
     for candidate in candidates[1:]:
         plan = Plan(**candidate.fields())
@@ -172,6 +185,7 @@ def _why_it_lost(plan: Plan, best: Plan, tuned: bool, widens: bool) -> str:
         f"uses {plan.tile_share:.0%} of each tile" * (plan.tile_share < 0.97 * best.tile_share),
         f"uses {plan.sm_share:.0%} of the SMs" * (plan.sm_share < 0.97 * best.sm_share),
         "needs a pass to add its slices" * (plan.split_k > 1 and best.split_k == 1),
+        "needs a pass for the activation" * (best.fused and not plan.fused),
         "writes its result by columns" * (plan.swap and not best.swap),
     ]
     if any(causes):

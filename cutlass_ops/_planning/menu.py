@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from ._native import native
+from .._native import native
 
 
 @dataclass(frozen=True, kw_only=True)

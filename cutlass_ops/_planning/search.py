@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _timing as timing
-from ._case import Operands
-from ._fake import call_of
-from ._gemm import gemm
+from .. import _timing as timing
+from .._case import Operands
+from .._ops.call import call_of
+from .._ops.gemm import gemm
 
 MOST_INPUTS = 40
 _FASTEST, _LIKELIEST = 64, 32

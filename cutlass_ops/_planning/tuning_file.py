@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from ._files import read_at_most
+from .._files import read_at_most
 
 Entry = dict[str, Any]
 

@@ -1,12 +1,15 @@
-"""The typed face of the op."""
+"""The plain product. Its derivative is in C++, which takes less host time."""
 
-import sys
-from typing import Literal
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import operator_schemas
 
-Precision = Literal["ieee", "tf32", "tf32x3"]
+from .call import Precision, call_of, ops, within_int64
+
+# torch.fx reads each schema through this table, which lacks torch's own Stream type.
+operator_schemas._type_eval_globals.setdefault("Stream", torch.Stream)
 
 
 def gemm(
@@ -42,7 +45,6 @@ def gemm(
         raise TypeError(f"gemm: stream must be a torch.cuda.Stream, not {type(stream).__name__}")
     split_k = within_int64(split_k)
     options = {"out_dtype": out_dtype, "precision": precision, "split_k": split_k, "stream": stream}
-    ops = torch.ops.cutlass_ops
     if out is not None:
         ops._gemm_out.default(out, a, b, c, alpha, beta, kernel_name=kernel, **options)
         return out
@@ -50,8 +52,18 @@ def gemm(
     return result
 
 
-def within_int64(split_k: int | None) -> int | None:
-    """The op lowers or refuses it further."""
-    if split_k is not None and abs(split_k) > sys.maxsize:
-        return sys.maxsize if split_k > 0 else -sys.maxsize
-    return split_k
+@torch.library.register_fake("cutlass_ops::gemm")
+@torch.library.register_fake("cutlass_ops::_gemm")
+def _gemm(a: Tensor, b: Tensor, c: Tensor | None = None, *scalars: Any, **options: Any) -> Tensor:
+    options.pop("kernel_name", None)
+    shape = call_of(a, b, c, **options).result_shape()
+    return a.new_empty(shape, dtype=options.get("out_dtype") or a.dtype)
+
+
+@torch.library.register_fake("cutlass_ops::_gemm_out")
+def _gemm_out(
+    out: Tensor, a: Tensor, b: Tensor, c: Tensor | None = None, *scalars: Any, **options: Any
+) -> None:
+    options.pop("kernel_name", None)
+    options["out_dtype"] = options.get("out_dtype") or out.dtype
+    call_of(a, b, c, **options).check_out(out)

@@ -1,0 +1,1 @@
+"""A module for each op: its function, its fake kernel and its derivative."""

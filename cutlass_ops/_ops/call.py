@@ -1,0 +1,42 @@
+"""A call as the compiled module sees it, to check, plan or run."""
+
+import sys
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from .._native import native
+
+Precision = Literal["ieee", "tf32", "tf32x3"]
+ops = torch.ops.cutlass_ops
+
+
+def call_of(
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None = None,
+    alpha: float = 1,
+    beta: float = 1,
+    *,
+    out_dtype: torch.dtype | None = None,
+    precision: str | None = None,
+    kernel: str | None = None,
+    split_k: int | None = None,
+    stream: torch.Stream | None = None,
+    activation: str | None = None,
+    backward: bool = False,
+) -> Any:
+    """A forward call is as in training, where ReLU alone needs none of its inputs kept."""
+    keeps_inputs = activation not in (None, "relu") and not backward
+    return native.Call(
+        a, b, c, alpha, beta, out_dtype, precision, kernel, split_k,
+        activation, backward, keeps_inputs,
+    )  # fmt: skip
+
+
+def within_int64(split_k: int | None) -> int | None:
+    """The op lowers or refuses it further."""
+    if split_k is not None and abs(split_k) > sys.maxsize:
+        return sys.maxsize if split_k > 0 else -sys.maxsize
+    return split_k

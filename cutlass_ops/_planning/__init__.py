@@ -1,0 +1,1 @@
+"""The menu, and how a plan is chosen, explained and tuned."""
