@@ -22,6 +22,15 @@ from support import check, integers, meta, no_split_k
 VERSION_1 = Path(__file__).with_name("tuning_v1.json")
 """As the first release of the format wrote it. It must never change."""
 (ENTRY,) = json.loads(VERSION_1.read_text())["entries"]
+FUSED = ENTRY | {
+    "kernel": "sm90_bf16_pingpong_128x192x64_rc",
+    "swap": False,
+    "tile": [128, 192, 64],
+    "split_k": 1,
+    "activation": "gelu",
+    "backward": False,
+    "fused": True,
+}
 
 
 @pytest.fixture(autouse=True)
@@ -129,6 +138,10 @@ def test_a_file_that_an_editor_saved(h100, tmp_path, encoding):
     assert load_tuning(tmp_path / "saved.json") == 1
 
 
+def with_fused_entries(entries):
+    return lambda text: json.dumps(json.loads(text) | {"fused_entries": entries})
+
+
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
@@ -140,6 +153,12 @@ def test_a_file_that_an_editor_saved(h100, tmp_path, encoding):
         (lambda text: text.replace("entries", "plans"), "no list of entries"),
         (lambda text: text.replace('"m": 1024', '"m": -1'), "entry 1, m must be a positive"),
         (lambda text: text.replace('"cluster": [1, 1], ', ""), "entry 1, cluster must be"),
+        (with_fused_entries({}), "no list of fused_entries"),
+        (with_fused_entries([ENTRY]), "fused entry 1, activation must be one of relu"),
+        (with_fused_entries([FUSED | {"activation": ""}]), "fused entry 1, activation must"),
+        (with_fused_entries([FUSED | {"backward": 0}]), "fused entry 1, backward must be true"),
+        (with_fused_entries([FUSED, FUSED | {"fused": None}]), "fused entry 2, fused must be"),
+        (with_fused_entries([FUSED | {"k": 0}]), "fused entry 1, k must be a positive"),
     ],
 )
 def test_a_damaged_file_is_named_and_left_alone(h100, tmp_path, damage, message):
@@ -161,6 +180,55 @@ def test_adding_keeps_other_entries_and_unknown_fields(tmp_path):
     document = tuning_file.read(file_of(tmp_path, ENTRY | {"split_k": 1}))
     assert (document["owner"], document["entries"]) == ("me", [other, ENTRY | {"split_k": 1}])
     assert path.stat().st_mode & 0o777 == 0o640
+
+
+def test_a_file_of_plain_products_is_written_as_in_version_1(tmp_path):
+    as_tune_gives_it = ENTRY | {"activation": "", "backward": False, "fused": False}
+    assert file_of(tmp_path, as_tune_gives_it).read_text() == VERSION_1.read_text()
+
+
+def test_each_list_is_kept_when_the_other_is_added_to(tmp_path):
+    others = [FUSED | {"activation": "silu"}, FUSED | {"backward": True}]
+    assert tuning_file.read(file_of(tmp_path, FUSED, *others))["entries"] == []
+    assert tuning_file.read(file_of(tmp_path, ENTRY))["fused_entries"] == [FUSED, *others]
+    assert tuning_file.read(file_of(tmp_path, FUSED | {"cluster": [2, 1]})) == {
+        **json.loads(VERSION_1.read_text()),
+        "fused_entries": [FUSED | {"cluster": [2, 1]}, *others],
+    }
+
+
+def test_a_fused_entry_serves_its_activation_and_direction_alone(h100, tmp_path):
+    assert load_tuning(file_of(tmp_path, FUSED)) == 1
+    plan = plan_of(c=(512,), activation="gelu")
+    assert (plan.tuned, plan.kernel, plan.fused) == (True, FUSED["kernel"], True)
+    backward = {"b_order": "row", "c": (1024, 512), "activation": "gelu", "backward": True}
+    assert not any(p.tuned for p in [plan_of(), plan_of(activation="silu"), plan_of(**backward)])
+
+    name = FUSED["kernel"].replace("_rc", "_rr")
+    entry = FUSED | {"b": "row", "c": True, "backward": True, "kernel": name}
+    assert load_tuning(file_of(tmp_path, entry)) == 2
+    plan = plan_of(**backward)
+    assert (plan.tuned, plan.kernel, plan.fused) == (True, name, True)
+    assert not plan_of(**backward | {"backward": False}).tuned
+
+
+def test_a_plain_entry_serves_a_layer_if_it_can_fuse_and_a_fused_one_comes_first(h100, tmp_path):
+    load_tuning(VERSION_1)
+    assert not plan_of(activation="gelu").tuned
+    load_tuning(file_of(tmp_path, FUSED | {"activation": ""}))
+    plan = plan_of(activation="gelu")
+    assert (plan.tuned, plan.kernel, plan.fused) == (True, FUSED["kernel"], True)
+
+    unfused = ENTRY | {"activation": "gelu", "backward": False, "fused": False}
+    assert load_tuning(file_of(tmp_path, unfused)) == 2
+    plan = plan_of(activation="gelu")
+    assert (plan.tuned, plan.kernel, plan.fused) == (True, ENTRY["kernel"], False)
+    assert plan_of().kernel == FUSED["kernel"]
+
+
+def test_fused_entries_that_do_not_apply_are_counted_with_the_rest(h100, tmp_path):
+    with pytest.warns(UserWarning, match="skipped 1 of 3 entries"):
+        assert load_tuning(file_of(tmp_path, ENTRY, FUSED, FUSED | {"gpu": "Tesla T4"})) == 2
 
 
 def test_writers_at_once_lose_nothing(tmp_path):

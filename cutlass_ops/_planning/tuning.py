@@ -1,4 +1,4 @@
-"""Makes `gemm` follow a tuning file."""
+"""Makes `gemm` and the layers follow a tuning file."""
 
 import os
 import threading
@@ -24,7 +24,7 @@ def load_tuning(path: str | os.PathLike[str]) -> int:
     nearest one. Entries for another GPU, or for a kernel that this build lacks, are skipped with
     one warning. A damaged file raises ValueError, and changes nothing.
     """
-    entries = tuning_file.read(Path(path))["entries"]
+    entries = tuning_file.read_entries(Path(path))
     gpus, built = _gpu_names(), {kernel.name: kernel.built for kernel in kernels()}
     skipped: Counter[str] = Counter()
     successors = native.successors()

@@ -7,10 +7,12 @@ import shutil
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 from .._files import read_at_most
+from .._ops.activations import ACTIVATIONS
 
 Entry = dict[str, Any]
 
@@ -48,6 +50,8 @@ PROBLEM = {
     "a": _FORM,
     "b": _FORM,
     "c": _FLAG,
+    "activation": _one_of(*ACTIVATIONS),
+    "backward": _FLAG,
 }
 PLAN = {
     "kernel": _TEXT,
@@ -57,6 +61,13 @@ PLAN = {
     "cluster": (_counts(2), "two positive integers"),
     "split_k": _COUNT,
     "stream_k": ((lambda value: _is_count(value, 0)), "an integer from 0"),
+    "fused": _FLAG,
+}
+# Each list of entries, with the fields that go without saying in it. A reader that knows only the
+# first list keeps the others, and does not take their plans for those of plain products.
+_LISTS: dict[str, Entry] = {
+    "entries": {"activation": "", "backward": False, "fused": False},
+    "fused_entries": {},
 }
 
 
@@ -77,30 +88,51 @@ def read(path: Path) -> dict[str, Any]:
             f"{path} has format version {version}, and this cutlass_ops reads up to {VERSION}. "
             "Upgrade cutlass_ops."
         )
-    if not isinstance(document.get("entries"), list):
-        raise ValueError(f"{path} is damaged: it has no list of entries")
-    for number, entry in enumerate(document["entries"], 1):
-        for name, (accepts, wanted) in {"gpu": _TEXT, **PROBLEM, **PLAN}.items():
-            if not isinstance(entry, dict) or not accepts(entry.get(name)):
-                raise ValueError(f"{path} is damaged: in entry {number}, {name} must be {wanted}")
+    for title, implied in _LISTS.items():
+        entries = document.get(title, None if title == "entries" else [])
+        if not isinstance(entries, list):
+            raise ValueError(f"{path} is damaged: it has no list of {title}")
+        fields = _without(implied, {"gpu": _TEXT, **PROBLEM, **PLAN})
+        for number, entry in enumerate(entries, 1):
+            for name, (accepts, wanted) in fields.items():
+                if not isinstance(entry, dict) or not accepts(entry.get(name)):
+                    place = f"{title.replace('entries', 'entry')} {number}".replace("_", " ")
+                    raise ValueError(f"{path} is damaged: in {place}, {name} must be {wanted}")
     return document
+
+
+def read_entries(path: Path) -> list[Entry]:
+    """Those of every list, each with all the fields."""
+    document = read(path)
+    return [
+        entry | implied for title, implied in _LISTS.items() for entry in document.get(title, [])
+    ]
 
 
 def add(path: Path, entries: list[Entry]) -> None:
     """Keeps all that the file holds, but for entries of the same GPU and problem."""
-
-    def key(entry: Entry) -> tuple[Any, ...]:
-        return tuple(entry[name] for name in ("gpu", *PROBLEM))
-
     with _locked(path.resolve().parent):
         empty: dict[str, Any] = {"format": FORMAT, "version": VERSION, "entries": []}
         document = read(path) if path.exists() else empty
-        merged = {key(entry): entry for entry in [*document.pop("entries"), *entries]}
-        lines = ",\n".join(json.dumps(entry) for entry in merged.values())
-        text = f'{json.dumps(document)[:-1]}, "entries": [\n{lines}\n]}}\n'
+        for entry in entries:
+            title = "fused_entries" if entry.get("activation") else "entries"
+            document.setdefault(title, []).append(_without(_LISTS[title], entry))
+        lists = [_spelled(title, document.pop(title)) for title in _LISTS if title in document]
+        text = ", ".join([json.dumps(document)[:-1], *lists]) + "}\n"
         if len(text) > MOST_MEBIBYTES << 20:
             raise ValueError(f"{path} is full, at {MOST_MEBIBYTES} MiB. Tune into another file.")
         _replace(path.resolve(), text)
+
+
+def _without(names: Entry, fields: Entry) -> Entry:
+    return {name: value for name, value in fields.items() if name not in names}
+
+
+def _spelled(title: str, entries: list[Entry]) -> str:
+    """With one line for each GPU and problem, which holds its latest entry."""
+    key = itemgetter("gpu", *_without(_LISTS[title], PROBLEM))
+    lines = ",\n".join(map(json.dumps, {key(entry): entry for entry in entries}.values()))
+    return f'"{title}": [\n{lines}\n]'
 
 
 @contextmanager
