@@ -5,6 +5,7 @@ import csv
 import io
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from decimal import Decimal
 from itertools import islice
 from pathlib import Path
@@ -49,11 +50,8 @@ def cases_from(
     if activation is not None or backward:
         # A layer multiplies by its weight's transpose forward, and by the weight backward.
         plain = cases_from(sources, {"b": "row" if backward else "col", **defaults})
-        whole_c = {"c": "full"} if backward else {}
-        return [
-            ActivatedCase(**vars(case) | whole_c, activation=activation, backward=backward)
-            for case in plain
-        ]
+        plain = [replace(case, c="full") if backward else case for case in plain]
+        return [ActivatedCase(**vars(c), activation=activation, backward=backward) for c in plain]
     cases = []
     for source in sources:
         if isinstance(source, str) and is_shape(source):

@@ -14,7 +14,6 @@ from torch import Tensor
 from .. import _timing as timing
 from .._case import Operands
 from .._ops.call import call_of
-from .._ops.gemm import gemm
 
 MOST_INPUTS = 40
 _FASTEST, _LIKELIEST = 64, 32
@@ -42,9 +41,10 @@ class Search:
     """`inputs` are sets of operands that differ only in their addresses."""
 
     def __init__(self, inputs: Sequence[Operands], options: dict[str, Any]) -> None:
-        self._out = gemm(*inputs[0], **options)
         self._calls = [(call_of(*operands, **options),) for operands in inputs]
-        candidates = self._calls[0][0].candidates_on_gpu(self._out.device.index)
+        (call,) = self._calls[0]
+        self._out = inputs[0][0].new_empty(call.result_shape(), dtype=options.get("out_dtype"))
+        candidates = call.candidates_on_gpu(self._out.device.index)
         self.entrants = [Entrant(candidate, candidate.fields()) for candidate in candidates]
         """The plan that `gemm` runs, and then the others by their estimates."""
         self._lowest_estimate = min(entrant.fields["estimated_us"] for entrant in self.entrants)
@@ -119,8 +119,7 @@ class Search:
 
     def result_of(self, entrant: Entrant) -> Tensor:
         """For the first set of operands. The next run overwrites it."""
-        self._runner(entrant)(*self._calls[0])
-        return self._out
+        return self._runner(entrant)(*self._calls[0])
 
     def _captured(self, entrant: Entrant, pool: Any) -> timing.Work:
         calls = timing.calls_in(_SCREEN_US, entrant.fields["estimated_us"])
@@ -133,5 +132,11 @@ class Search:
             entrant.fields["estimated_us"] > max(_UNLIKELY * self._lowest_estimate, _SCREEN_US)
         )
 
-    def _runner(self, entrant: Entrant) -> Callable[..., object]:
-        return lambda call: call.run(entrant.candidate, self._out)
+    def _runner(self, entrant: Entrant) -> Callable[..., Tensor]:
+        def run(call: Any) -> Tensor:
+            # A pointwise step points `out` at new memory, and graphs still write to the old.
+            out = self._out.view_as(self._out)
+            call.run(entrant.candidate, out)
+            return out
+
+        return run

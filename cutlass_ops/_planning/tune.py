@@ -14,6 +14,7 @@ from torch import Tensor
 
 from .. import _shapes
 from .._case import Case, Operands, rotation_length, spell_shape
+from .._ops.activations import Activation
 from .._ops.call import Precision, call_of
 from .._timing import GRAPH_US
 from . import tuning_file
@@ -45,10 +46,12 @@ def tune(
     *,
     dtype: torch.dtype = torch.bfloat16,
     a: str = "row",
-    b: str = "row",
+    b: str | None = None,
     c: bool = False,
     out_dtype: torch.dtype | None = None,
     precision: Precision | None = None,
+    activation: Activation | None = None,
+    backward: bool = False,
     progress: bool = True,
 ) -> list[Tuned]:
     """Times the plans of each shape on the current GPU, and adds the winners to a JSON file.
@@ -59,16 +62,25 @@ def tune(
         shapes: Each is (M, N, K), (batch, M, N, K), "64x123x6", the path of a CSV file, or the
             tensors (a, b) or (a, b, c) of a call. Only the tensors' dtypes and layouts are used.
         dtype: For shapes that do not say, as are `a`, `b` ("row" or "col") and `c` (whether a
-            whole matrix is added).
+            whole matrix is added). `b` is "row", or "col" for a layer's forward product.
         out_dtype: As in `gemm`, and so is `precision`.
+        activation: As in `explain`, and so is `backward`. A shape then gets a bias or, backward,
+            the activation's inputs.
         progress: Whether to report on standard error.
     """
-    defaults = {"dtype": str(dtype), "a": a, "b": b, "c": str(c)}
+    defaults = {"dtype": str(dtype), "a": a, "c": str(c)}
+    if b is not None:
+        defaults["b"] = b
     if out_dtype:
         defaults["out"] = str(out_dtype)
     if precision not in (None, "ieee", "tf32", "tf32x3"):
         raise ValueError(f"precision must be 'ieee', 'tf32' or 'tf32x3', not {precision!r}")
-    options = {"out_dtype": out_dtype, "precision": precision}
+    options = {
+        "out_dtype": out_dtype,
+        "precision": precision,
+        "activation": activation,
+        "backward": backward,
+    }
     math = precision or torch.backends.cuda.matmul.fp32_precision
     subjects = [
         replace(subject, dtype=math)
@@ -82,7 +94,10 @@ def tune(
 def tune_each(
     subjects: Sequence[Case | Operands], path: Path, options: dict[str, Any], progress: bool
 ) -> list[Tuned]:
-    """`options` are those of `gemm`, for the subjects that are tensors."""
+    """`options` are those of `call_of`, for the subjects that are tensors."""
+    for case in subjects:
+        if isinstance(case, Case):
+            call_of(*case.operands("meta"), **case.options).result_shape()
     if path.is_dir() or not os.access(path.resolve().parent, os.W_OK):
         raise ValueError(f"{path} is not a file in a folder that can be written to")
     if path.exists():
@@ -151,8 +166,9 @@ def _warn_of_limits(candidate: Any, path: Path) -> None:
 def _subjects(
     given: Any, defaults: dict[str, str], options: dict[str, Any]
 ) -> Iterator[Case | Operands]:
+    epilogue = options["activation"], options["backward"]
     if isinstance(given, str | os.PathLike):
-        yield from _shapes.cases_from([os.fspath(given)], defaults)
+        yield from _shapes.cases_from([os.fspath(given)], defaults, *epilogue)
         return
     if isinstance(given, Tensor) or not isinstance(given, Iterable):
         raise TypeError(
@@ -160,7 +176,7 @@ def _subjects(
         )
     items = list(given)
     if items and all(isinstance(item, int) for item in items):
-        yield from _shapes.cases_from(["x".join(map(str, items))], defaults)
+        yield from _shapes.cases_from(["x".join(map(str, items))], defaults, *epilogue)
     elif len(items) in (2, 3) and all(isinstance(item, Tensor) for item in items[:2]):
         operands = Operands(items[0], items[1], items[2] if len(items) == 3 else None)
         if 0 in (*call_of(*operands, **options).result_shape(), operands.a.size(-1)):
