@@ -1,5 +1,6 @@
 """Operands of small integers, for which the float64 reference is exact."""
 
+import functools
 import math
 import os
 import subprocess
@@ -11,6 +12,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import cutlass_ops
 from cutlass_ops._ops.call import call_of
@@ -19,15 +21,22 @@ ROOT = Path(__file__).resolve().parents[1]
 SENTINEL = 7777.0
 GUARD = 64
 PRECISIONS = ["ieee", "tf32", "tf32x3"]
+FUNCTIONS = {
+    "relu": F.relu,
+    "gelu": F.gelu,
+    "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
+    "silu": F.silu,
+}
+each_activation = pytest.mark.parametrize("activation", FUNCTIONS)
 
 
 def surrounded(shape, dtype, device, fill, order="row", offset=0, pad=0, step=1, gap=0):
-    """A view into a buffer of `fill`: `pad` more between lines, and `gap` more between matrices."""
+    """A view amid `fill`: `pad` more between rows or columns, and `gap` more between matrices."""
     *batch, rows, cols = shape
-    lines, length = (cols, rows) if order == "col" else (rows, cols)
+    count, length = (cols, rows) if order == "col" else (rows, cols)
     pitch = length * step + pad
     strides = [step, pitch] if order == "col" else [pitch, step]
-    size = lines * pitch + gap
+    size = count * pitch + gap
     for extent in reversed(batch):
         strides.insert(0, size)
         size *= max(extent, 1)

@@ -53,6 +53,15 @@ def test_explain(run, tmp_path):
     assert run(*given).count("a typical sm80") == 3
 
 
+def test_explain_gives_a_layers_product_its_own_operands(run):
+    given = ["explain", "8192x3072x768", "--arch", 90, "--activation", "silu"]
+    for more, layouts in [([], "_rc"), (["--backward"], "_rr")]:
+        (plan,) = run(*given, *more, "--json")
+        assert plan["fused"] and plan["kernel"].endswith(layouts) and not plan["repack"]
+    assert "with c, silu backward" in run(*given, "--backward")
+    assert run(*given, "--b", "row", "--json")[0]["problem"]["b"] == "row"
+
+
 def test_tiles(run):
     shape = ["tiles", "--threadblock", "64x32x64", "--b", "row"]
     assert "A nearby legal shape" in run(*shape, "--warp", "32x16x64", status=1)
@@ -92,6 +101,9 @@ def test_tune(run, tmp_path):
         (f"tiles --threadblock 64x64x{10**400} --warp 32x32x32", "up to 2147483647"),
         (f"tiles --arch 90 --stages {10**400}", "stages must be a positive integer up to"),
         ("explain 8x8x8 --kernel best", "no kernel is named 'best'"),
+        ("explain 8x8x8 --backward", "activation"),
+        ("tune 8x8x8 --backward", "activation"),
+        ("tune 8x8x8 --activation relu --out fp32", "dtype"),
         ("explain 8x8x8 --tuning missing.json", "No such file"),
         ("tiles --threadblock 8x8 --warp 8x8x8", "three positive integers"),
     ],

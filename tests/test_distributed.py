@@ -1,6 +1,7 @@
 """Two gloo processes on loopback, against a single process."""
 
 import copy
+import functools
 import itertools
 import os
 
@@ -13,7 +14,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
-from cutlass_ops import gemm, mlp, nn
+from cutlass_ops import gemm, linear, mlp, nn
 
 WORLD = 2
 
@@ -99,6 +100,13 @@ def placements(mesh):
     compiled = torch.compile(mlp, fullgraph=True, backend="aot_eager")
     assert check(compiled, layer, (Shard(0), *[whole] * 4)) == Shard(0)
     assert check(mlp, layer, (whole, Shard(0), Shard(0), Shard(1), whole)) == Partial()
+
+    split = functools.partial(linear, activation="gelu", split_k=2)
+    assert check(split, layer[:3], (Shard(0), whole, whole)) == Shard(0)
+    # The CPU refuses a GPU's kernel, which shows that its name came through.
+    for argument in ("kernel", "backward_kernel"):
+        with pytest.raises(RuntimeError, match="sm70_f64_direct needs CUDA tensors"):
+            check(functools.partial(mlp, **{argument: "sm70_f64_direct"}), layer, [whole] * 5)
 
 
 def run_rank(rank, check, meeting):

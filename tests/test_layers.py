@@ -11,15 +11,8 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 import cutlass_ops
 from cutlass_ops import linear, mlp, nn
-from support import assert_exact, integers, needs_hopper, ops_run_by
+from support import FUNCTIONS, assert_exact, each_activation, integers, needs_hopper, ops_run_by
 
-FUNCTIONS = {
-    "relu": F.relu,
-    "gelu": F.gelu,
-    "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
-    "silu": F.silu,
-}
-each_activation = pytest.mark.parametrize("activation", FUNCTIONS)
 each_half = pytest.mark.parametrize("half", [torch.float16, torch.bfloat16], ids=str)
 
 

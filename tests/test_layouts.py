@@ -136,7 +136,7 @@ def test_over_two_to_the_31_elements(large, odd):
 
 @pytest.mark.gpu
 def test_offsets_past_two_to_the_31_by_every_plan():
-    """Ten lines or matrices far apart reach as far as a huge operand, with little to compute."""
+    """Ten rows, columns or matrices far apart span a huge operand, with little to compute."""
     needs_memory(24)
     far = 2**28 + 64
     memory = torch.empty(9 * far + 4096, dtype=torch.float64, device="cuda")

@@ -11,8 +11,8 @@ from torch.nn.utils import parametrizations, prune, spectral_norm
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-from cutlass_ops import nn
-from support import assert_exact, ops_run_by
+from cutlass_ops import linear, mlp, nn
+from support import assert_exact, ops_run_by, run_python
 
 
 class TorchMLP(torch.nn.Module):
@@ -241,6 +241,22 @@ def test_symbolic_trace(layer):
     traced, x = torch.fx.symbolic_trace(model), torch.randn(2, 5, 8)
     assert_exact(results_of(model, x, traced), results_of(model, x))
     assert_exact(pickle.loads(pickle.dumps(traced))(x[0]), model(x[0]))
+
+
+def test_a_pickled_graph_that_names_the_private_module_still_opens(monkeypatch, tmp_path):
+    model = torch.nn.Sequential(nn.MLP(8, 16), nn.Linear(8, 4, activation="silu"))
+    x = torch.randn(5, 8)
+    assert b"cutlass_ops._" not in pickle.dumps(torch.fx.symbolic_trace(model))
+    for function in (linear, mlp):
+        monkeypatch.setattr(function, "__module__", "cutlass_ops._layers")
+    stored = pickle.dumps((torch.fx.symbolic_trace(model), x, model(x).detach()))
+    assert b"from cutlass_ops._layers import mlp" in stored
+    (tmp_path / "graph.pickle").write_bytes(stored)
+    run_python(f"""
+        import pickle, torch
+        graph, x, expected = pickle.load(open({str(tmp_path / "graph.pickle")!r}, "rb"))
+        torch.testing.assert_close(graph(x), expected)
+    """)
 
 
 @each_layer

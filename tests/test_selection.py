@@ -24,10 +24,10 @@ def matrices(draw, batch, rows, cols, dtype):
         draw(st.sampled_from(values)) for values in [(1, 1, 1, 2, 0), (0, 0, 1, 8), (0, 0, 1, 4)]
     )
     by_column = draw(st.booleans())
-    lines, length = (cols, rows) if by_column else (rows, cols)
+    count, length = (cols, rows) if by_column else (rows, cols)
     pitch = length * step + pad
-    buffer = meta(batch * lines * pitch + offset + 1, dtype=dtype)
-    stored = buffer.as_strided((batch, lines, length), (lines * pitch, pitch, step), offset)
+    buffer = meta(batch * count * pitch + offset + 1, dtype=dtype)
+    stored = buffer.as_strided((batch, count, length), (count * pitch, pitch, step), offset)
     return stored.mT if by_column else stored
 
 
@@ -54,10 +54,10 @@ def test_every_problem_gets_a_kernel_that_fits(arch, data, dtype, batch, m, n, k
     seen = {"b": b.mT, "a": a.mT} if plan.swap else {"a": a, "b": b}
     for (name, operand), layout in zip(seen.items(), kernel.layouts, strict=True):
         if name not in plan.repack and layout in ("row", "col"):
-            lines = operand if layout == "row" else operand.mT
-            assert lines.size(2) == 1 or lines.stride(2) == 1
-            assert lines.size(1) == 1 or lines.stride(1) % kernel.alignment == 0
-            assert lines.storage_offset() % kernel.alignment == 0
+            stored = operand if layout == "row" else operand.mT
+            assert stored.size(2) == 1 or stored.stride(2) == 1
+            assert stored.size(1) == 1 or stored.stride(1) % kernel.alignment == 0
+            assert stored.storage_offset() % kernel.alignment == 0
 
 
 @pytest.mark.parametrize(
@@ -235,3 +235,67 @@ def test_a_retired_name_gets_the_nearest_row_where_that_can_run(retired, nearest
     assert BY_NAME[explain(a, a, arch=80, kernel=retired).kernel].arch <= 80
     with pytest.raises(RuntimeError, match="needs sm90"):
         explain(a, a, arch=80, kernel=nearest)
+
+
+def layer_plan(m=8192, n=3072, k=768, *, backward=False, dtype=torch.bfloat16, **options):
+    a = meta(m, k, dtype=dtype)
+    b, c = (
+        (a.new_empty(k, n), a.new_empty(m, n))
+        if backward
+        else (a.new_empty(n, k).T, a.new_empty(n))
+    )
+    return explain(a, b, c, backward=backward, **{"arch": 90, "activation": "gelu", **options})
+
+
+@pytest.mark.parametrize("backward", [False, True])
+def test_a_large_layer_fuses_on_hopper_alone(backward):
+    plan = layer_plan(backward=backward)
+    assert plan.fused and BY_NAME[plan.kernel].fuses
+    assert "activation fused" in str(plan) and "pointwise" not in plan.reason
+    for other in (layer_plan(backward=backward, arch=80), layer_plan(n=3076, backward=backward)):
+        assert not other.fused and not other.kept_because
+        assert "pointwise step" in str(other) and "activation fused" not in str(other)
+    assert not layer_plan(activation=None).fused
+
+
+def test_a_runner_up_that_does_not_fuse_says_so():
+    plan = layer_plan()
+    unfused = [other for other in plan.runners_up if not other.fused]
+    assert unfused and all("a pass for the activation" in other.lost_because for other in unfused)
+
+
+@pytest.mark.parametrize("backward", [False, True])
+def test_a_forced_row_fuses_if_it_can_unless_k_is_split(backward):
+    layouts = ("row", "row" if backward else "col")
+    for row in (row for row in kernels() if row.arch == 90 and row.dtype.itemsize == 2):
+        if row.layouts == layouts:
+            forced = {"k": 256, "backward": backward, "dtype": row.dtype, "kernel": row.name}
+            # With few rows, another plan of the kernel may well be faster.
+            plans = [layer_plan(**forced), layer_plan(8, **forced), layer_plan(split_k=2, **forced)]
+            assert {plan.kernel for plan in plans} == {row.name}
+            assert [plan.fused for plan in plans] == [row.fuses, row.fuses, False]
+
+
+def test_only_several_waves_of_a_wgmma_kernel_draw_their_tiles():
+    name, large, small = "sm90_bf16_pingpong_128x128x64_rr", meta(4096, 4096), meta(256, 256)
+    assert "drawn from a counter" in str(explain(large, large, arch=90, kernel=name))
+    assert not explain(small, small, arch=90, kernel=name).drawn
+    assert not explain(large, large, arch=80).drawn
+
+
+@pytest.mark.parametrize("device", ["meta", "cpu"])
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"activation": "tanh"}, "activation.*'tanh'"),
+        ({"backward": True}, "activation"),
+        ({"activation": "gelu", "backward": True, "c": None}, "inputs"),
+        ({"activation": "gelu", "alpha": 2}, "alpha"),
+        ({"activation": "gelu", "beta": 2}, "beta"),
+        ({"activation": "gelu", "out_dtype": torch.float32}, "dtype"),
+    ],
+)
+def test_a_call_that_no_layer_makes_is_refused(device, options, message):
+    a = torch.ones(8, 8, dtype=torch.bfloat16, device=device)
+    with pytest.raises((ValueError, RuntimeError), match=message):
+        explain(a, a, **{"c": a} | options)

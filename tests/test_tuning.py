@@ -263,6 +263,21 @@ def test_bad_arguments_stop_tune_before_any_timing(tmp_path, shapes, name, messa
         tune(shapes, tmp_path / name)
 
 
+@pytest.mark.parametrize(
+    ("shapes", "options", "message"),
+    [
+        ((8, 8, 8), {"activation": "tanh"}, "activation.*'tanh'"),
+        ((8, 8, 8), {"backward": True}, "activation"),
+        ((meta(8, 8), meta(8, 8)), {"activation": "gelu", "backward": True}, "inputs"),
+    ],
+)
+def test_a_call_that_no_layer_makes_stops_tune_before_any_timing(
+    tmp_path, shapes, options, message
+):
+    with pytest.raises((ValueError, RuntimeError), match=message):
+        tune(shapes, tmp_path / "tuning.json", **options)
+
+
 @pytest.mark.gpu
 def test_tune_saves_winners_that_gemm_runs_once_they_are_loaded(tmp_path, capsys):
     a, b = integers(200, 301, dtype=torch.half, offset=1), integers(301, 72, dtype=torch.half)
