@@ -9,12 +9,13 @@ import torch
 
 from builder import BuildError, toolkit
 from cutlass_ops._cli.flags import compiler_flags
-from support import ROOT
+from support import ROOT, needs_hopper
 
 PROGRAMS = {
-    "examples/cuda/persistent_network.cu": r"network: right\n.*product: right",
+    "examples/cuda/persistent_network.cu": r"(\w+, two-layer network: right\n.*product: right.*\n)+$",
     "examples/cuda/gemm_universal_f64.cu": "^right",
     "tests/block_gemm_cases.cu": r"(.*: 0 wrong\n){17}(.*: (0 wrong|too large for this GPU)\n){3}",
+    "tests/wgmma_gemm_cases.cu": r"(.*: 0 wrong\n){4}",
 }
 
 
@@ -38,6 +39,8 @@ def test_it_compiles_without_a_word_and_is_right_on_a_gpu(compile_program, tmp_p
     done = compile_program(ROOT / source)
     assert (done.returncode, done.stderr) == (0, "")
     if torch.cuda.is_available():
+        if "wgmma" in source:
+            needs_hopper()
         ran = subprocess.run([tmp_path / "a.out"], capture_output=True, text=True)
         assert ran.returncode == 0 and re.search(PROGRAMS[source], ran.stdout), ran.stdout
 
@@ -66,8 +69,29 @@ def test_an_illegal_shape_gets_one_message(compile_program, tmp_path, arguments,
     assert len(errors) == 1 and words in errors[0]
 
 
-def test_the_code_of_the_manual(compile_program, tmp_path):
-    (code,) = re.findall(r"```cpp\n(.*?)```", (ROOT / "docs/block_gemm.md").read_text(), re.DOTALL)
-    (tmp_path / "manual.cu").write_text(code + "int main() {}\n")
-    done = compile_program(tmp_path / "manual.cu")
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("float, 128, 128", "T must be __half"),
+        ("__half, 96, 128", "M must be 64 or 128"),
+        ("__half, 128, 256, Order::row, Order::row, 5", "no more than shared memory holds"),
+    ],
+)
+def test_an_illegal_wgmma_shape_gets_one_message(compile_program, tmp_path, arguments, words):
+    (tmp_path / "illegal.cu").write_text(f"""
+        #include <cutlass_ops/wgmma_gemm.cuh>
+        using namespace cutlass_ops;
+        int main() {{ return WgmmaGemm<{arguments}>::kThreads; }}
+    """)
+    errors = re.findall(r"error: .*", compile_program(tmp_path / "illegal.cu", 90).stderr)
+    assert len(errors) == 1 and words in errors[0]
+
+
+@pytest.mark.parametrize("arch", [80, 90])
+@pytest.mark.parametrize("number", [0, 1])
+def test_the_code_of_the_manual(compile_program, tmp_path, number, arch):
+    blocks = re.findall(r"```cpp\n(.*?)```", (ROOT / "docs/block_gemm.md").read_text(), re.DOTALL)
+    assert len(blocks) == 2
+    (tmp_path / "manual.cu").write_text(blocks[number] + "int main() {}\n")
+    done = compile_program(tmp_path / "manual.cu", arch)
     assert (done.returncode, done.stderr) == (0, "")

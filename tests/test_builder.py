@@ -123,7 +123,7 @@ def test_every_row_is_legal():
 
 
 def test_an_illegal_row_stops_the_build_before_any_compiling(tmp_path):
-    row = Row(80, "f16", "mma", "rr", (64, 32, 64), warp=(32, 16, 64), depth=4)
+    row = Row(80, "f16", "mma", "rr", (64, 32, 64), warp=(32, 16, 64), stage_count=4)
     with pytest.raises(BuildError, match=f"{row.name}: a warp can start only"):
         kernels.build([row], targets.choose("8.0", [], NVCC_13), None, tmp_path)
 

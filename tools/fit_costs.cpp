@@ -42,10 +42,10 @@ int list_plans(int64_t batch, int64_t m, int64_t n, int64_t k, DType dtype, DTyp
 const char* key_of_plan(int index) {
   static char text[256];
   const Plan& plan = plans[index];
-  const auto [kernel, swap, tile, cluster, slices, stream_k] = choice_of(plan);
+  const auto [kernel, swap, tile, cluster, slices, stream_k, fused] = choice_of(plan);
   std::snprintf(text, sizeof text, "%s %d %d %d %d %d %d %d %d %d %d", kernel->name, swap, tile.m,
                 tile.n, tile.k, tile.matrices, cluster.m, cluster.n, slices, stream_k,
-                plan.a.repacked() + plan.b.repacked());
+                plan.a.in_workspace() + plan.b.in_workspace());
   return text;
 }
 

@@ -5,6 +5,7 @@ memcheck takes every row. racecheck and initcheck take the kernels that are not 
 
 import argparse
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -16,11 +17,12 @@ from torch import Tensor
 import cutlass_ops
 from cutlass_ops._ops.call import call_of
 
-OWN_KINDS = ("sliced", "dmma", "shallow", "streaming", "packed", "direct")
+WGMMA_KINDS = ("pingpong", "cooperative", "streamk")
+OWN_KINDS = (*WGMMA_KINDS, "sliced", "dmma", "shallow", "streaming", "packed", "direct")
 TOOLS = ("memcheck", "racecheck", "initcheck")
 
 
-def rows_for(tool: str) -> list[cutlass_ops.Kernel]:
+def rows_for(tool: str, pattern: str) -> list[cutlass_ops.Kernel]:
     major, minor = torch.cuda.get_device_capability()
     arch = 10 * major + minor
     return [
@@ -28,6 +30,7 @@ def rows_for(tool: str) -> list[cutlass_ops.Kernel]:
         for row in cutlass_ops.kernels()
         if row.built and (arch == 90 if row.arch == 90 else arch >= row.arch)
         if tool == "memcheck" or row.kind in OWN_KINDS
+        if re.search(pattern, row.name)
     ]
 
 
@@ -35,44 +38,68 @@ def matrices(
     rows: int, cols: int, order: str, dtype: torch.dtype, offset: int = 0, pitch_step: int = 1
 ) -> Tensor:
     """Two that end where their allocation does. A copy from the host runs no kernel of torch's."""
-    lines, length = (cols, rows) if order == "col" else (rows, cols)
+    count, length = (cols, rows) if order == "col" else (rows, cols)
     pitch = length + -length % pitch_step
-    memory = torch.randint(-3, 4, (offset + (2 * lines - 1) * pitch + length,)).to(dtype).cuda()
-    stored = memory.as_strided((2, lines, length), (lines * pitch, pitch, 1), offset)
+    memory = torch.randint(-3, 4, (offset + (2 * count - 1) * pitch + length,)).to(dtype).cuda()
+    stored = memory.as_strided((2, count, length), (count * pitch, pitch, 1), offset)
     return stored.mT if order == "col" else stored
 
 
 def exercise(row: cutlass_ops.Kernel) -> None:
-    """Each problem as it is and swapped, in large clusters."""
     m, n, k = (max(side, 16) for side in row.tile)
-    depth = min(5 * k, 240) if row.kind in ("packed", "shallow") else 5 * k
-    problems = [
-        (m + 8, n + 24, depth + 8, 0, 1, 1),  # in place
-        (m + 3, n + 5, k + 7, 1, 1, 1),  # unaligned
-        (m + 3, n + 5, depth + 3, 0, 8, 1),  # aligned lines that end inside a vector
-        (13, 9, depth, 0, 1, 3),  # in slices
-    ]
-    for rows, cols, inner, offset, pitch_step, split_k in problems:
-        a = matrices(rows, inner, row.layouts[0], row.dtype, offset, pitch_step)
-        b = matrices(inner, cols, row.layouts[1], row.dtype, offset, pitch_step)
-        c = matrices(rows, cols, "row", row.dtype, offset, pitch_step) if rows % 8 else None
-        exact = on_host(a) @ on_host(b) + (0 if c is None else on_host(c))
-        call = call_of(a, b, c, kernel=row.name, split_k=split_k)
-        plans = sorted(call.candidates_on_gpu(0), key=lambda plan: plan.fields()["cluster"])
-        for plan in {plan.fields()["swap"]: plan for plan in plans}.values():
-            out = torch.empty(2, rows, cols, dtype=row.dtype, device="cuda")
-            call.run(plan, out)
-            if not torch.equal(out.cpu(), exact.to(row.dtype)):
-                sys.exit(f"wrong result: {plan.fields()}")
+    long_k = min(5 * k, 240) if row.kind in ("packed", "shallow") else 5 * k
+    run_plans(row, m + 8, n + 24, long_k + 8)  # in place
+    run_plans(row, m + 3, n + 5, k + 7, offset=1)
+    run_plans(row, m + 3, n + 5, long_k + 3, pitch_step=8)  # aligned rows that end inside a vector
+    run_plans(row, 13, 9, long_k, split_k=3)
+    if row.kind in WGMMA_KINDS:
+        # On five SMs a small problem takes several waves, so that its tiles are drawn.
+        sms = torch.cuda.get_device_properties().multi_processor_count
+        with cutlass_ops.configure(reserved_sms=sms - 5):
+            run_plans(row, 2 * m + 3, 2 * n + 8, 4 * k, drawn=True)
+    if row.fuses:
+        run_fused(row, m + 8, n + 24, k + 8)
 
 
-def exercise_fused() -> None:
-    x, weight = (matrices(rows, 72, "row", torch.bfloat16)[1] for rows in (4100, 1032))
-    bias = matrices(1, 1032, "row", torch.bfloat16)[1, 0]
-    ops = torch.ops.cutlass_ops
-    _, inputs = ops._activated(x, weight.T, bias, "gelu", True)
-    ops._backpropagated(x, matrices(72, 1032, "row", torch.bfloat16)[1], inputs, "gelu")
-    torch.cuda.synchronize()
+def run_plans(
+    row: cutlass_ops.Kernel,
+    m: int,
+    n: int,
+    k: int,
+    offset: int = 0,
+    pitch_step: int = 1,
+    split_k: int = 1,
+    drawn: bool = False,
+) -> None:
+    """The problem as it is and swapped, in large clusters."""
+    a = matrices(m, k, row.layouts[0], row.dtype, offset, pitch_step)
+    b = matrices(k, n, row.layouts[1], row.dtype, offset, pitch_step)
+    c = matrices(m, n, "row", row.dtype, offset, pitch_step) if m % 8 else None
+    exact = on_host(a) @ on_host(b) + (0 if c is None else on_host(c))
+    call = call_of(a, b, c, kernel=row.name, split_k=split_k)
+    plans = sorted(call.candidates_on_gpu(0), key=lambda plan: plan.fields()["cluster"])
+    plans = [plan for plan in plans if plan.fields()["drawn"] or not drawn]
+    if not plans:
+        sys.exit(f"no plan of {row.name} draws its tiles")
+    for plan in {plan.fields()["swap"]: plan for plan in plans}.values():
+        out = torch.empty(2, m, n, dtype=row.dtype, device="cuda")
+        call.run(plan, out)
+        if not torch.equal(out.cpu(), exact.to(row.dtype)):
+            sys.exit(f"wrong result: {plan.fields()}")
+
+
+def run_fused(row: cutlass_ops.Kernel, m: int, n: int, k: int) -> None:
+    a, b = matrices(m, k, "row", row.dtype)[1], matrices(k, n, row.layouts[1], row.dtype)[1]
+    c, product = matrices(m, n, "row", row.dtype)[1], on_host(a) @ on_host(b)
+    if row.layouts[1] == "col":
+        results = torch.ops.cutlass_ops._activated(a, b, c[-1], "relu", 1, row.name)
+        exact = [(product + on_host(c)[-1]).relu(), product + on_host(c)[-1]]
+    else:
+        results = [torch.ops.cutlass_ops._backpropagated(a, b, c, "relu", row.name)]
+        exact = [product * (on_host(c) > 0)]
+    for result, own in zip(results, exact, strict=True):
+        if not torch.equal(result.cpu(), own.to(row.dtype)):
+            sys.exit(f"wrong fused result: {row.name}")
 
 
 def on_host(view: Tensor) -> Tensor:
@@ -81,9 +108,10 @@ def on_host(view: Tensor) -> Tensor:
     return memory.as_strided(view.shape, view.stride(), view.storage_offset()).double()
 
 
-def sanitize(tool: str, shard: int, shards: int) -> bool:
+def sanitize(tool: str, shard: int, shards: int, pattern: str) -> bool:
     command = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1", "--print-limit=5"]
     command += [sys.executable, __file__, tool, "--jobs", str(shards), "--shard", str(shard)]
+    command += [f"--rows={pattern}"]
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "OMP_NUM_THREADS": "1"}
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     if done.returncode:
@@ -95,23 +123,26 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tools", nargs="*", metavar="TOOL", help="default: " + " ".join(TOOLS))
     parser.add_argument("--jobs", type=int, default=2, help="processes for each tool")
+    parser.add_argument("--rows", default="", metavar="REGEX", help="only the rows that match")
     parser.add_argument("--shard", type=int, help=argparse.SUPPRESS)
     given = parser.parse_args()
     if not torch.cuda.is_available() or not shutil.which("compute-sanitizer"):
         sys.exit("This needs a CUDA GPU, and the CUDA toolkit's compute-sanitizer on the PATH.")
     tools = given.tools or TOOLS
     if given.shard is not None:
-        for row in rows_for(tools[0])[given.shard :: given.jobs]:
+        for row in rows_for(tools[0], given.rows)[given.shard :: given.jobs]:
             exercise(row)
-        if (tools[0], given.shard) == ("memcheck", 0):
-            exercise_fused()
         return
     with ThreadPoolExecutor(len(tools) * given.jobs) as pool:
         shards = range(given.jobs)
-        runs = {t: [pool.submit(sanitize, t, shard, given.jobs) for shard in shards] for t in tools}
+        runs = {
+            t: [pool.submit(sanitize, t, shard, given.jobs, given.rows) for shard in shards]
+            for t in tools
+        }
     clean = {tool: all(run.result() for run in own) for tool, own in runs.items()}
     for tool in tools:
-        print(f"{tool}: {'clean' if clean[tool] else 'NOT clean'} on {len(rows_for(tool))} rows")
+        verdict = "clean" if clean[tool] else "NOT clean"
+        print(f"{tool}: {verdict} on {len(rows_for(tool, given.rows))} rows")
     sys.exit(not all(clean.values()))
 
 

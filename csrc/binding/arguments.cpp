@@ -2,6 +2,7 @@
 
 #include <c10/util/strides.h>
 
+#include <array>
 #include <cmath>
 #include <mutex>
 #include <set>
@@ -13,18 +14,14 @@ namespace cutlass_ops {
 namespace {
 
 std::optional<DType> dtype_of(ScalarType type) {
-  switch (type) {
-    case at::kHalf:
-      return DType::f16;
-    case at::kBFloat16:
-      return DType::bf16;
-    case at::kFloat:
-      return DType::f32;
-    case at::kDouble:
-      return DType::f64;
-    default:
-      return std::nullopt;
-  }
+  static const auto by_type = [] {
+    std::array<std::optional<DType>, c10::NumScalarTypes> found;
+    for (const DTypeTraits& own : kDTypes) {
+      found[size_t(c10::getStringToDtypeMap().at(own.name))] = own.dtype;
+    }
+    return found;
+  }();
+  return by_type[size_t(type)];
 }
 
 std::string spell(ScalarType type) {
@@ -90,6 +87,15 @@ void check_options(const Arguments& arguments) {
   }
 }
 
+void check_epilogue(const Arguments& arguments) {
+  if (arguments.epilogue.op == Epilogue::Op::linear) return;
+  TORCH_CHECK(arguments.alpha.equal(1) && arguments.beta.equal(1) &&
+                  arguments.result_dtype() == arguments.a.scalar_type(),
+              "gemm: an activation takes no alpha, beta or out_dtype");
+  TORCH_CHECK(arguments.has_c() || arguments.epilogue.op != Epilogue::Op::backpropagate,
+              "gemm: backward needs the activation's inputs as c");
+}
+
 bool is_one(const c10::SymInt& size) { return TORCH_GUARD_OR_FALSE(size.sym_eq(1)); }
 
 bool must_equal(const c10::SymInt& left, const c10::SymInt& right) {
@@ -125,6 +131,7 @@ Problem problem_into(const Arguments& arguments, const Request& request, const S
   const auto c = arguments.reads_c() ? std::optional(strided(*arguments.c)) : std::nullopt;
   Problem problem = describe(strided(arguments.a), strided(arguments.b), c, result,
                              precision_of(arguments, request));
+  problem.epilogue = arguments.epilogue;
   if (arguments.alpha.toDouble() == 0) problem.k = 0;
   return problem;
 }
@@ -143,6 +150,7 @@ void warn_once_of_retired(std::string_view name, std::string_view successor) {
 c10::SymDimVector result_shape(const Arguments& arguments) {
   check_types(arguments);
   check_options(arguments);
+  check_epilogue(arguments);
   const auto a = arguments.a.sym_sizes(), b = arguments.b.sym_sizes();
   TORCH_CHECK(a.size() >= 2 && b.size() >= 2,
               "gemm: a and b need at least 2 dimensions, but their shapes are ", a, " and ", b);

@@ -24,10 +24,15 @@ struct Arguments {
   std::optional<ScalarType> out_dtype;
   OptionalName precision, kernel;
   std::optional<int64_t> split_k;
+  Epilogue epilogue;
 
   bool has_c() const { return c && c->defined(); }
   bool reads_c() const { return has_c() && beta.toDouble() != 0; }
   ScalarType result_dtype() const { return out_dtype.value_or(a.scalar_type()); }
+};
+
+struct Computed {
+  Tensor result, kept_inputs;
 };
 
 // Checks the arguments. Sizes may be symbolic.

@@ -79,7 +79,7 @@ struct GemmBackward final : autograd::Node {
 };
 
 Tensor tangent_of(const Arguments& arguments, const Tensor& result) {
-  const auto& [a, b, c, alpha, beta, out_dtype, precision, kernel, split_k] = arguments;
+  const auto& [a, b, c, alpha, beta, out_dtype, precision, kernel, split_k, epilogue] = arguments;
   Tensor tangent;
   if (autograd::isFwGradDefined(c)) {
     tangent = c->_fw_grad(0).to(result.scalar_type()).mul(beta).expand_as(result);

@@ -7,6 +7,7 @@ namespace cutlass_ops {
 
 namespace cpu {
 
+// Without the activation.
 Tensor gemm(const Arguments& arguments);
 
 }  // namespace cpu
@@ -14,20 +15,16 @@ Tensor gemm(const Arguments& arguments);
 // In a build with no kernels, each of these throws an error that says so.
 namespace cuda {
 
-Tensor empty_result(const Arguments& arguments, at::IntArrayRef shape);
-
-// Returns the kernel that ran, if any. A given `plan` must be one of candidates() for the problem
-// of these very arguments.
-const Kernel* gemm_into(const Arguments& arguments, const Tensor& out, const Plan* plan = nullptr);
-
-struct Fused {
-  Tensor result, inputs;
+struct Ran : Computed {
+  const Kernel* kernel = nullptr;
 };
 
-// The product with an activation in its epilogue (see Fusion), unless no kernel fits or it would be
-// slower than two steps. The arguments need not be checked.
-std::optional<Fused> gemm_fused(const Arguments& arguments, Activation activation,
-                                Direction direction, bool keep_inputs);
+// Into a new result of that shape.
+Ran gemm(const Arguments& arguments, at::IntArrayRef shape);
+
+// An activation that is not fused leaves its result in a new tensor instead of `out`. A given
+// `plan` must be one of candidates() for the problem of these very arguments.
+Ran gemm_into(const Arguments& arguments, const Tensor& out, const Plan* plan = nullptr);
 
 const Device& whole_device(int index);
 
@@ -35,7 +32,10 @@ const Device& whole_device(int index);
 // reserved.
 const Device& current_share(int index);
 
-// These two are for timing alone. See kernels/timing/wmma_baseline.h and kernels/timing/hold_sms.h.
+// For tests.
+int free_tile_counters(int index);
+
+// These two are for timing alone. See kernels/timing.
 Tensor wmma_baseline(const Arguments& arguments);
 void hold_sms(int count, const Tensor& signals, double most_seconds);
 

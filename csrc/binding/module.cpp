@@ -4,6 +4,7 @@
 
 #include <map>
 
+#include "binding/activation.h"
 #include "binding/backends.h"
 #include "binding/loaded_tuning.h"
 #include "binding/route_policy.h"
@@ -11,6 +12,7 @@
 #include "binding/routing.h"
 #include "binding/settings.h"
 #include "core/cost.h"
+#include "core/families/family.h"
 
 namespace cutlass_ops {
 namespace {
@@ -25,9 +27,13 @@ struct Call {
   std::optional<ScalarType> out_dtype;
   std::optional<std::string> precision, kernel;
   std::optional<int64_t> split_k;
+  std::optional<std::string> activation;
+  bool backward, keeps_inputs;
 
   Arguments arguments() const {
-    return {a, b, c, alpha, beta, out_dtype, precision, kernel, split_k};
+    return {
+        a,         b,         c,      alpha,   beta,
+        out_dtype, precision, kernel, split_k, epilogue_named(activation, backward, keeps_inputs)};
   }
 };
 
@@ -51,7 +57,9 @@ std::vector<Candidate> candidates_on(const Call& call, const Menu& menu, const D
   const c10::SymDimVector shape = result_shape(arguments);
   Request request = request_of(arguments, menu);
   const Problem problem = problem_of(arguments, request, C10_AS_INTARRAYREF_SLOW(shape));
-  const char* kept_because = reason_to_keep(arguments, menu, device, slot, [&] { return problem; });
+  const char* kept_because =
+      call.activation ? nullptr
+                      : reason_to_keep(arguments, menu, device, slot, [&] { return problem; });
   request.tuning = loaded_tuning(slot);
   std::vector<Candidate> found;
   for (const Plan& plan : candidates(menu, problem, device, request)) {
@@ -73,27 +81,28 @@ std::map<std::string, std::string> obstacles_of(const Candidate& candidate) {
   return reasons;
 }
 
-// Kernel, swap, tile, matrices, cluster, K slices and stream-K blocks.
+// Kernel, swap, tile, matrices, cluster, K slices, stream-K blocks and fusion.
 using NamedChoice =
-    std::tuple<std::string, bool, std::array<int, 3>, int, std::array<int, 2>, int, int>;
+    std::tuple<std::string, bool, std::array<int, 3>, int, std::array<int, 2>, int, int, bool>;
 
 void set_tuning(const std::map<int, std::map<TuningKey, NamedChoice>>& slots) {
   std::map<int, Tuning> tunings;
   for (const auto& [slot, entries] : slots) {
     const Menu& menu = slot < 0 ? whole_menu_for(-slot) : compiled_menu();
     for (const auto& [key, named] : entries) {
-      const auto& [name, swap, tile, matrices, cluster, slices, stream_k] = named;
+      const auto& [name, swap, tile, matrices, cluster, slices, stream_k, fused] = named;
       const Kernel* kernel = menu.find(name);
       TORCH_CHECK_VALUE(kernel, "no kernel is named '", name, "'");
       tunings[slot].choices[key] = {
-          kernel, swap,    {tile[0], tile[1], tile[2], matrices}, {cluster[0], cluster[1]},
-          slices, stream_k};
+          kernel,   swap, {tile[0], tile[1], tile[2], matrices}, {cluster[0], cluster[1]}, slices,
+          stream_k, fused};
     }
   }
   load_tunings(std::move(tunings));
 }
 
-void run_candidate(const Call& call, const Candidate& candidate, const Tensor& out) {
+// Returns the result, which is `out` unless a pass does an activation.
+Tensor run_candidate(const Call& call, const Candidate& candidate, const Tensor& out) {
   const Arguments arguments = call.arguments();
   check_out(arguments, out);
   check_no_overlap(arguments, out);
@@ -101,19 +110,19 @@ void run_candidate(const Call& call, const Candidate& candidate, const Tensor& o
       out.is_cuda() && candidate.menu == &compiled_menu() &&
           candidate.problem == problem_of(arguments, request_of(arguments, compiled_menu()), out),
       "the plan was made for another problem or device");
-  cuda::gemm_into(arguments, out, &candidate.plan);
+  return cuda::gemm_into(arguments, out, &candidate.plan).result;
 }
 
 py::dict fields_of(const Kernel& kernel) {
   using namespace py::literals;
-  const int side = kernel.uses_tma() ? kMaxClusterSide : 1;
-  return py::dict("name"_a = kernel.name, "arch"_a = kernel.arch, "kind"_a = name_of(kernel.kind),
+  const int side = kernel.family->most_cluster_side();
+  return py::dict("name"_a = kernel.name, "arch"_a = kernel.arch, "kind"_a = kernel.kind,
                   "dtype"_a = name_of(kernel.dtype), "precision"_a = name_of(kernel.precision),
                   "layouts"_a = py::make_tuple(name_of(kernel.layout_a), name_of(kernel.layout_b)),
                   "tile"_a = py::make_tuple(kernel.tile.m, kernel.tile.n, kernel.tile.k),
                   "cluster"_a = py::make_tuple(side, side), "stages"_a = kernel.stages,
                   "alignment"_a = kernel.alignment, "shared_bytes"_a = kernel.shared_bytes,
-                  "fuses"_a = kernel.fuses, "built"_a = kernel.built);
+                  "fuses"_a = kernel.fuses(), "built"_a = kernel.built);
 }
 
 py::dict fields_of(const Candidate& candidate) {
@@ -122,8 +131,8 @@ py::dict fields_of(const Candidate& candidate) {
   const Usage usage = plan.kernel ? usage_of(plan, plan.seen(candidate.problem), candidate.device)
                                   : Usage{0, 0, ""};
   py::list repack;
-  if ((plan.swap ? plan.b : plan.a).repacked()) repack.append("a");
-  if ((plan.swap ? plan.a : plan.b).repacked()) repack.append("b");
+  if ((plan.swap ? plan.b : plan.a).in_workspace()) repack.append("a");
+  if ((plan.swap ? plan.a : plan.b).in_workspace()) repack.append("b");
   return py::dict("kernel"_a = plan.kernel ? py::cast(plan.kernel->name) : py::none(),
                   "swap"_a = plan.swap, "repack"_a = py::tuple(repack), "split_k"_a = plan.slices,
                   "tile"_a = py::make_tuple(plan.tile.m, plan.tile.n, plan.tile.k),
@@ -132,7 +141,8 @@ py::dict fields_of(const Candidate& candidate) {
                   "cluster"_a = py::make_tuple(plan.cluster.m, plan.cluster.n),
                   "swizzle"_a = plan.swizzle, "workspace_bytes"_a = plan.workspace_bytes,
                   "estimated_us"_a = plan.microseconds, "tile_share"_a = usage.tile_share,
-                  "sm_share"_a = usage.sm_share, "limit"_a = usage.limit);
+                  "sm_share"_a = usage.sm_share, "limit"_a = usage.limit, "fused"_a = plan.fused,
+                  "drawn"_a = plan.drawn);
 }
 
 }  // namespace
@@ -147,6 +157,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("successors", [] { return compiled_menu().successors; });
   module.def("set_tuning", set_tuning);
   module.def("typical_archs", typical_archs);
+  module.def("free_tile_counters", cuda::free_tile_counters);
   module.def("hold_sms", cuda::hold_sms);
   module.def("set_reserved_sms", settings::set_reserved_sms);
   module.def("set_routing", set_routing);
@@ -180,8 +191,8 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
 
   py::class_<Call>(module, "Call", py::module_local())
       .def(py::init<Tensor, Tensor, OptionalTensor, double, double, std::optional<ScalarType>,
-                    std::optional<std::string>, std::optional<std::string>,
-                    std::optional<int64_t>>())
+                    std::optional<std::string>, std::optional<std::string>, std::optional<int64_t>,
+                    std::optional<std::string>, bool, bool>())
       .def("result_shape",
            [](const Call& call) {
              const c10::SymDimVector shape = result_shape(call.arguments());

@@ -17,6 +17,9 @@ using GemmOp = Tensor(const Tensor& a, const Tensor& b, const OptionalTensor& c,
 
 const c10::TypedOperatorHandle<GemmOp>& gemm_op();
 
+// Checks a call, and runs it on its device into a new result.
+Computed compute(const Arguments& arguments);
+
 // Whether autograd must follow an argument of this call, backward or forward.
 bool has_derivatives(const c10::OperatorHandle& op, const torch::jit::Stack& stack);
 

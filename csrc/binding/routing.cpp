@@ -124,12 +124,11 @@ void route(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::
     overload.call_covered(keys, stack);
     return count(kept);
   }
-  Tensor result = out ? *out : cuda::empty_result(arguments, C10_AS_INTARRAYREF_SLOW(shape));
-  if (const Kernel* kernel = cuda::gemm_into(arguments, result)) {
-    count(route_of(overload.name(), arguments, kernel, nullptr));
-  }
+  cuda::Ran ran = out ? cuda::gemm_into(arguments, *out)
+                      : cuda::gemm(arguments, C10_AS_INTARRAYREF_SLOW(shape));
+  if (ran.kernel) count(route_of(overload.name(), arguments, ran.kernel, nullptr));
   torch::jit::drop(*stack, count_of_arguments);
-  stack->emplace_back(std::move(result));
+  stack->emplace_back(std::move(ran.result));
 }
 
 }  // namespace

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from menu.row import SLICED, WGMMA, Row
+from menu.row import SLICED, Row
 
 from . import BuildError, say
 
@@ -45,7 +45,7 @@ class Targets:
         return [arch for arch in self.archs if arch >= row.arch]
 
     def flags(self, row: Row) -> list[str]:
-        if row.family is WGMMA:
+        if row.uses_wgmma:
             # Compiled for plain sm_90, such a kernel returns without writing its result.
             return ["-gencode=arch=compute_90a,code=sm_90a", "-DCUTLASS_ENABLE_GDC_FOR_SM90"]
         archs = self.serving(row)

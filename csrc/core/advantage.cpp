@@ -11,7 +11,7 @@ constexpr int kFastAlignment = 8;
 constexpr int kReuseThatHidesACopy = 256;
 constexpr double kMostTinyProducts = 64 * 64 * 64;
 constexpr int kMostSmallSide = 32;
-constexpr int kMostDeepSide = 64, kLeastDepth = 8192;
+constexpr int kMostLongKSide = 64, kLeastLongK = 8192;
 
 bool slows_cublas(const Matrix& matrix) {
   // A broadcast matrix has no pitch, and torch copies it to an aligned one.
@@ -43,8 +43,8 @@ bool has_timed_kernels(const Menu& menu, const Device& device, DType dtype, Prec
 bool wins_by_construction(const Problem& p) {
   const bool tiny = double(p.batch) * p.m * p.n * p.k <= kMostTinyProducts;
   const bool small_batch = std::max({p.m, p.n, p.k}) <= kMostSmallSide;
-  const bool deep = std::max(p.m, p.n) <= kMostDeepSide && p.k / kLeastDepth >= p.batch;
-  return tiny || small_batch || deep || is_unaligned(p);
+  const bool long_k = std::max(p.m, p.n) <= kMostLongKSide && p.k / kLeastLongK >= p.batch;
+  return tiny || small_batch || long_k || is_unaligned(p);
 }
 
 }  // namespace cutlass_ops

@@ -1,23 +1,11 @@
 #include "core/cost.h"
 
-#include "core/work.h"
+#include "core/families/family.h"
 
 namespace cutlass_ops {
 namespace {
 
 using namespace cost;
-
-Times product_times(const Work& work) {
-  switch (work.kernel.kind) {
-    case Kind::direct:
-      return direct_times(work);
-    case Kind::packed:
-    case Kind::streaming:
-      return staged_times(work);
-    default:
-      return work.kernel.uses_tma() ? wgmma_times(work) : tiled_times(work);
-  }
-}
 
 double repack_microseconds(const Source& source, const Device& device) {
   const double cached = std::min<double>(source.bytes, device.operand_cache_bytes());
@@ -29,12 +17,12 @@ double repack_microseconds(const Source& source, const Device& device) {
 }  // namespace
 
 double estimate_microseconds(const Plan& plan, const Problem& problem, const Device& device) {
-  double time = product_times({plan, problem, device}).total();
-  if (plan.a.repacked() || plan.b.repacked()) {
+  double time = plan.kernel->family->times({plan, problem, device}).total();
+  if (plan.a.in_workspace() || plan.b.in_workspace()) {
     time +=
         kRepackStart + repack_microseconds(plan.a, device) + repack_microseconds(plan.b, device);
   }
-  if (plan.slices > 1) {
+  if (plan.partials.in_workspace()) {
     const double sums = plan.partials.bytes / plan.slices;
     const double result =
         sums * (problem.d.col_stride == 1 ? 1 : kReduceScatterCost) * (1 + problem.has_c);
@@ -47,7 +35,7 @@ double estimate_microseconds(const Plan& plan, const Problem& problem, const Dev
 
 Usage usage_of(const Plan& plan, const Problem& problem, const Device& device) {
   const Work work{plan, problem, device};
-  const Times times = product_times(work);
+  const Times times = plan.kernel->family->times(work);
   const std::pair<double, const char*> limits[] = {{times.start, "starting"},
                                                    {times.math, "the SMs' instructions"},
                                                    {times.latency, "latency"},
@@ -55,12 +43,9 @@ Usage usage_of(const Plan& plan, const Problem& problem, const Device& device) {
                                                    {times.l2, "L2"}};
   const Tile& tile = plan.tile;
   const double elements = double(problem.batch) * problem.m * problem.n * plan.slices;
-  // A tile of the direct kernel is an element, which takes some lanes of a block.
-  const double blocks = plan.kernel->kind == Kind::direct
-                            ? std::ceil(work.tiles * tile.k / kDirectThreads)
-                            : work.tiles;
+  const double blocks = std::ceil(work.tiles / plan.kernel->family->tiles_per_block(tile));
   const double rounds = std::ceil(blocks / plan.cluster.size() / plan.resident_clusters);
-  const double shared = (plan.stream_k.clusters - plan.stream_k.tiles) * plan.cluster.size();
+  const double shared = (plan.stream_k.shares - plan.stream_k.tiles) * plan.cluster.size();
   return {elements / (work.tiles * tile.matrices * tile.m * tile.n),
           (blocks + shared) / (rounds * device.sm_count),
           std::max_element(std::begin(limits), std::end(limits))->second};
@@ -80,7 +65,7 @@ Floor floor_of(const Problem& problem, const Device& device) {
   if (problem.dtype() == DType::f64) rate = std::max(device.f64_rate, device.f64_mma_rate);
   if (problem.dtype() == DType::f32) {
     const bool tensor = problem.precision != Precision::ieee && device.arch >= 80;
-    rate = tensor ? rate / (problem.precision == Precision::tf32 ? 2 : 6) : device.f32_rate;
+    rate = tensor ? tensor_rate(device, DType::f32, problem.precision) : device.f32_rate;
   }
   return {moved / device.dram_bytes_per_us,
           batch * m * n * k / (rate * device.sm_count * device.cycles_per_us)};

@@ -1,4 +1,4 @@
-// The constants of the cost model, fitted to an H100's times. See docs/architecture.md.
+// The prices of the cost model, fitted to an H100's times. See docs/tuning.md.
 #pragma once
 
 namespace cutlass_ops::cost {
@@ -23,8 +23,8 @@ constexpr double kReduceScatterCost = 13.6;
 // The main loop of wgmma kernels.
 constexpr double kSharedByteCycles = 0.00517;
 constexpr double kRegisterFedStepCycles = 1110;
-constexpr double kTmaLineCycles = 2.14;
-constexpr double kAddedOutside = 1.38;        // to a line that TMA fills with zeros
+constexpr double kTmaRowCycles = 2.14;
+constexpr double kAddedOutside = 1.38;        // to a row of a box that TMA fills with zeros
 constexpr double kMergedByNeighbour = 0.178;  // of the requests to L2
 constexpr double kQueueCycles = 0.0795;
 constexpr double kAddedByLockstep = 0.0178;  // for each doubling of the cluster

@@ -2,16 +2,12 @@
 
 #include <algorithm>
 
+#include "core/families/family.h"
+
 namespace cutlass_ops {
 namespace {
 
 constexpr int kHopper = 90;
-
-// Of the kernels that have no pipeline.
-constexpr int kMaxShallowK = 256;
-
-// CUTLASS rounds extents up to whole tiles in int32.
-constexpr int64_t kMaxTiledExtent = kMaxExtent - (1 << 16);
 
 bool suits_arch(const Kernel& kernel, int arch) {
   return kernel.arch == kHopper ? arch == kHopper : arch >= kernel.arch;
@@ -49,12 +45,10 @@ Obstacle obstacle(const Menu& menu, const Kernel& kernel, const Problem& problem
   if (!suits_arch(kernel, device.arch)) return Obstacle::arch;
   if (kernel.shared_bytes > device.shared_bytes) return Obstacle::shared_memory;
   if (!has_code_for(menu, kernel, device.arch)) return Obstacle::not_built;
-  if (kernel.kind != Kind::direct &&
-      std::max({problem.m, problem.n, problem.k}) > kMaxTiledExtent) {
+  if (std::max({problem.m, problem.n, problem.k}) > kernel.family->most_extent()) {
     return Obstacle::too_large;
   }
-  if ((kernel.kind == Kind::packed || kernel.kind == Kind::shallow) && problem.k > kMaxShallowK)
-    return Obstacle::too_deep;
+  if (problem.k > kernel.family->most_k()) return Obstacle::long_k;
   return Obstacle::none;
 }
 
@@ -77,9 +71,10 @@ std::string explain(Obstacle obstacle, const Kernel& kernel, const Problem& prob
     case Obstacle::not_built:
       return "it was not built for " + gpu + ". " + rebuild_command(device.arch);
     case Obstacle::too_large:
-      return "it takes extents and tile counts up to " + to_string(kMaxTiledExtent);
-    case Obstacle::too_deep:
-      return "it takes K up to " + to_string(kMaxShallowK) + ", not " + to_string(problem.k);
+      return "it takes extents and tile counts up to " + to_string(kernel.family->most_extent());
+    case Obstacle::long_k:
+      return "it takes K up to " + to_string(kernel.family->most_k()) + ", not " +
+             to_string(problem.k);
     default:
       return "it can run";
   }
@@ -89,13 +84,6 @@ std::string rebuild_command(int arch) {
   return "Rebuild in the source folder, with CUTLASS_OPS_KERNELS unset: TORCH_CUDA_ARCH_LIST=" +
          std::to_string(arch / 10) + "." + std::to_string(arch % 10) +
          " pip install --force-reinstall --no-deps .";
-}
-
-const char* name_of(Kind kind) {
-  constexpr const char* kNames[] = {"pingpong", "cooperative", "streamk", "mma",
-                                    "simt",     "simt3x",      "sliced",  "dmma",
-                                    "shallow",  "streaming",   "packed",  "direct"};
-  return kNames[int(kind)];
 }
 
 }  // namespace cutlass_ops

@@ -11,26 +11,14 @@
 
 namespace cutlass_ops {
 
-enum class Kind {
-  pingpong,
-  cooperative,
-  streamk,
-  mma,
-  simt,
-  simt3x,
-  sliced,
-  dmma,
-  shallow,
-  streaming,
-  packed,
-  direct
-};
+class Family;
 
 // See csrc/menu/row.py for what the fields mean.
 struct Kernel {
   const char* name;
   int arch;
-  Kind kind;
+  const char* kind;
+  const Family* family;
   DType dtype;
   Precision precision;
   Layout layout_a, layout_b;
@@ -40,22 +28,10 @@ struct Kernel {
   int stages;
   int shared_bytes;
   int blocks_per_sm;
-  bool fuses;
+  Epilogue::Op fused_op;  // which it has besides `linear`
   bool built;
 
-  bool uses_tma() const {
-    return kind == Kind::pingpong || kind == Kind::cooperative || kind == Kind::streamk;
-  }
-  // Whether it loads only whole vectors, and so needs lines that are a whole number of them.
-  bool needs_whole_vectors() const { return kind == Kind::mma; }
-  bool uses_tensor_cores() const {
-    return uses_tma() || kind == Kind::mma || kind == Kind::dmma || kind == Kind::shallow ||
-           ((kind == Kind::packed || kind == Kind::streaming) && tile.k > 1);
-  }
-  // Whether several warps or blocks may share a sum even when K is in one slice.
-  bool divides_k() const {
-    return kind == Kind::streamk || kind == Kind::streaming || (!uses_tma() && warp.k < tile.k);
-  }
+  bool fuses() const { return fused_op != Epilogue::Op::linear; }
 };
 
 struct Menu {
@@ -70,7 +46,7 @@ struct Menu {
 
 const Menu& compiled_menu();
 
-enum class Obstacle { none, dtype, precision, arch, shared_memory, not_built, too_large, too_deep };
+enum class Obstacle { none, dtype, precision, arch, shared_memory, not_built, too_large, long_k };
 
 // Layout and alignment are never obstacles, since an operand can be repacked.
 Obstacle obstacle(const Menu& menu, const Kernel& kernel, const Problem& problem,
@@ -80,7 +56,5 @@ std::string explain(Obstacle obstacle, const Kernel& kernel, const Problem& prob
                     const Device& device);
 
 std::string rebuild_command(int arch);
-
-const char* name_of(Kind kind);
 
 }  // namespace cutlass_ops

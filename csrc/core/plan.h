@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/kernel.h"
-#include "core/staging.h"
+#include "core/schedule.h"
 
 namespace cutlass_ops {
 
@@ -14,41 +14,30 @@ struct Source {
   int64_t workspace_offset = 0, bytes = 0;
   bool transposes = false;
 
-  bool repacked() const { return bytes > 0; }
+  bool in_workspace() const { return bytes > 0; }
 };
 
-// All but `swap` describe the problem as the kernel sees it, that is, after the swap.
-struct Plan {
+// All but `swap` describe the problem as the kernel sees it.
+struct Plan : Schedule {
   const Kernel* kernel = nullptr;  // null when there is no product to compute
   bool swap = false;
+  bool fused = false;  // whether the kernel does the activation, or a pass after it
+  bool drawn = false;  // whether resident blocks draw their tiles from a counter
   Source a, b;
   int64_t padded_k = 0;
-  Tile tile;
-  Cluster cluster;
-  int resident_clusters = 0;
-  int slices = 1;
-  int64_t slice_k = 0;
-  Source partials;
-  StreamK stream_k;
-  Source scratch;
-  Staging staging;
-  Raster raster = Raster::along_n;
-  int swizzle = 1;
-  bool streams_result = false;  // whether L2 is to drop the result before anything else
+  Source partials;  // wide sums, from which a pass makes the result
+  Source scratch;   // of stream-K
   int64_t workspace_bytes = 0;
   double microseconds = 0;  // the cost model's estimate
   bool tuned = false;
 
-  Problem seen(const Problem& problem) const { return swap ? swapped(problem) : problem; }
-
-  bool can_fuse(Direction direction) const {
-    return kernel && kernel->fuses && !swap && slices == 1 &&
-           (kernel->layout_b == Layout::row) == (direction == Direction::backward);
+  Problem seen(const Problem& problem) const {
+    return fused ? problem : swap ? swapped(unfused(problem)) : unfused(problem);
   }
 };
 
-// How `kernel` reads the operands, with no tile yet. The problem is already swapped, if it is to
-// be. `whole_k` is that of a Request.
+// How `kernel` reads the operands, with no tile yet. The problem is the one that it
+// sees. `whole_k` is that of a Request.
 Plan sourced_plan(const Kernel& kernel, const Problem& problem, bool swap, bool whole_k);
 
 // `sourced` with a tile and a cluster, and K in one slice.
@@ -58,8 +47,10 @@ Plan whole_plan(const Plan& sourced, const Tile& tile, const Cluster& cluster,
 // `whole` with K in at most `slices` slices, each a whole number of tiles and none empty.
 Plan split_plan(const Plan& whole, const Problem& problem, int64_t slices);
 
-// `plan` with the tiles of its last, partial wave shared among up to `ways` clusters each.
-Plan stream_k_plan(const Plan& plan, const Problem& problem, int ways);
+// `plan` with its sums going through the workspace.
+Plan with_partials(Plan plan, const Problem& problem);
+
+void append_to_workspace(Plan& plan, Source& source);
 
 // Whether a view that is aligned as it lies would be copied just to change its order.
 bool copies_needlessly(const Plan& plan, const Problem& problem);

@@ -18,8 +18,8 @@ const Plan& PlanCache::select(const Problem& problem, const Device& device,
 bool PlanCache::Key::operator==(const Key& other) const {
   return problem == other.problem && device == other.device &&
          request.kernel == other.request.kernel && request.slices == other.request.slices &&
-         request.fusion == other.request.fusion && request.whole_k == other.request.whole_k &&
-         request.stands_in == other.request.stands_in && tuning == other.tuning;
+         request.whole_k == other.request.whole_k && request.stands_in == other.request.stands_in &&
+         tuning == other.tuning;
 }
 
 size_t PlanCache::Hash::operator()(const Key& key) const {

@@ -53,8 +53,9 @@ auto fields(const Matrix& m) {
 }
 
 auto fields(const Problem& p) {
-  return std::tuple_cat(std::tie(p.batch, p.m, p.n, p.k, p.has_c, p.precision), fields(p.a),
-                        fields(p.b), fields(p.c), fields(p.d));
+  return std::tuple_cat(std::tie(p.batch, p.m, p.n, p.k, p.has_c, p.precision, p.epilogue.op,
+                                 p.epilogue.activation, p.epilogue.keeps_inputs),
+                        fields(p.a), fields(p.b), fields(p.c), fields(p.d));
 }
 
 }  // namespace
@@ -99,9 +100,15 @@ Problem swapped(const Problem& problem) {
   return other;
 }
 
-const char* name_of(DType dtype) {
-  constexpr const char* kNames[] = {"float16", "bfloat16", "float32", "float64"};
-  return kNames[int(dtype)];
+Problem unfused(Problem problem) {
+  if (problem.epilogue.op == Epilogue::Op::backpropagate) problem.has_c = false;
+  problem.epilogue = {};
+  return problem;
+}
+
+const char* name_of(Activation activation) {
+  constexpr const char* kNames[] = {"", "relu", "gelu", "gelu_tanh", "silu"};
+  return kNames[int(activation)];
 }
 
 const char* name_of(Layout layout) {

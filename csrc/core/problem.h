@@ -31,9 +31,10 @@ struct Matrix {
   bool scattered = false;
 };
 
-struct Problem {
-  int64_t batch = 1, m = 0, n = 0, k = 0;
+// Operands, a domain and an epilogue.
+struct Problem : Domain {
   Matrix a, b, c, d;
+  Epilogue epilogue;
   bool has_c = false;
   Precision precision = Precision::ieee;
 
@@ -49,12 +50,15 @@ Problem describe(const Strided& a, const Strided& b, const std::optional<Strided
 // The same product computed as d' = b' @ a'.
 Problem swapped(const Problem& problem);
 
+// The product that is left when a separate pass does the activation.
+Problem unfused(Problem problem);
+
 Matrix transposed(Matrix matrix);
 
 // Whether every row or column starts on a multiple of `bytes`, as far as can be known.
 bool strides_aligned(const Matrix& matrix, int bytes);
 
-const char* name_of(DType dtype);
+const char* name_of(Activation activation);
 const char* name_of(Layout layout);
 const char* name_of(Precision precision);
 

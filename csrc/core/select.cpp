@@ -5,14 +5,10 @@
 #include <stdexcept>
 
 #include "core/cost.h"
-#include "core/cost_constants.h"
-#include "core/tiling.h"
+#include "core/families/family.h"
 
 namespace cutlass_ops {
 namespace {
-
-// Tile indices are int32, with room for a persistent block to step past the end.
-constexpr int64_t kMaxTiles = kMaxExtent - (1 << 16);
 
 // A needless copy can be a little faster, but is worth its memory only if the build lacks kernels.
 constexpr double kReluctanceToCopy = 4;
@@ -28,38 +24,16 @@ bool has_product(const Problem& problem) {
   return problem.batch > 0 && problem.m > 0 && problem.n > 0 && problem.k > 0;
 }
 
-bool fits_grid(const Plan& plan, const Problem& problem) {
-  return plan.kernel->kind == Kind::direct || tile_count(plan, problem) <= kMaxTiles / plan.slices;
-}
-
-// Splitting K pays only by filling the GPU, so the counts worth a look are those that fill waves.
-template <class Visit>
-void for_each_split(const Plan& whole, const Problem& problem, const Request& request,
-                    Visit visit) {
-  if (request.whole_k) return visit(whole);
-  const Kernel& kernel = *whole.kernel;
-  const int64_t forced = request.slices;
-  const Plan asked = split_plan(whole, problem, std::max<int64_t>(forced, 1));
-  if (kernel.kind == Kind::streamk && fits_grid(asked, problem)) {
-    const Plan few = stream_k_plan(asked, problem, 2);
-    const Plan many = stream_k_plan(asked, problem, 4);
-    visit(few);
-    if (many.stream_k.clusters > few.stream_k.clusters) visit(many);
-    return;
-  }
-  visit(asked);
-  if (forced > 0) return;
-
-  const int64_t per_sm = kernel.kind == Kind::direct ? 1024 / whole.tile.k : kernel.blocks_per_sm;
-  const int64_t slots = whole.resident_clusters * whole.cluster.size() * per_sm,
-                tiles = tile_count(whole, problem);
-  const int64_t most = whole.padded_k / (2 * whole.tile.k);
-  int64_t previous = 1;
-  for (const int quarter_waves : {1, 2, 4, 8, 12, 16}) {
-    const int64_t slices = std::min(most, slots * quarter_waves / 4 / tiles);
-    if (slices > previous) visit(split_plan(whole, problem, slices));
-    previous = std::max(previous, slices);
-  }
+// A fusing epilogue moves whole aligned vectors of contiguous rows.
+bool fits_fusing_epilogue(const Problem& p) {
+  const auto fits = [&](const Matrix& matrix, bool has_rows) {
+    return matrix.dtype == p.dtype() && matrix.col_stride == 1 &&
+           matrix.alignment == kVectorBytes && matrix.row_stride == (has_rows ? p.n : 0);
+  };
+  const bool backward = p.epilogue.op == Epilogue::Op::backpropagate;
+  return p.epilogue.op != Epilogue::Op::linear && p.batch == 1 &&
+         p.n * size_of(p.dtype()) % kVectorBytes == 0 && fits(p.d, p.m > 1) &&
+         (!p.has_c || fits(p.c, backward && p.m > 1));
 }
 
 [[noreturn]] void refuse(const Menu& menu, const Problem& problem, const Device& device,
@@ -85,35 +59,43 @@ bool gains_by_short_sums(const Plan& plan, const Problem& problem) {
                        strides_aligned(problem.b, kVectorBytes) &&
                        problem.n * size % kVectorBytes == 0;
   return size_of(problem.d.dtype) > size && !aligned && plan.slice_k >= kLongSlice &&
-         plan.kernel->uses_tensor_cores() && !plan.kernel->divides_k();
+         plan.kernel->family->uses_tensor_cores(*plan.kernel) &&
+         !plan.kernel->family->divides_k(*plan.kernel);
 }
 
-// A kernel on the problem as it is, or swapped.
+// A kernel on the problem as it is, swapped or fused.
 struct Way {
   Plan sourced;
   const Problem* problem;
   double lowest = INFINITY;
 };
 
-// Ways of one rank give the same bits with K whole: from sm80 on, every tensor core instruction
-// adds 16 values of K at a time, alike. Fusing rounds once less, so it must not depend on M either.
-int whole_k_rank(const Way& way, const Request& request) {
+// Fusing rounds once less, so with K whole it must not depend on M either.
+int whole_k_rank(const Way& way) {
   const Kernel& kernel = *way.sourced.kernel;
-  if (!kernel.uses_tensor_cores() || kernel.divides_k()) return kernel.kind == Kind::direct;
-  return std::min(kernel.arch, 80) + (request.fusion && way.sourced.can_fuse(*request.fusion));
+  return kernel.family->whole_k_rank(kernel) + way.sourced.fused;
 }
 
 class Search {
  public:
   Search(const Menu& menu, const Problem& problem, const Device& device, const Request& request)
-      : orientations_{problem, swapped(problem)}, menu_(menu), device_(device), request_(request) {
+      : problem_(problem),
+        orientations_{unfused(problem), swapped(unfused(problem))},
+        menu_(menu),
+        device_(device),
+        request_(request) {
+    const bool may_fuse = request.slices <= 1 && fits_fusing_epilogue(problem);
     for (const Kernel& kernel : menu.kernels) {
-      if (request.kernel && request.kernel != &kernel) continue;
+      if (request.kernel ? request.kernel != &kernel : !kernel.family->runs_unforced()) continue;
       if (obstacle(menu, kernel, problem, device) != Obstacle::none) continue;
-      for (const bool swap : {false, true}) {
-        ways_.push_back({sourced_plan(kernel, orientations_[swap], swap, request.whole_k),
-                         &orientations_[swap]});
+      const auto add = [&](const Problem& seen, bool swap) {
+        ways_.push_back({sourced_plan(kernel, seen, swap, request.whole_k), &seen});
+      };
+      if (may_fuse && kernel.fused_op == problem.epilogue.op) {
+        add(problem, false);
+        if (request.kernel) break;
       }
+      for (const bool swap : {false, true}) add(orientations_[swap], swap);
     }
     if (request.whole_k) keep_ways_that_sum_alike();
   }
@@ -151,7 +133,7 @@ class Search {
     const double promising = kMostGainOfClusters * lowest;
     for (Way& way : ways_) {
       if (way.lowest > promising) continue;
-      for (const Cluster& cluster : cluster_choices(*way.sourced.kernel, *way.problem, device_)) {
+      for (const Cluster& cluster : clusters_of(way)) {
         if (cluster.size() > 1) weigh(way, cluster);
       }
     }
@@ -176,47 +158,59 @@ class Search {
 
   template <class Visit>
   void for_each_plan(const Way& way, Visit visit) const {
-    for (const Cluster& cluster : cluster_choices(*way.sourced.kernel, *way.problem, device_)) {
+    for (const Cluster& cluster : clusters_of(way)) {
       for_each_plan(way, cluster, visit);
     }
   }
 
+  std::vector<Cluster> clusters_of(const Way& way) const {
+    return way.sourced.kernel->family->clusters(*way.sourced.kernel, *way.problem, device_);
+  }
+
   void keep_ways_that_sum_alike() {
     int highest = 0;
-    for (const Way& way : ways_) highest = std::max(highest, whole_k_rank(way, request_));
-    const auto differs = [&](const Way& way) { return whole_k_rank(way, request_) < highest; };
+    for (const Way& way : ways_) highest = std::max(highest, whole_k_rank(way));
+    const auto differs = [&](const Way& way) { return whole_k_rank(way) < highest; };
     ways_.erase(std::remove_if(ways_.begin(), ways_.end(), differs), ways_.end());
   }
 
   template <class Visit>
   void for_each_plan(const Way& way, const Cluster& cluster, Visit visit) const {
     const Problem& problem = *way.problem;
-    for (Tile tile : tile_choices(way.sourced, problem, device_)) {
-      if (request_.whole_k && way.sourced.kernel->kind == Kind::direct) tile.k = 1;
+    const Family& family = *way.sourced.kernel->family;
+    const bool needs_pass = problem_.epilogue.op != problem.epilogue.op;
+    for (const Tile& tile : family.tiles(way.sourced, problem, device_, request_.whole_k)) {
       const Plan whole = whole_plan(way.sourced, tile, cluster, problem, device_);
-      for_each_split(whole, problem, request_, [&](Plan plan) {
-        if (!fits_grid(plan, problem)) return;
-        plan.microseconds = estimate_microseconds(plan, problem, device_);
-        if (request_.fusion && !plan.can_fuse(*request_.fusion)) {
-          plan.microseconds += pointwise_microseconds(problem, device_);
-        }
+      splits_.clear();
+      if (request_.whole_k || whole.fused) {
+        splits_.push_back(whole);
+      } else {
+        family.add_splits(whole, problem, request_.slices, splits_);
+      }
+      for (Plan& plan : splits_) {
+        if (!family.fits_grid(plan, problem)) continue;
+        family.finish(plan, problem);
+        plan.microseconds = estimate_microseconds(plan, problem, device_) +
+                            (needs_pass ? pointwise_microseconds(problem, device_) : 0);
         visit(plan);
-      });
+      }
     }
   }
 
+  const Problem& problem_;
   const Problem orientations_[2];
   const Menu& menu_;
   const Device& device_;
   const Request& request_;
   std::vector<Way> ways_;
+  mutable std::vector<Plan> splits_;  // keeps its memory from one tile to the next
 };
 
 // Of the tuned kernel's plans, the one most like the choice: a later release may list others.
 std::optional<Plan> tuned_plan(const Menu& menu, const Problem& problem, const Device& device,
                                const Request& request) {
   if (!request.tuning || request.kernel || request.slices > 0) return std::nullopt;
-  const Choice* choice = request.tuning->find(problem);
+  std::optional<Choice> choice = request.tuning->find(problem);
   if (!choice || (request.whole_k && choice->slices > 1)) return std::nullopt;
   const auto unlikeness = [&](const Plan& plan) {
     return std::pair(differences(*choice, plan), plan.microseconds);
@@ -225,7 +219,7 @@ std::optional<Plan> tuned_plan(const Menu& menu, const Problem& problem, const D
   for (const Plan& plan : Search(menu, problem, device, request).all(choice->kernel)) {
     if (!best || unlikeness(plan) < unlikeness(*best)) best = plan;
   }
-  if (!best || (request.fusion && !best->can_fuse(*request.fusion))) return std::nullopt;
+  if (!best || best->fused != choice->fused) return std::nullopt;
   best->tuned = true;
   return best;
 }

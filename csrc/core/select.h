@@ -12,8 +12,6 @@ namespace cutlass_ops {
 struct Request {
   const Kernel* kernel = nullptr;
   int64_t slices = 0;  // 0 leaves it open
-  // Takes a plan that can apply an activation, if that beats a separate pass over the result.
-  std::optional<Direction> fusion;
   const Tuning* tuning = nullptr;
   // Sums each element's K in one order, whatever M is, so that a row keeps its bits.
   bool whole_k = false;

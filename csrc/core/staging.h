@@ -15,9 +15,9 @@ constexpr int kStreamingStages = 3;
 // A unit is the part of a tile that one thread computes or, on tensor cores, one warp.
 constexpr int lanes_per_unit(const Tile& unit) { return unit.k > 1 ? 32 : 1; }
 
-// A copy of some matrices in shared memory. Each byte keeps its address modulo 16, so whole vectors
-// move however the matrices are aligned. A line is a row or a column, whichever is contiguous; a
-// run is a line, or several that join without a gap.
+// How some matrices lie in shared memory. Each byte keeps its address modulo 16, so whole vectors
+// move however the matrices are aligned. Rows are those of the storage, and so columns if
+// `by_column`; a run is a row, or several that join without a gap.
 struct SmemLayout {
   bool by_column = false, rows_join = false, matrices_join = false;
   int row_pitch = 0, matrix_pitch = 0;  // in bytes

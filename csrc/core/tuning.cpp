@@ -1,7 +1,6 @@
 #include "core/tuning.h"
 
 #include "core/smem_layout.h"
-#include "core/tiling.h"
 
 namespace cutlass_ops {
 namespace {
@@ -9,7 +8,8 @@ namespace {
 std::string form_of(const Matrix& matrix, int64_t rows, int64_t cols) {
   const std::optional<Layout> layout = major_order(matrix, rows, cols);
   if (!layout || matrix.scattered) return "strided";
-  return std::string(name_of(*layout)) + (strides_aligned(matrix, kVectorBytes) ? "" : "-unaligned");
+  return std::string(name_of(*layout)) +
+         (strides_aligned(matrix, kVectorBytes) ? "" : "-unaligned");
 }
 
 }  // namespace
@@ -25,25 +25,34 @@ TuningKey key_of(const Problem& p) {
           p.k,
           form_of(p.a, p.m, p.k),
           form_of(p.b, p.k, p.n),
-          whole_c};
+          whole_c,
+          name_of(p.epilogue.activation),
+          p.epilogue.op == Epilogue::Op::backpropagate};
 }
 
 Choice choice_of(const Plan& plan) {
   return {plan.kernel,  plan.swap,   plan.tile,
-          plan.cluster, plan.slices, plan.stream_k.clusters * plan.cluster.size()};
+          plan.cluster, plan.slices, plan.stream_k.shares * plan.cluster.size(),
+          plan.fused};
 }
 
 int differences(const Choice& choice, const Plan& plan) {
   const Choice other = choice_of(plan);
   const auto cluster = [](const Choice& c) { return std::tie(c.cluster.m, c.cluster.n); };
-  return 16 * (choice.swap != other.swap) + 8 * (choice.slices != other.slices) +
-         4 * (choice.tile != other.tile) + 2 * (cluster(choice) != cluster(other)) +
+  return 32 * (choice.fused != other.fused) + 16 * (choice.swap != other.swap) +
+         8 * (choice.slices != other.slices) + 4 * !(choice.tile == other.tile) +
+         2 * (cluster(choice) != cluster(other)) +
          (choice.stream_k_blocks != other.stream_k_blocks);
 }
 
-const Choice* Tuning::find(const Problem& problem) const {
-  const auto found = choices.find(key_of(problem));
-  return found == choices.end() ? nullptr : &found->second;
+std::optional<Choice> Tuning::find(Problem problem) const {
+  if (const auto own = choices.find(key_of(problem)); own != choices.end()) return own->second;
+  if (problem.epilogue.op == Epilogue::Op::linear) return std::nullopt;
+  problem.epilogue = {};
+  std::optional<Choice> bare = find(problem);
+  if (!bare || bare->swap || bare->slices > 1) return std::nullopt;
+  bare->fused = true;
+  return bare;
 }
 
 }  // namespace cutlass_ops

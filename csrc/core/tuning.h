@@ -9,9 +9,10 @@
 namespace cutlass_ops {
 
 // What a tuning file knows of a problem, so its meaning must never change: dtype, result dtype,
-// precision, batch, M, N, K, the forms of a and b, and whether c is a whole matrix.
+// precision, batch, M, N, K, the forms of a and b, whether c is a whole matrix, the activation,
+// and whether that goes backward.
 using TuningKey = std::tuple<std::string, std::string, std::string, int64_t, int64_t, int64_t,
-                             int64_t, std::string, std::string, bool>;
+                             int64_t, std::string, std::string, bool, std::string, bool>;
 
 TuningKey key_of(const Problem& problem);
 
@@ -22,6 +23,7 @@ struct Choice {
   Tile tile;
   Cluster cluster;
   int slices, stream_k_blocks;
+  bool fused;
 };
 
 Choice choice_of(const Plan& plan);
@@ -33,7 +35,8 @@ struct Tuning {
   std::map<TuningKey, Choice> choices;
   uint64_t serial = 0;
 
-  const Choice* find(const Problem& problem) const;
+  // An activation that has no entry takes that of its bare product, to be fused.
+  std::optional<Choice> find(Problem problem) const;
 };
 
 }  // namespace cutlass_ops

@@ -3,24 +3,40 @@
 
 #include <cstdint>
 
-namespace cutlass_ops {
+#include "core/dtypes.h"
 
-enum class DType { f16, bf16, f32, f64 };
+namespace cutlass_ops {
 
 // `either` needs contiguous rows or contiguous columns; `any` takes any strides.
 enum class Layout { row, col, either, any };
 
-enum class Direction { forward, backward };
+// The sums that a call asks for: those of `batch` dense products of m x k by k x n.
+struct Domain {
+  int64_t batch = 1, m = 0, n = 0, k = 0;
+};
 
 enum class Activation { none, relu, gelu, gelu_tanh, silu };
 
-// Tiles are visited in bands that are `swizzle` tiles wide; this is the direction of a band.
-enum class Raster { along_m, along_n };
+// What becomes of the sums, with f as the activation.
+struct Epilogue {
+  enum class Op {
+    linear,        // d = alpha * sum + beta * c
+    activate,      // d = f(sum + c)
+    backpropagate  // d = sum * f'(c)
+  };
+  Op op = Op::linear;
+  Activation activation = Activation::none;
+  bool keeps_inputs = false;  // whether `activate` also stores sum + c
+};
 
 // The part of a problem that one block takes.
 struct Tile {
   int m = 1, n = 1, k = 1;
   int matrices = 1;
+
+  constexpr bool operator==(const Tile& other) const {
+    return m == other.m && n == other.n && k == other.k && matrices == other.matrices;
+  }
 };
 
 // Blocks along M and N that run side by side and share their loads. Sides are powers of two.
@@ -35,22 +51,8 @@ constexpr int kMaxClusterSide = 4, kMaxClusterSize = 8;
 // The widest global memory access, and the alignment that TMA asks of pointers and strides.
 constexpr int kVectorBytes = 16;
 
-constexpr int size_of(DType dtype) { return dtype == DType::f64 ? 8 : dtype == DType::f32 ? 4 : 2; }
-
-constexpr DType accumulator_of(DType dtype) { return dtype == DType::f64 ? dtype : DType::f32; }
-
 constexpr int64_t ceil_div(int64_t value, int64_t step) { return (value + step - 1) / step; }
 
 constexpr int64_t round_up(int64_t value, int64_t step) { return ceil_div(value, step) * step; }
-
-// The last `tiles` clusters of tiles, whose K steps `clusters` clusters of blocks share.
-struct StreamK {
-  static constexpr int kWarps = 8;  // that hold a block's sums, each with a flag
-  int tiles = 0, clusters = 0;
-
-  constexpr int flag_bytes(int cluster_size) const {
-    return round_up(clusters * cluster_size * kWarps * sizeof(uint32_t), 128);
-  }
-};
 
 }  // namespace cutlass_ops

@@ -1,22 +1,11 @@
 #include "core/work.h"
 
+#include "core/families/family.h"
+
 namespace cutlass_ops::cost {
 
-double peak_rate(const Kernel& kernel, const Device& device) {
-  if (kernel.kind == Kind::dmma) return device.f64_mma_rate;
-  const bool tensor = kernel.uses_tma() || kernel.kind == Kind::mma || kernel.kind == Kind::shallow;
-  if (kernel.dtype == DType::f64) {
-    if (!tensor) return device.f64_rate;
-    if (device.f64_mma_rate == 0) return device.f64_rate / 2;
-    return kernel.arch < device.arch ? std::min(64.0, device.f64_mma_rate) : device.f64_mma_rate;
-  }
-  if (!tensor) return device.f32_rate;
-  // Volta's instruction is emulated from Ampere on, and only wgmma reaches Hopper's peak.
-  double share = kernel.arch < 80 && device.arch > kernel.arch ? 0.6 : 1;
-  if (kernel.arch == 70 && device.arch >= 80) share = 0.03;
-  if (device.arch == 90 && !kernel.uses_tma()) share *= 0.6;
-  const int passes = kernel.precision == Precision::tf32x3 ? 6 : size_of(kernel.dtype) / 2;
-  return device.f16_mma_rate * share / passes;
+double tensor_rate(const Device& device, DType dtype, Precision precision) {
+  return device.f16_mma_rate / (precision == Precision::tf32x3 ? 6 : size_of(dtype) / 2);
 }
 
 double bytes_of(const Matrix& matrix, double batch, double rows, double cols) {
@@ -25,9 +14,11 @@ double bytes_of(const Matrix& matrix, double batch, double rows, double cols) {
 }
 
 double straddling(const Matrix& matrix) {
-  return 1 + kAddedByStraddling *
-                 (!strides_aligned(matrix, kCacheLineBytes) + !strides_aligned(matrix, kSectorBytes));
+  return 1 + kAddedByStraddling * (!strides_aligned(matrix, kCacheLineBytes) +
+                                   !strides_aligned(matrix, kSectorBytes));
 }
+
+double Work::peak_rate() const { return kernel.family->peak_rate(kernel, device); }
 
 // What each wave reads comes from DRAM again, unless L2 can keep it.
 double Work::dram() const {
@@ -41,30 +32,26 @@ double Work::dram() const {
     return bytes * std::max(0.0, passes - 1) *
            std::max(0.0, 1 - device.operand_cache_bytes() / in_use);
   };
-  const double length = along_m ? m : n, breadth = along_m ? n : m, line = plan.slice_k * size;
+  const double length = along_m ? m : n, breadth = along_m ? n : m, k_bytes = plan.slice_k * size;
   const double again =
-      reread(along_m ? a : b, (length + band) * line, breadth / band) +
-      reread(along_m ? b : a, (std::min(band, breadth) + wave) * line, length / wave);
+      reread(along_m ? a : b, (length + band) * k_bytes, breadth / band) +
+      reread(along_m ? b : a, (std::min(band, breadth) + wave) * k_bytes, length / wave);
   const double written = batch * plan.slices * m * n * size_of(out.dtype);
   const double c = has_c ? bytes_of(problem.c, batch, m, n) : 0;
   return (a + b + c + again + written) / device.dram_bytes_per_us;
 }
 
 double Work::load_bytes(const Source& source, Layout layout, double rows, double cols) const {
-  const bool by_sectors =
-      kernel.kind == Kind::mma || kernel.kind == Kind::simt || kernel.kind == Kind::simt3x;
   const double length = (layout == Layout::row ? cols : rows) * size;
   return (layout == Layout::row ? rows : cols) *
-         std::max<double>(length * straddling(source.matrix),
-                          by_sectors ? kSectorBytes : kCacheLineBytes);
+         std::max<double>(length * straddling(source.matrix), kernel.family->least_load_bytes());
 }
 
 // Blocks that share an SM share its units, and hide each other's latency.
 Times Work::times_of(const Block& block) const {
   const double busy = turns * (block.math + block.instructions);
-  const bool dmma = kernel.kind == Kind::dmma || (kernel.kind == Kind::mma && size == 8);
   const double waiting =
-      block.waves * (block.trips * kLatencyCycles + (dmma ? kLoneDmmaCost : 1) * block.math +
+      block.waves * (block.trips * kLatencyCycles + block.lone_math_cost * block.math +
                      kLoneWarpCost * block.busiest_warp);
   const double fullness = std::min(1.0, 2 * tiles / (device.sm_count * block.resident));
   return {kFullStart * fullness, busy * cycle, waiting * cycle, dram(), l2(block.l2_bytes)};

@@ -24,12 +24,12 @@ struct Times {
   double total() const { return start + slowest(math, latency, dram, l2); }
 };
 
-// Multiply-adds per SM and cycle.
-double peak_rate(const Kernel& kernel, const Device& device);
+// Multiply-adds per SM and cycle, of 16-bit or TF32 tensor cores.
+double tensor_rate(const Device& device, DType dtype, Precision precision);
 
 double bytes_of(const Matrix& matrix, double batch, double rows, double cols);
 
-// How many more requests lines take that straddle cache lines.
+// How many more requests rows take that straddle cache lines.
 double straddling(const Matrix& matrix);
 
 // One block of a kernel whose threads both copy and multiply. Times are in cycles.
@@ -39,6 +39,7 @@ struct Block {
   double trips;                       // to memory, that the block waits for
   double l2_bytes;
   double resident, waves;
+  double lone_math_cost = 1;  // with no other block to hide its stalls
 };
 
 // The product kernel of a plan. Members named for bytes or cycles are per tile.
@@ -48,19 +49,20 @@ struct Work {
   const Device& device;
   const Kernel& kernel = *plan.kernel;
   const Tile& tile = plan.tile;
-  const Matrix& out = plan.slices > 1 ? plan.partials.matrix : problem.d;
-  const bool has_c = problem.has_c && plan.slices == 1;
+  const Matrix& out = plan.partials.in_workspace() ? plan.partials.matrix : problem.d;
+  const bool has_c = problem.has_c && !plan.partials.in_workspace();
   const double size = size_of(problem.dtype()), cycle = 1 / device.cycles_per_us;
   const double tiles = double(tile_count(plan, problem)) * plan.slices;
   // Of the busiest SM.
   const double turns = std::ceil(tiles / plan.cluster.size() / plan.resident_clusters);
   const double rows = std::min<double>(tile.m, problem.m);
   const double cols = std::min<double>(tile.n, problem.n);
-  const double steps = ceil_div(plan.slice_k, tile.k), depth = std::min<double>(tile.k, problem.k);
-  const double rate = peak_rate(kernel, device);
-  const double a_bytes = load_bytes(plan.a, kernel.layout_a, rows, depth);
-  const double b_bytes = load_bytes(plan.b, kernel.layout_b, depth, cols);
+  const double steps = ceil_div(plan.slice_k, tile.k), step_k = std::min<double>(tile.k, problem.k);
+  const double rate = peak_rate();
+  const double a_bytes = load_bytes(plan.a, kernel.layout_a, rows, step_k);
+  const double b_bytes = load_bytes(plan.b, kernel.layout_b, step_k, cols);
 
+  double peak_rate() const;
   double dram() const;
 
   double l2(double bytes_per_tile) const {
@@ -75,13 +77,8 @@ struct Work {
 
   Times times_of(const Block& block) const;
 
-  // Of one step. A short line takes as long as a whole sector or cache line.
+  // Of one step. A short row takes as long as a whole sector or cache line.
   double load_bytes(const Source& source, Layout layout, double rows, double cols) const;
 };
-
-Times wgmma_times(const Work& work);
-Times tiled_times(const Work& work);
-Times staged_times(const Work& work);
-Times direct_times(const Work& work);
 
 }  // namespace cutlass_ops::cost

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "kernels/passes/passes.h"
+#include "kernels/tile_counters.h"
 
 namespace cutlass_ops {
 namespace {
@@ -13,12 +14,12 @@ View view_of(const Matrix& matrix, void* data) {
 
 View view_of(const Source& source, void* in_place, const Call& call) {
   return view_of(source.matrix,
-                 source.repacked() ? call.workspace + source.workspace_offset : in_place);
+                 source.in_workspace() ? call.workspace + source.workspace_offset : in_place);
 }
 
 RepackJob repack_job(const Source& source, Layout layout, const Matrix& original, void* data,
                      int64_t batch, int64_t rows, int64_t cols, const Call& call) {
-  if (!source.repacked() || original.scattered) return {};
+  if (!source.in_workspace() || original.scattered) return {};
   RepackJob job{view_of(original, data), view_of(source, data, call),
                 original.batch_stride ? batch : 1, rows, cols};
   if (layout == Layout::col) {
@@ -44,29 +45,16 @@ cudaError_t zero_flags(Launch launch) {
 cudaError_t execute(const Plan& plan, const Problem& problem, Call call) {
   const Problem seen = plan.seen(problem);
   if (plan.swap) std::swap(call.a, call.b);
-  const Output out{view_of(seen.d, call.d), view_of(seen.c, call.c), call.alpha, call.beta};
-  Launch launch{seen.batch,
-                seen.m,
-                seen.n,
-                plan.padded_k,
-                view_of(plan.a, call.a, call),
-                view_of(plan.b, call.b, call),
-                plan.slices,
-                plan.slice_k,
-                out,
-                plan.tile,
-                plan.cluster,
-                plan.resident_clusters,
-                plan.raster,
-                plan.swizzle,
-                plan.streams_result,
-                plan.staging,
-                plan.stream_k,
-                call.workspace + plan.scratch.workspace_offset,
-                call.device,
-                call.sm_count,
-                call.stream,
-                call.fusion};
+  const Output out{view_of(seen.d, call.d), view_of(seen.c, seen.has_c ? call.c : nullptr),
+                   call.alpha, call.beta};
+  Launch launch{
+      seen, plan, seen.epilogue, view_of(plan.a, call.a, call), view_of(plan.b, call.b, call), out};
+  launch.k = plan.padded_k;
+  launch.kept_inputs = call.kept_inputs;
+  launch.scratch = call.workspace + plan.scratch.workspace_offset;
+  launch.tile_counter = plan.drawn ? tile_counter(call.device, call.stream) : nullptr;
+  launch.device = call.device;
+  launch.stream = call.stream;
   if (!plan.kernel) {
     launch.a.dtype = problem.dtype();
     launch.slices = 0;
@@ -85,7 +73,7 @@ cudaError_t execute(const Plan& plan, const Problem& problem, Call call) {
   }
 
   const Launcher launcher = launcher_at(&kernel - compiled_menu().kernels.data());
-  if (plan.slices == 1) return launcher(launch);
+  if (!plan.partials.in_workspace()) return launcher(launch);
   const View partials = view_of(plan.partials, nullptr, call);
   launch.out = {partials, {}};
   if (auto error = launcher(launch)) return error;

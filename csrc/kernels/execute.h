@@ -8,15 +8,15 @@ namespace cutlass_ops {
 
 // The memory and scalars of one call, as the caller named them, before any swap.
 struct Call {
-  void *a, *b, *c, *d;
+  void *a, *b, *c, *d, *kept_inputs;
   double alpha, beta;
   char* workspace;
-  int device, sm_count;
+  int device;
   cudaStream_t stream;
-  Fusion fusion;
 };
 
-// The caller has already copied each scattered operand to its place in the workspace.
+// The caller has already copied each scattered operand to its place in the workspace, and does an
+// activation that is not fused.
 cudaError_t execute(const Plan& plan, const Problem& problem, Call call);
 
 // Generated from the menu, in the order of compiled_menu().

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <thread>
 
-#include "kernels/driver.h"
+#include "cutlass_ops/detail/driver.cuh"
 
 namespace cutlass_ops {
 namespace {

@@ -7,9 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from .row import V2, WGMMA, Row
-
-_DTYPES = {"f16": "float16", "bf16": "bfloat16", "f32": "float32", "f64": "float64"}
+from .row import TORCH_NAMES, V2, WGMMA, Row
 
 
 def faults(rows: Iterable[Row]) -> list[str]:
@@ -39,7 +37,7 @@ def broken_rules(row: Row) -> list[str]:
         "a": a,
         "b": b,
     }
-    config = _rules().complete(arch=row.arch, dtype=_DTYPES[row.dtype], **given, **options)
+    config = _rules().complete(arch=row.arch, dtype=TORCH_NAMES[row.dtype], **given, **options)
     return list(_rules().broken_rules(config))
 
 

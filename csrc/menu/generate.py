@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from .retired import successor
-from .row import SHALLOW, SLICED, V2, WGMMA, Row
+from .row import FAMILIES, SHALLOW, SLICED, V2, WGMMA, Row
 
 _NOTICE = "// Generated from csrc/menu/rows.py.\n"
 
@@ -36,7 +36,7 @@ def instantiations(rows: Sequence[Row]) -> str:
     has_rare_width = any(row.has_rare_width for row in rows)
     # These take long to parse, so only the files that need them ask.
     more_shapes = "#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED\n" * has_rare_width
-    return more_shapes + _source(rows[0].family.header, body)
+    return more_shapes + _source(f"kernels/{rows[0].family.header}", body)
 
 
 def table(
@@ -49,8 +49,10 @@ def table(
     """The definition of compiled_menu(), which needs no CUDA."""
     entries = "".join(f"    {_entry(row, row in built)},\n" for row in rows)
     names = _braces(f'{{"{name}", "{successor(name, rows).name}"}}' for name in retired)
+    kinds = "".join(f"const Family& {kind}();\n" for kind in FAMILIES)
     return _source(
         "core/kernel.h",
+        f"namespace families {{\n{kinds}}}\n"
         "const Menu& compiled_menu() {\n"
         f"  static const Menu menu{{{{\n{entries}  }}, {names}, "
         f"{_braces(binary_archs)}, {_braces(ptx_archs)}}};\n  return menu;\n}}\n",
@@ -83,7 +85,8 @@ def _traits(row: Row) -> str:
     if row.family is WGMMA:
         values |= {"Width": row.instruction[1], "ThreeProducts": str(row.math == "tf32x3").lower()}
         values |= {"Pingpong": str(row.kind == "pingpong").lower(), "Ring": row.ring}
-        values |= {"StreamK": str(row.kind == "streamk").lower(), "Fuses": str(row.fuses).lower()}
+        values |= {"StreamK": str(row.kind == "streamk").lower()}
+        values |= {"FusedOp": f"Epilogue::Op::{row.fused_op}"}
     if row.family in (SLICED, SHALLOW):
         values |= _axes("Warp", row.warp or row.tile)
         values |= {"Threads": row.threads, "Tensor": str(row.kind == "dmma").lower()}
@@ -104,7 +107,8 @@ def _entry(row: Row, built: bool) -> str:
         [
             f'"{row.name}"',
             row.arch,
-            f"Kind::{row.kind}",
+            f'"{row.kind}"',
+            f"&families::{row.kind}()",
             f"DType::{row.dtype}",
             f"Precision::{precision}",
             _layout(row, 0),
@@ -115,7 +119,7 @@ def _entry(row: Row, built: bool) -> str:
             row.stages,
             row.shared_bytes,
             row.blocks_per_sm,
-            str(row.fuses).lower(),
+            f"Epilogue::Op::{row.fused_op}",
             str(built).lower(),
         ]
     )

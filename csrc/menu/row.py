@@ -1,11 +1,17 @@
 """What a menu row is, and all that follows from one."""
 
+import re
 from dataclasses import dataclass
 from math import prod
+from pathlib import Path
 
 Shape = tuple[int, int, int]
 
-ELEMENT_BYTES = {"f16": 2, "bf16": 2, "f32": 4, "f64": 8}
+_DTYPES = re.findall(
+    r'X\((\w+), "(\w+)", (\d+),', (Path(__file__).parents[1] / "core/dtypes.h").read_text()
+)
+TORCH_NAMES = {dtype: name for dtype, name, _ in _DTYPES}
+ELEMENT_BYTES = {dtype: int(size) for dtype, _, size in _DTYPES}
 HOPPER_SHARED_BYTES = 227 * 1024
 _BARRIER_BYTES = 1024
 _SUBTILE_BYTES = 2048
@@ -16,30 +22,33 @@ _FUSING_TILES = ((128, 192), (128, 128), (64, 128))
 
 @dataclass(frozen=True)
 class Family:
-    """Kernels that share a launcher."""
+    """Kernels that share a launcher, whose `header` is in csrc/kernels."""
 
-    header: str
     namespace: str
+    header: str
 
 
-WGMMA = Family("kernels/sm90/gemm.cuh", "sm90")
-V2 = Family("kernels/v2/gemm.cuh", "v2")
-SLICED = Family("kernels/sliced/gemm.cuh", "sliced")
-SHALLOW = Family("kernels/shallow/gemm.cuh", "shallow")
+WGMMA = Family("sm90", "sm90/gemm.cuh")
+STOCK = Family("stock", "stock/gemm.cuh")
+V2 = Family("v2", "v2/gemm.cuh")
+SLICED = Family("sliced", "sliced/gemm.cuh")
+SHALLOW = Family("shallow", "shallow/gemm.cuh")
 FAMILIES = {
     "pingpong": WGMMA,
     "cooperative": WGMMA,
     "streamk": WGMMA,
+    "stock": STOCK,
     "mma": V2,
     "simt": V2,
-    "simt3x": Family("kernels/simt3x/gemm.cuh", "simt3x"),
+    "simt3x": Family("simt3x", "simt3x/gemm.cuh"),
     "sliced": SLICED,
     "dmma": SLICED,
     "shallow": SHALLOW,
-    "streaming": Family("kernels/small/streaming.cuh", "streaming"),
-    "packed": Family("kernels/small/packed.cuh", "packed"),
-    "direct": Family("kernels/small/direct.cuh", "direct"),
+    "streaming": Family("streaming", "small/streaming.cuh"),
+    "packed": Family("packed", "small/packed.cuh"),
+    "direct": Family("direct", "small/direct.cuh"),
 }
+"""By kind. Each kind also has a function in csrc/core/families, for selection."""
 
 
 @dataclass(frozen=True)
@@ -58,12 +67,16 @@ class Row:
     """Streaming and packed rows choose a tile at run time; this is a thread's or warp's part."""
     warp: Shape | None = None
     stage_count: int = 2
-    """Pipeline stages. wgmma rows ignore it and take all that fit."""
+    """Pipeline stages. Our wgmma rows ignore it and take all that fit."""
     blocks_per_sm: int = 1
 
     @property
     def family(self) -> Family:
         return FAMILIES[self.kind]
+
+    @property
+    def uses_wgmma(self) -> bool:
+        return self.family in (WGMMA, STOCK)
 
     @property
     def dtype(self) -> str:
@@ -84,14 +97,15 @@ class Row:
         mma = self.kind == "mma" and self.dtype != "f64"
         # Small sliced tiles also load by elements, since a repack would outlast their problems.
         large = self.family is SLICED and self.tile[0] * self.tile[1] > 64 * 64
-        vectorized = self.family is WGMMA or mma or large
+        vectorized = self.uses_wgmma or mma or large
         return 16 // ELEMENT_BYTES[self.dtype] if vectorized else 1
 
     @property
-    def fuses(self) -> bool:
-        """Whether its epilogue can apply an activation. A layer's b is rc forward, rr backward."""
+    def fused_op(self) -> str:
+        """The epilogue that it has besides "linear". A layer is rc forward, and rr backward."""
         halves, wide = ELEMENT_BYTES[self.dtype] == 2, self.tile[:2] in _FUSING_TILES
-        return halves and wide and self.kind == "pingpong" and self.layouts[0] == "r"
+        ops = {"rc": "activate", "rr": "backpropagate"} if halves and wide else {}
+        return ops.get(self.layouts, "linear") if self.kind == "pingpong" else "linear"
 
     @property
     def has_rare_width(self) -> bool:
@@ -100,7 +114,7 @@ class Row:
 
     @property
     def instruction(self) -> Shape:
-        if self.family is WGMMA:
+        if self.uses_wgmma:
             # Two warp groups stand side by side where their strips of 64 rows would not pair up.
             side_by_side = self.kind != "pingpong" and self.tile[0] % 128 != 0
             return (64, self.tile[1] // (1 + side_by_side), 32 // ELEMENT_BYTES[self.dtype])
@@ -118,7 +132,7 @@ class Row:
         m, n, k = self.tile
         if self.kind == "simt3x":
             return (m // 4, n // 2, k)
-        return self.instruction if self.family is WGMMA else self.warp or self.tile
+        return self.instruction if self.uses_wgmma else self.warp or self.tile
 
     @property
     def threads(self) -> int:
@@ -142,6 +156,8 @@ class Row:
         if self.family is WGMMA:
             room = self._hopper_room(self.stages * self._stage_bytes + self.ring * self._ring_step)
             return HOPPER_SHARED_BYTES - room
+        if self.family is STOCK:
+            return HOPPER_SHARED_BYTES
         if not self.layouts:
             return 0 if self.kind == "direct" else _STAGED_BYTES
         if self.family is SHALLOW:

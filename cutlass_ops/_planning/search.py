@@ -133,10 +133,4 @@ class Search:
         )
 
     def _runner(self, entrant: Entrant) -> Callable[..., Tensor]:
-        def run(call: Any) -> Tensor:
-            # A pointwise step points `out` at new memory, and graphs still write to the old.
-            out = self._out.view_as(self._out)
-            call.run(entrant.candidate, out)
-            return out
-
-        return run
+        return lambda call: call.run(entrant.candidate, self._out)

@@ -1,5 +1,5 @@
 // One block on each SM runs a two-layer network without leaving the device, and then a large
-// product the same way.
+// product the same way: with WgmmaGemm on Hopper, and with BlockGemm on any GPU.
 //
 //   nvcc $(python -m cutlass_ops flags) persistent_network.cu && ./a.out
 #include <cooperative_groups.h>
@@ -8,50 +8,13 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cutlass_ops/block_gemm.cuh>
+#include <cutlass_ops/wgmma_gemm.cuh>
 #include <vector>
 
 using cutlass_ops::Order;
 
-// y = x @ w.T, or `finish` of it, where w is kOut x kIn. Blocks take turns at the tiles of y.
-template <int kIn, int kOut, int kStageK = 32>
-struct Layer {
-  static constexpr int kTileM = 128, kTileN = 256;
-  using Gemm =
-      cutlass_ops::BlockGemm<half, kTileM, kTileN, kIn, Order::row, Order::col, 256, kStageK>;
-
-  template <class... Finish>
-  __device__ static void run(const half* x, const half* w, half* y, int rows, Finish... finish) {
-    extern __shared__ __align__(16) char shared[];
-    constexpr int kAcross = kOut / kTileN;
-    for (int tile = blockIdx.x; tile < rows / kTileM * kAcross; tile += gridDim.x) {
-      const int top = tile / kAcross * kTileM, left = tile % kAcross * kTileN;
-      const half *a = x + top * kIn, *b = w + left * kIn;
-      half* const d = y + top * kOut + left;
-      if constexpr (sizeof...(finish) == 0) {
-        Gemm::run(a, kIn, b, kIn, d, kOut, shared);
-      } else {
-        Gemm::run(a, kIn, b, kIn, shared, [&](int row, int col, float sum) {
-          d[row * kOut + col] = (finish(left + col, sum), ...);
-        });
-      }
-    }
-  }
-};
-
 constexpr int kRows = 4096, kInputs = 200, kHidden = 1024, kOutputs = 256, kSide = 4096;
-
-__global__ void __launch_bounds__(256)
-    network(const half* x, const half* w1, const half* b1, const half* w2, half* hidden, half* y) {
-  Layer<kInputs, kHidden>::run(x, w1, hidden, kRows,
-                               [&](int col, float sum) { return fmaxf(sum + float(b1[col]), 0); });
-  cooperative_groups::this_grid().sync();
-  Layer<kHidden, kOutputs>::run(hidden, w2, y, kRows);
-}
-
-template <class Product>
-__global__ void __launch_bounds__(256) product(const half* a, const half* b, half* d) {
-  Product::run(a, b, d, kSide);
-}
+constexpr int kTileM = 128, kTileN = 256;
 
 void check(cudaError_t status) {
   if (status == cudaSuccess) return;
@@ -60,7 +23,7 @@ void check(cudaError_t status) {
 }
 
 struct Matrix {
-  Matrix(int rows, int cols) : cols(cols), host(rows * cols) {
+  Matrix(int rows, int cols) : rows(rows), cols(cols), host(rows * cols) {
     for (half& value : host) value = float(std::rand()) / RAND_MAX - 0.5f;
     check(cudaMalloc(&device, host.size() * sizeof(half)));
     check(cudaMemcpy(device, host.data(), host.size() * sizeof(half), cudaMemcpyDefault));
@@ -70,21 +33,100 @@ struct Matrix {
   }
   float at(int row, int col) const { return host[row * cols + col]; }
 
-  int cols;
+  int rows, cols;
   std::vector<half> host;
   half* device;
 };
 
+// Each engine calls finish(row, col, sum) for one tile of x @ w.T, where both have kIn columns.
+struct ByWgmma {
+  using Gemm = cutlass_ops::WgmmaGemm<half, kTileM, kTileN, Order::row, Order::col>;
+  static constexpr auto kName = "WgmmaGemm";
+  static constexpr int kThreads = Gemm::kThreads, kSharedBytes = Gemm::kSharedBytes;
+
+  struct Operands {
+    Operands(const Matrix& from, const Matrix& by) {
+      check(Gemm::describe(x, from.device, from.rows, from.cols, from.cols));
+      check(Gemm::describe(w, by.device, by.cols, by.rows, by.cols));
+    }
+    Gemm::A x;
+    Gemm::B w;
+  };
+
+  __device__ explicit ByWgmma(void* shared) : gemm(shared) {}
+
+  template <int kIn, class Finish>
+  __device__ void tile(const Operands& operands, int top, int left, Finish finish) {
+    gemm.run(operands.x, operands.w, top, left, finish);
+  }
+
+  Gemm gemm;
+};
+
+struct ByMmaSync {
+  template <int kIn>
+  using Gemm = cutlass_ops::BlockGemm<half, kTileM, kTileN, kIn, Order::row, Order::col>;
+  static constexpr auto kName = "BlockGemm";
+  static constexpr int kThreads = 256, kSharedBytes = Gemm<kSide>::kSharedBytes;
+
+  struct Operands {
+    Operands(const Matrix& from, const Matrix& by) : x(from.device), w(by.device) {}
+    const half *x, *w;
+  };
+
+  template <int kIn, class Finish>
+  __device__ void tile(const Operands& operands, int top, int left, Finish finish) {
+    Gemm<kIn>::run(operands.x + top * kIn, kIn, operands.w + left * kIn, kIn, shared,
+                   [&](int row, int col, float sum) { finish(top + row, left + col, sum); });
+  }
+
+  void* shared;
+};
+
+// y = activate(x @ w.T). Blocks take turns at its tiles.
+template <int kIn, int kOut, class Engine, class Activate>
+__device__ __forceinline__ void layer(Engine& engine, const typename Engine::Operands& operands,
+                                      half* y, Activate activate) {
+  constexpr int kAcross = kOut / kTileN;
+  for (int tile = blockIdx.x; tile < kRows / kTileM * kAcross; tile += gridDim.x) {
+    engine.template tile<kIn>(
+        operands, tile / kAcross * kTileM, tile % kAcross * kTileN,
+        [&](int row, int col, float sum) { y[int64_t(row) * kOut + col] = activate(col, sum); });
+  }
+}
+
+extern __shared__ __align__(16) char shared[];
+
+template <class Engine>
+__global__ void __launch_bounds__(Engine::kThreads)
+    network(const __grid_constant__ typename Engine::Operands first,
+            const __grid_constant__ typename Engine::Operands second, const half* bias,
+            half* hidden, half* y) {
+  Engine engine{shared};
+  layer<kInputs, kHidden>(engine, first, hidden, [&](int col, float sum) {
+    return fmaxf(sum + float(__ldg(bias + col)), 0);
+  });
+  cooperative_groups::this_grid().sync();
+  layer<kHidden, kOutputs>(engine, second, y, [](int, float sum) { return sum; });
+}
+
+template <class Engine>
+__global__ void __launch_bounds__(Engine::kThreads)
+    product(const __grid_constant__ typename Engine::Operands operands, half* d) {
+  Engine engine{shared};
+  layer<kSide, kSide>(engine, operands, d, [](int, float sum) { return sum; });
+}
+
 // A cooperative launch has all blocks resident at once, which a grid-wide barrier needs.
-template <class... Pointers>
-void launch_on_each_sm(void (*kernel)(Pointers...), int shared_bytes,
-                       std::initializer_list<half*> pointers) {
+template <class Engine, class Kernel, class... Arguments>
+void launch_on_each_sm(Kernel* kernel, Arguments... arguments) {
   int sms;
-  std::vector<void*> arguments;
-  for (half* const& pointer : pointers) arguments.push_back(const_cast<half**>(&pointer));
+  void* addresses[] = {&arguments...};
   check(cudaDeviceGetAttribute(&sms, cudaDevAttrMultiProcessorCount, 0));
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
-  check(cudaLaunchCooperativeKernel(kernel, sms, 256, arguments.data(), shared_bytes));
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                             Engine::kSharedBytes));
+  check(
+      cudaLaunchCooperativeKernel(kernel, sms, Engine::kThreads, addresses, Engine::kSharedBytes));
 }
 
 // Compares a sample of y with finish(x @ w.T) on the host.
@@ -101,39 +143,40 @@ bool agrees(const Matrix& x, const Matrix& w, Matrix& y, Finish finish) {
   return true;
 }
 
-int main() {
+template <class Engine>
+bool runs_right() {
+  using Operands = typename Engine::Operands;
   const auto plain = [](int, double sum) { return sum; };
   Matrix x(kRows, kInputs), w1(kHidden, kInputs), b1(1, kHidden), w2(kOutputs, kHidden);
   Matrix hidden(kRows, kHidden), y(kRows, kOutputs);
-  launch_on_each_sm(network, Layer<kInputs, kHidden>::Gemm::kSharedBytes,
-                    {x.device, w1.device, b1.device, w2.device, hidden.device, y.device});
+  launch_on_each_sm<Engine>(network<Engine>, Operands(x, w1), Operands(hidden, w2), b1.device,
+                            hidden.device, y.device);
   const auto relu = [&](int col, double sum) { return std::fmax(sum + b1.at(0, col), 0); };
   const bool network_agrees = agrees(x, w1, hidden, relu) && agrees(hidden, w2, y, plain);
-  std::printf("two-layer network: %s\n", network_agrees ? "right" : "WRONG");
+  std::printf("%s, two-layer network: %s\n", Engine::kName, network_agrees ? "right" : "WRONG");
 
-  // Deeper stages are faster, on a GPU that has room for them.
-  using Shallow = Layer<kSide, kSide>;
-  using Deep = Layer<kSide, kSide, 64>;
-  int room;
-  check(cudaDeviceGetAttribute(&room, cudaDevAttrMaxSharedMemoryPerBlockOptin, 0));
-  const bool has_room = room >= Deep::Gemm::kSharedBytes;
-
-  constexpr int kRepeats = 200;
+  // Long enough for the clock to settle at the power limit.
+  constexpr int kWarmUps = 2000, kRepeats = 700;
   Matrix a(kSide, kSide), b(kSide, kSide), d(kSide, kSide);
+  const Operands operands(a, b);
   cudaEvent_t begin, end;
   check(cudaEventCreate(&begin));
   check(cudaEventCreate(&end));
-  for (int repeat = -kRepeats; repeat < kRepeats; ++repeat) {
+  for (int repeat = -kWarmUps; repeat < kRepeats; ++repeat) {
     if (repeat == 0) check(cudaEventRecord(begin));
-    launch_on_each_sm(has_room ? product<Deep> : product<Shallow>,
-                      has_room ? Deep::Gemm::kSharedBytes : Shallow::Gemm::kSharedBytes,
-                      {a.device, b.device, d.device});
+    launch_on_each_sm<Engine>(product<Engine>, operands, d.device);
   }
   check(cudaEventRecord(end));
   const bool product_agrees = agrees(a, b, d, plain);
   float milliseconds;
   check(cudaEventElapsedTime(&milliseconds, begin, end));
-  std::printf("%d^3 product: %s, %.0f us\n", kSide, product_agrees ? "right" : "WRONG",
-              1000 * milliseconds / kRepeats);
-  return network_agrees && product_agrees ? 0 : 1;
+  std::printf("%s, %d^3 product: %s, %.0f us\n", Engine::kName, kSide,
+              product_agrees ? "right" : "WRONG", 1000 * milliseconds / kRepeats);
+  return network_agrees && product_agrees;
+}
+
+int main() {
+  int major;
+  check(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, 0));
+  return (major != 9 || runs_right<ByWgmma>()) && runs_right<ByMmaSync>() ? 0 : 1;
 }

@@ -7,6 +7,7 @@
 #include "binding/backends.h"
 #include "binding/settings.h"
 #include "kernels/occupancy.h"
+#include "kernels/tile_counters.h"
 
 namespace cutlass_ops::cuda {
 namespace {
@@ -56,5 +57,7 @@ const Device& current_share(int index) {
   const Device share = share_of(whole, sm_count, stream.largest_cluster);
   return shares.try_emplace({index, sm_count, stream.largest_cluster}, share).first->second;
 }
+
+int free_tile_counters(int index) { return cutlass_ops::free_tile_counters(index); }
 
 }  // namespace cutlass_ops::cuda

@@ -2,6 +2,7 @@
 #include <ATen/cuda/EmptyTensor.h>
 #include <c10/cuda/CUDAGuard.h>
 
+#include "binding/activation.h"
 #include "binding/backends.h"
 #include "binding/loaded_tuning.h"
 #include "core/plan_cache.h"
@@ -31,7 +32,7 @@ void gather(const Tensor& operand, const Source& source, const Tensor& workspace
 }
 
 void run(const Plan& plan, const Problem& problem, const Arguments& arguments, const Tensor& out,
-         const Device& share, const Fusion& fusion = {}) {
+         const Tensor& kept_inputs) {
   const at::Device device = out.device();
   Tensor workspace;
   if (plan.workspace_bytes > 0) {
@@ -49,12 +50,15 @@ void run(const Plan& plan, const Problem& problem, const Arguments& arguments, c
   const auto read = [](const Tensor& tensor) { return const_cast<void*>(tensor.const_data_ptr()); };
   // First, since making `out` writable may move a c that shares its storage.
   void* const written = out.mutable_data_ptr();
-  const cudaError_t status = execute(
-      plan, problem,
-      {read(arguments.a), read(arguments.b), problem.has_c ? read(*arguments.c) : nullptr, written,
-       arguments.alpha.toDouble(), problem.has_c ? arguments.beta.toDouble() : 0,
-       static_cast<char*>(workspace.defined() ? workspace.mutable_data_ptr() : nullptr),
-       device.index(), share.sm_count, c10::cuda::getCurrentCUDAStream(device.index()), fusion});
+  const auto write = [](const Tensor& own) {
+    return own.defined() ? own.mutable_data_ptr() : nullptr;
+  };
+  const cudaError_t status =
+      execute(plan, problem,
+              {read(arguments.a), read(arguments.b), problem.has_c ? read(*arguments.c) : nullptr,
+               written, write(kept_inputs), arguments.alpha.toDouble(),
+               problem.has_c ? arguments.beta.toDouble() : 0, static_cast<char*>(write(workspace)),
+               device.index(), c10::cuda::getCurrentCUDAStream(device.index())});
   if (status != cudaSuccess) {
     // Clears the error, which torch would otherwise report from its next launch.
     cudaGetLastError();
@@ -63,69 +67,42 @@ void run(const Plan& plan, const Problem& problem, const Arguments& arguments, c
   }
 }
 
-const Plan& cached_plan(const Problem& problem, int index, const Device& share, Request request) {
+const Plan& cached_plan(const Problem& problem, int index, Request request) {
   thread_local PlanCache cache(compiled_menu());
   request.tuning = loaded_tuning(index);
-  return cache.select(problem, share, request);
-}
-
-// A fusing epilogue moves whole aligned vectors of contiguous rows.
-bool suits_fusion(const Arguments& arguments, Direction direction) {
-  const Tensor &a = arguments.a, &b = arguments.b;
-  if (a.dim() != 2 || b.dim() != 2 || a.element_size() != 2 || b.size(1) % 8 != 0) return false;
-  if (!arguments.has_c()) return true;
-  const Tensor& c = *arguments.c;
-  return c.is_contiguous() &&
-         c.numel() == b.size(1) * (direction == Direction::backward ? a.size(0) : 1) &&
-         c.dim() > 0 && c.size(-1) == b.size(1) &&
-         reinterpret_cast<uintptr_t>(c.const_data_ptr()) % kVectorBytes == 0;
+  return cache.select(problem, current_share(index), request);
 }
 
 }  // namespace
 
-Tensor empty_result(const Arguments& arguments, at::IntArrayRef shape) {
-  return empty(shape, arguments.result_dtype(), arguments.a.device());
+Ran gemm(const Arguments& arguments, at::IntArrayRef shape) {
+  return gemm_into(arguments, empty(shape, arguments.result_dtype(), arguments.a.device()));
 }
 
-const Kernel* gemm_into(const Arguments& arguments, const Tensor& out, const Plan* plan) {
+Ran gemm_into(const Arguments& arguments, const Tensor& out, const Plan* plan) {
   const c10::cuda::CUDAGuard guard(out.device());
   const Request request = request_of(arguments, compiled_menu());
   const Problem problem = problem_of(arguments, request, out);
   if (problem.d.scattered) {
-    const Tensor result = empty_result(arguments, out.sizes());
-    const Kernel* kernel = gemm_into(arguments, result);
-    out.copy_(result);
-    return kernel;
+    Ran ran = gemm(arguments, out.sizes());
+    ran.result = out.copy_(ran.result);
+    return ran;
   }
   if (problem.c.scattered) {
     const OptionalTensor c = arguments.c->expand_as(out).contiguous();
     return gemm_into(
         {arguments.a, arguments.b, c, arguments.alpha, arguments.beta, arguments.out_dtype,
-         arguments.precision, arguments.kernel, arguments.split_k},
+         arguments.precision, arguments.kernel, arguments.split_k, arguments.epilogue},
         out);
   }
-  const Device& share = current_share(out.get_device());
-  if (!plan) plan = &cached_plan(problem, out.get_device(), share, request);
-  if (out.numel() > 0) run(*plan, problem, arguments, out, share);
-  return plan->kernel;
-}
-
-std::optional<Fused> gemm_fused(const Arguments& arguments, Activation activation,
-                                Direction direction, bool keep_inputs) {
-  const c10::SymDimVector shape = result_shape(arguments);
-  if (!suits_fusion(arguments, direction)) return std::nullopt;
-  const c10::cuda::CUDAGuard guard(arguments.a.device());
-  Fused fused{empty_result(arguments, C10_AS_INTARRAYREF_SLOW(shape))};
-  Request request = request_of(arguments, compiled_menu());
-  request.fusion = direction;
-  const Problem problem = problem_of(arguments, request, fused.result);
-  const Device& share = current_share(arguments.a.get_device());
-  const Plan& plan = cached_plan(problem, arguments.a.get_device(), share, request);
-  if (!plan.can_fuse(direction)) return std::nullopt;
-  if (keep_inputs) fused.inputs = empty_result(arguments, fused.result.sizes());
-  run(plan, problem, arguments, fused.result, share,
-      {activation, keep_inputs ? fused.inputs.mutable_data_ptr() : nullptr});
-  return fused;
+  if (!plan) plan = &cached_plan(problem, out.get_device(), request);
+  const Kernel* const kernel = plan->kernel;
+  Tensor kept_inputs;
+  if (plan->fused && problem.epilogue.keeps_inputs) {
+    kept_inputs = empty(out.sizes(), out.scalar_type(), out.device());
+  }
+  if (out.numel() > 0) run(*plan, problem, arguments, out, kept_inputs);
+  return {plan->fused ? Computed{out, kept_inputs} : activation_pass(arguments, out), kernel};
 }
 
 }  // namespace cutlass_ops::cuda

@@ -12,11 +12,11 @@ namespace {
 
 }  // namespace
 
-Tensor empty_result(const Arguments&, at::IntArrayRef) { refuse(); }
+Ran gemm(const Arguments&, at::IntArrayRef) { refuse(); }
 
-const Kernel* gemm_into(const Arguments&, const Tensor&, const Plan*) { refuse(); }
+Ran gemm_into(const Arguments&, const Tensor&, const Plan*) { refuse(); }
 
-std::optional<Fused> gemm_fused(const Arguments&, Activation, Direction, bool) { refuse(); }
+int free_tile_counters(int) { refuse(); }
 
 Tensor wmma_baseline(const Arguments&) { refuse(); }
 

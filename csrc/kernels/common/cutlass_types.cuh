@@ -3,15 +3,12 @@
 
 #include "cute/container/tuple.hpp"
 #include "cutlass/layout/matrix.h"
-#include "cutlass/numeric_types.h"
+#include "cutlass_ops/detail/cutlass_element.cuh"
 #include "kernels/common/output.cuh"
 
 namespace cutlass_ops {
 
-template <class T>
-using CutlassElement =
-    std::conditional_t<std::is_same_v<T, f16>, cutlass::half_t,
-                       std::conditional_t<std::is_same_v<T, bf16>, cutlass::bfloat16_t, T>>;
+using detail::CutlassElement;
 
 template <Layout kLayout>
 using CutlassLayout = std::conditional_t<kLayout == Layout::row, cutlass::layout::RowMajor,

@@ -3,7 +3,7 @@
 
 #include <cuda_runtime_api.h>
 
-#include "core/staging.h"
+#include "core/schedule.h"
 
 namespace cutlass_ops {
 
@@ -20,33 +20,16 @@ struct Output {
   double alpha = 1, beta = 0;
 };
 
-// An activation in the epilogue of a kernel that fuses. A layer's weight is a column-major b
-// going forward and a row-major one going backward, which decides the direction. Forward, c is a
-// bias and d = f(sum + c). Backward, c holds the activation's inputs and d = sum * f'(c).
-struct Fusion {
-  Activation activation = Activation::none;
-  void* inputs = nullptr;  // if not null, receives sum + c, laid out like d
-};
-
-struct Launch {
-  int64_t batch, m, n, k;
+// A problem, its plan and its memory. K counts the zeros that pad it.
+struct Launch : Domain, Schedule {
+  Epilogue epilogue;
   View a, b;
-  // Slice s of matrix i covers slice_k values of K and goes to matrix i * slices + s of `out`.
-  int slices;
-  int64_t slice_k;
   Output out;
-  Tile tile;
-  Cluster cluster;
-  int resident_clusters;  // how many the GPU holds at once
-  Raster raster;
-  int swizzle;
-  bool streams_result;
-  Staging staging;
-  StreamK stream_k;
-  void* scratch;  // for stream-K: zeroed flags, then partial sums
-  int device, sm_count;
-  cudaStream_t stream;
-  Fusion fusion;
+  void* kept_inputs = nullptr;       // of an activation, laid out like d
+  void* scratch = nullptr;           // for stream-K: zeroed flags, then partial sums
+  uint32_t* tile_counter = nullptr;  // at zero, if tiles are to be drawn
+  int device = 0;
+  cudaStream_t stream = nullptr;
 };
 
 using Launcher = cudaError_t (*)(const Launch&);

@@ -10,7 +10,7 @@ __device__ __forceinline__ void wait_for_earlier_kernels() {
 }
 
 // The next kernel may start once every block has called this or ended. Most kernels call it late:
-// blocks admitted early would crowd onto the few SMs that have room.
+// blocks that start early would crowd onto the few SMs that have room.
 __device__ __forceinline__ void launch_dependents() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");

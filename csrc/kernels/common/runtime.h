@@ -1,7 +1,6 @@
-// The calls into the CUDA runtime and driver that launchers share.
+// The launch of a kernel through the CUDA runtime.
 #pragma once
 
-#include <cuda.h>
 #include <cuda_runtime_api.h>
 
 #include <atomic>
@@ -34,15 +33,5 @@ class DeviceFunction {
   int max_shared_bytes_;
   std::atomic<State> states_[kMaxDevices] = {};
 };
-
-// What TMA moves at a time. Rows of 32, 64 or 128 bytes are swizzled over their length.
-struct Box {
-  int rows, row_bytes;
-  bool as_tf32 = false;  // rounds float32 on the way
-};
-
-// Describes a view with contiguous rows to TMA. One with no batch stride serves every matrix.
-cudaError_t encode_tensor_map(CUtensorMap& map, const View& view, int64_t batch, int64_t rows,
-                              int64_t cols, Box box);
 
 }  // namespace cutlass_ops

@@ -84,8 +84,8 @@ cudaError_t reduce(const Launch& launch, const View& partials) {
     turns *= 2;
   }
   const unsigned blocks = std::min<int64_t>(ceil_div(runs, kThreads / turns), 1 << 30);
-  static DeviceFunction by_dtype[] = {reduce_slices<f16>, reduce_slices<bf16>, reduce_slices<f32>,
-                                      reduce_slices<f64>};
+#define CUTLASS_OPS_REDUCE(T, ...) reduce_slices<T>,
+  static DeviceFunction by_dtype[] = {CUTLASS_OPS_DTYPES(CUTLASS_OPS_REDUCE)};
   return by_dtype[int(dtype)].launch({blocks, dim3(kThreads / turns, turns)}, &params,
                                      launch.device, launch.stream);
 }

@@ -1,103 +1,170 @@
-// A persistent tile scheduler for CUTLASS's warp-specialized kernels that follows a TileOrder.
+// Which cluster computes what. Work is numbered by tickets: whole tiles in a TileOrder, and then
+// the shares of stream-K. A ticket's sums do not depend on who takes it.
+//
+// With a counter, clusters draw their tickets, so one that is not yet resident owns nothing.
+// Without, cluster i takes tickets i, i + clusters and so on.
 #pragma once
 
-#include "cutlass/gemm/kernel/tile_scheduler.hpp"
+#include <cuda/atomic>
+
 #include "kernels/common/tile_order.cuh"
+#include "kernels/sm90/work_queue.cuh"
 
 namespace cutlass_ops::sm90 {
 
-// What GemmUniversal asks of any scheduler that needs no communication between blocks.
-struct SchedulerTypes {
-  using Stock = cutlass::gemm::kernel::detail::PersistentTileSchedulerSm90;
-  using WorkTileInfo = Stock::WorkTileInfo;
-  using Pipeline = Stock::Pipeline;
-  using ThrottlePipeline = Stock::ThrottlePipeline;
-  using SharedStorage = Stock::SharedStorage;
-  using CLCResponse = Stock::CLCResponse;
-  static constexpr bool IsDynamicPersistent = false;
-};
-
-// An order that counts clusters of tiles. The grid is (clusters * cluster.m, cluster.n).
-struct ClusterOrder : TileOrder {
-  ClusterOrder() = default;
-  ClusterOrder(const Launch& launch)
-      : TileOrder(launch, launch.tile.m * launch.cluster.m, launch.tile.n * launch.cluster.n),
-        cluster(launch.cluster),
-        clusters(std::min<uint32_t>(launch.resident_clusters, count())) {}
-
-  // Sides are 1, 2 or 4, so half a side is its logarithm.
-  __device__ uint32_t own_cluster() const { return blockIdx.x >> cluster.m / 2; }
-  __device__ uint32_t own_row() const { return blockIdx.x & (cluster.m - 1); }
-
-  __device__ SchedulerTypes::WorkTileInfo own_tile(uint32_t index) const {
-    const TileIndex tile = (*this)[index];
-    return {int(tile.m * cluster.m + own_row()), int(tile.n * cluster.n + blockIdx.y), tile.matrix,
-            true};
-  }
-
-  Cluster cluster;
-  uint32_t clusters;
-};
-
-class BandScheduler : public SchedulerTypes {
+template <class Row>
+class Scheduler {
  public:
-  using Params = ClusterOrder;
-  using Arguments = Params;
+  // The grid is (clusters * cluster.m, cluster.n).
+  struct Params {
+    Params() = default;
+    explicit Params(const Launch& launch)
+        : order(launch, Row::kTileM * launch.cluster.m, Row::kTileN * launch.cluster.n),
+          cluster(launch.cluster),
+          slices(launch.slices),
+          steps(ceil_div(launch.slice_k, Row::kTileK)),
+          whole_tiles(order.count() - launch.stream_k.tiles),
+          tickets(whole_tiles + launch.stream_k.shares),
+          clusters(std::min<uint32_t>(launch.resident_clusters, tickets)),
+          counter(launch.tile_counter) {
+      // Where K is the outer dimension of both operands, slices that take turns read memory in
+      // order.
+      constexpr bool kInterleaved = Row::kLayoutA == Layout::col && Row::kLayoutB == Layout::row;
+      slice_stride = kInterleaved ? 1 : steps;
+      step_stride = kInterleaved ? launch.slices : 1;
+      const auto [tiles, shares] = launch.stream_k;
+      if (shares == 0) return;
+      share_steps = steps * tiles / shares;
+      longer_shares = steps * tiles % shares;
+      flags = static_cast<uint32_t*>(launch.scratch);
+      sums = static_cast<float4*>(launch.scratch) +
+             launch.stream_k.flag_bytes(cluster.size()) / sizeof(float4);
+    }
 
-  __device__ explicit BandScheduler(const Params& order)
-      : order_(order), index_(order.own_cluster()) {}
+    TileOrder order;
+    Cluster cluster;
+    cutlass::FastDivmod slices;
+    uint32_t steps, whole_tiles, tickets, clusters;
+    uint32_t* counter;
+    int slice_stride, step_stride;
+    uint32_t share_steps = 0, longer_shares = 0;
+    uint32_t* flags = nullptr;
+    float4* sums = nullptr;
+  };
 
-  __device__ WorkTileInfo get_current_work() const {
-    return index_ < order_.count() ? order_.own_tile(index_) : WorkTileInfo::invalid_work_tile();
+  __device__ explicit Scheduler(const Params& params) : p_(params) {}
+
+  __device__ bool draws() const { return p_.counter; }
+  // The blocks that one scheduling warp serves.
+  __device__ int blocks() const { return draws() ? p_.cluster.size() : 1; }
+  __device__ bool runs_here() const { return !draws() || cute::block_rank_in_cluster() == 0; }
+
+  // Need not wait for earlier kernels: none lets the next start before it has made its last draw.
+  __device__ void take_first_ticket() {
+    // Sides are 1, 2 or 4, so half a side is its logarithm.
+    ticket_ = draws() ? draw() : blockIdx.x >> p_.cluster.m / 2;
   }
 
-  template <class ClusterShape>
-  __device__ WorkTileInfo initial_work_tile_info(ClusterShape) const {
-    return get_current_work();
+  // The work of the ticket, as WorkQueue::push takes it.
+  __device__ WorkTile decode() {
+    if (draws()) ticket_ = __shfl_sync(~0u, ticket_, 0);
+    if (ticket_ >= p_.tickets) return {};
+    WorkTile work{};
+    uint32_t index = ticket_, first = 0, end = p_.steps;
+    if (Row::kStreamK && ticket_ >= p_.whole_tiles) {
+      // A share is shorter than a tile, so it touches two at most. The later one goes first, since
+      // another cluster will wait for it.
+      work.share = ticket_ - p_.whole_tiles;
+      const uint32_t from = first_step_of(work.share), to = first_step_of(work.share + 1);
+      const uint32_t tile = (to - 1) / p_.steps - unfinished_, start = tile * p_.steps;
+      index = p_.whole_tiles + tile;
+      first = max(from, start) - start;
+      end = min(to - start, p_.steps);
+      unfinished_ = from < start;
+      while (first_step_of(work.share - work.partners) > start) ++work.partners;
+      if (end < p_.steps) work.partners = -1;
+    }
+    const TileIndex tile = p_.order[index];
+    const int block = draws() ? threadIdx.x % 32 : cute::block_rank_in_cluster();
+    work.m0 = (tile.m * p_.cluster.m + (block & (p_.cluster.m - 1))) * Row::kTileM;
+    work.n0 = (tile.n * p_.cluster.n + (block >> p_.cluster.m / 2)) * Row::kTileN;
+    int slice;
+    p_.slices(work.matrix, slice, work.out_matrix = tile.matrix);
+    work.first_step = slice * p_.slice_stride + first * p_.step_stride;
+    work.steps = end - first;
+    return work;
   }
 
-  __device__ void advance_to_next_work(uint32_t steps = 1) { index_ += steps * order_.clusters; }
-
-  template <class... Unused>
-  __device__ auto fetch_next_work(const WorkTileInfo&, Unused&...) {
-    advance_to_next_work();
-    return cute::make_tuple(get_current_work(), true);
+  // Feeds the queue, from the first tile on.
+  __device__ void run(WorkTile work, WorkQueue& queue) {
+    for (queue.push(work, blocks()); work.steps > 0; queue.push(work, blocks())) {
+      // A tile that is drawn early could have gone to a cluster that is free sooner.
+      if (draws()) queue.wait_until_asked();
+      if (!unfinished_) ticket_ = draws() ? draw() : ticket_ + p_.clusters;
+      work = decode();
+    }
+    if (blocks() > 1) queue.drain();
   }
 
-  __device__ bool is_last_tile(const WorkTileInfo&, uint32_t steps = 1) const {
-    return index_ + steps * order_.clusters >= order_.count();
-  }
+  // Whether `sums` are now those of the whole tile. Shares are added in a fixed order, and a block
+  // waits only for earlier tickets, which resident blocks hold.
+  template <class Sums>
+  __device__ __forceinline__ bool complete(const WorkTile& work, Sums& sums) const {
+    if constexpr (!Row::kStreamK) return true;
+    constexpr int kThreads = 32 * StreamK::kWarps, kVectors = decltype(cute::size(sums))::value / 4;
+    const int thread = threadIdx.x % kThreads;
+    const auto block_of = [&](uint32_t share) {
+      return share * p_.cluster.size() + cute::block_rank_in_cluster();
+    };
+    const auto flag_of = [&](uint32_t share) {
+      return cuda::atomic_ref<uint32_t, cuda::thread_scope_device>(
+          p_.flags[block_of(share) * StreamK::kWarps + thread / 32]);
+    };
+    const auto sums_of = [&](uint32_t share) {
+      return p_.sums + block_of(share) * kVectors * kThreads + thread;
+    };
 
-  // The rest tells the cooperative kernel that each piece of work is a whole tile.
-  template <class ProblemShape, class TileShape>
-  __device__ static int get_work_k_tile_count(const WorkTileInfo&, ProblemShape shape,
-                                              TileShape tile) {
-    return cute::ceil_div(cute::get<2>(shape), cute::get<2>(tile));
+    if (work.partners < 0) {
+      float4* const own = sums_of(work.share);
+#pragma unroll
+      for (int i = 0; i < kVectors; ++i) {
+        __stcg(own + i * kThreads,
+               {sums(4 * i), sums(4 * i + 1), sums(4 * i + 2), sums(4 * i + 3)});
+      }
+      __syncwarp();
+      if (thread % 32 == 0) flag_of(work.share).store(1, cuda::memory_order_release);
+      return false;
+    }
+#pragma unroll 1
+    for (int other = work.share - 1; other >= work.share - work.partners; --other) {
+      while (flag_of(other).load(cuda::memory_order_acquire) == 0) {
+      }
+      const float4* const theirs = sums_of(other);
+#pragma unroll
+      for (int i = 0; i < kVectors; ++i) {
+        const float4 part = __ldcg(theirs + i * kThreads);
+        sums(4 * i) += part.x;
+        sums(4 * i + 1) += part.y;
+        sums(4 * i + 2) += part.z;
+        sums(4 * i + 3) += part.w;
+      }
+    }
+    return true;
   }
-  __device__ static int get_work_k_tile_start(const WorkTileInfo&) { return 0; }
-  __device__ static bool valid_warpgroup_in_work_tile(const WorkTileInfo&) { return true; }
-  __device__ static bool compute_epilogue(const WorkTileInfo&, const Params&) { return true; }
-  __device__ static bool requires_separate_reduction(const Params&) { return false; }
-  template <class Accumulators>
-  __device__ static void fixup(const Params&, const WorkTileInfo&, Accumulators&, int, int) {}
 
  private:
-  const Params& order_;
-  uint32_t index_;
-};
+  // In lane 0. Each cluster misses exactly once, so the last draw of all wraps the counter to zero.
+  __device__ uint32_t draw() const {
+    return threadIdx.x % 32 == 0 ? atomicInc(p_.counter, p_.tickets + p_.clusters - 1) : 0;
+  }
 
-// Names one of our schedulers where GemmUniversal expects a tag.
-template <class Scheduler>
-struct SchedulerTag {};
+  __device__ uint32_t first_step_of(uint32_t share) const {
+    return share * p_.share_steps + min(share, p_.longer_shares);
+  }
+
+  const Params& p_;
+  uint32_t ticket_ = 0;
+  bool unfinished_ = false;  // whether the ticket is a share with another tile to come
+};
 
 }  // namespace cutlass_ops::sm90
-
-namespace cutlass::gemm::kernel::detail {
-
-template <class Ours, class Arch, class TileShape, class ClusterShape, uint32_t kStages>
-struct TileSchedulerSelector<cutlass_ops::sm90::SchedulerTag<Ours>, Arch, TileShape, ClusterShape,
-                             kStages> {
-  using Scheduler = Ours;
-};
-
-}  // namespace cutlass::gemm::kernel::detail

@@ -4,10 +4,9 @@
 #include "cutlass_ops/detail/pipeline.cuh"
 #include "cutlass_ops/detail/simt_math.cuh"
 #include "cutlass_ops/detail/tensor_math.cuh"
+#include "cutlass_ops/order.cuh"
 
 namespace cutlass_ops {
-
-enum class Order { row, col };
 
 namespace detail {
 

@@ -5,7 +5,7 @@
 #include <cuda.h>
 #include <cuda_runtime_api.h>
 
-namespace cutlass_ops {
+namespace cutlass_ops::detail {
 
 // As CUDA version `since` has it, such as 12040. Null if the driver is older.
 inline void* driver_function(const char* name, [[maybe_unused]] int since) {
@@ -18,7 +18,7 @@ inline void* driver_function(const char* name, [[maybe_unused]] int since) {
   return function;
 }
 
-}  // namespace cutlass_ops
+}  // namespace cutlass_ops::detail
 
 #define CUTLASS_OPS_DRIVER(name, since) \
-  reinterpret_cast<decltype(&name)>(driver_function(#name, since))
+  reinterpret_cast<decltype(&name)>(::cutlass_ops::detail::driver_function(#name, since))

@@ -1,11 +1,11 @@
-// The schemas, and the layer that checks a call and hands it to its device.
-#include "binding/ops.h"
-
+// gemm's schemas, and the layer that checks a call and hands it to its device.
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <torch/csrc/autograd/variable.h>
 #include <torch/library.h>
 
+#include "binding/activation.h"
 #include "binding/backends.h"
+#include "binding/ops.h"
 
 namespace cutlass_ops {
 namespace {
@@ -21,11 +21,7 @@ Tensor gemm(const Tensor& a, const Tensor& b, const OptionalTensor& c, const Sca
             OptionalName kernel, std::optional<int64_t> split_k, OptionalStream stream) {
   const StreamScope scope(stream, a);
   const Arguments arguments{a, b, c, alpha, beta, out_dtype, precision, kernel, split_k};
-  const c10::SymDimVector shape = result_shape(arguments);
-  if (!on_gpu(a)) return cpu::gemm(arguments);
-  Tensor result = cuda::empty_result(arguments, C10_AS_INTARRAYREF_SLOW(shape));
-  cuda::gemm_into(arguments, result);
-  return result;
+  return compute(arguments).result;
 }
 
 void gemm_out(const Tensor& out, const Tensor& a, const Tensor& b, const OptionalTensor& c,
@@ -60,6 +56,12 @@ void bump_version_of_out(const c10::OperatorHandle& op, c10::DispatchKeySet keys
 
 }  // namespace
 
+Computed compute(const Arguments& arguments) {
+  const c10::SymDimVector shape = result_shape(arguments);
+  if (!on_gpu(arguments.a)) return activation_pass(arguments, cpu::gemm(arguments));
+  return cuda::gemm(arguments, C10_AS_INTARRAYREF_SLOW(shape));
+}
+
 const c10::TypedOperatorHandle<GemmOp>& gemm_op() {
   static const auto op =
       c10::Dispatcher::singleton().findSchemaOrThrow("cutlass_ops::gemm", "").typed<GemmOp>();
@@ -75,7 +77,7 @@ TORCH_LIBRARY(cutlass_ops, library) {
   const auto define = [&](const std::string& schema) {
     library.def(schema.c_str(), {at::Tag::pt2_compliant_tag});
   };
-  library.set_python_module("cutlass_ops._fake");
+  library.set_python_module("cutlass_ops._ops.gemm");
   define("gemm(" + arguments("kernel") + ") -> Tensor");
   // Inductor cannot pass an argument named `kernel`, so it calls these.
   define("_gemm(" + arguments("kernel_name") + ") -> Tensor");

@@ -1,0 +1,31 @@
+// mlp's backward product: the gradient of an activation's inputs, where a @ b is that of its
+// outputs.
+#include "binding/activation.h"
+
+namespace cutlass_ops {
+namespace {
+
+template <auto kCompute>
+Tensor backpropagated(const Tensor& a, const Tensor& b, const Tensor& inputs,
+                      std::string_view activation, OptionalName kernel,
+                      std::optional<int64_t> split_k) {
+  const Epilogue epilogue = epilogue_named(activation, true, false);
+  return kCompute({a, b, inputs, 1, 1, {}, {}, kernel, split_k, epilogue}).result;
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(cutlass_ops, library) {
+  library.set_python_module("cutlass_ops._ops.mlp");
+  library.def(
+      "_backpropagated(Tensor a, Tensor b, Tensor inputs, str activation, "
+      "str? kernel_name=None, int? split_k=None) -> Tensor",
+      {at::Tag::pt2_compliant_tag});
+  library.impl("_backpropagated", c10::DispatchKey::CompositeExplicitAutograd,
+               TORCH_FN(backpropagated<compute>));
+  library.impl("_backpropagated", c10::DispatchKey::Autograd,
+               torch::CppFunction::makeFromBoxedFunction<
+                   unfuse_for_autograd<backpropagated<compute_in_two_steps>>>());
+}
+
+}  // namespace cutlass_ops

@@ -1,0 +1,121 @@
+// The kernels that take one fixed tile for each block, and whose threads copy their own operands.
+#include "core/families/family.h"
+
+namespace cutlass_ops::families {
+namespace {
+
+using namespace cost;
+
+constexpr int kMmaK = 16;  // of a 16-bit instruction
+
+// What tells their costs apart. A cost is relative to that of the plain case.
+struct Prices {
+  double main_loop_cycles;
+  double lone_math_cost = 1, element_load_cost = 1, store_cost = 1;
+  bool pipelined = true;
+};
+
+Times tiled_times(const Work& w, const Prices& prices) {
+  const Tile& warp = w.kernel.warp;
+  const double m = w.tile.m, n = w.tile.n, warps = m * n * w.tile.k / (warp.m * warp.n * warp.k);
+  const double k =
+      prices.pipelined ? w.tile.k : std::min<double>(w.tile.k, round_up(w.problem.k, kMmaK));
+  const double by_elements = m * !strides_aligned(w.plan.a.matrix, kVectorBytes) +
+                             n * !strides_aligned(w.plan.b.matrix, kVectorBytes);
+  const double step =
+      prices.main_loop_cycles * w.shared_traffic(k) / kCacheLineBytes +
+      kElementLoadCycles * prices.element_load_cost * by_elements * w.tile.k / kWarp;
+  const double way = w.out.col_stride != 1                  ? kScatterCost
+                     : strides_aligned(w.out, kVectorBytes) ? 1
+                                                            : 2;
+  const double store =
+      kStoreCycles * prices.store_cost / kWarp *
+      (m * n * w.tile.k / warp.k + w.rows * w.cols * way * (1 + kAddedByC * w.has_c));
+  const double instructions = warps * kSetupCycles + w.steps * step + store;
+  // Each element of a result that is written by columns is a request of its own.
+  const double scattered =
+      w.out.col_stride == 1 || !prices.pipelined ? 0 : kSectorBytes * w.rows * w.cols;
+  const double resident =
+      std::min(w.device.shared_bytes / w.kernel.shared_bytes, w.kernel.blocks_per_sm);
+  return w.times_of({w.steps * m * n * k / w.rate, instructions, instructions / warps,
+                     2 + w.steps / std::max(1, w.kernel.stages - 1),
+                     w.steps * (w.a_bytes + w.b_bytes) + scattered, resident,
+                     std::ceil(w.turns / resident), prices.lone_math_cost});
+}
+
+struct Simt : Family {
+  int least_load_bytes() const override { return kSectorBytes; }
+  Times times(const Work& w) const override { return tiled_times(w, {kSimtCycles}); }
+};
+
+struct Simt3x : Simt {
+  // Its slices are launched one after another.
+  Times times(const Work& w) const override {
+    Times times = Simt::times(w);
+    for (double* time : {&times.start, &times.math, &times.latency}) *time *= w.plan.slices;
+    return times;
+  }
+};
+
+struct Sliced : Family {
+  Times times(const Work& w) const override { return tiled_times(w, {kSlicedCycles}); }
+};
+
+struct Dmma : Family {
+  bool uses_tensor_cores(const Kernel&) const override { return true; }
+  double peak_rate(const Kernel&, const Device& gpu) const override { return gpu.f64_mma_rate; }
+  // float64 math is slow enough to hide the rest of the main loop.
+  Times times(const Work& w) const override { return tiled_times(w, {0, kLoneDmmaCost}); }
+};
+
+struct MmaSync : Family {
+  bool uses_tensor_cores(const Kernel&) const override { return true; }
+
+  double peak_rate(const Kernel& kernel, const Device& device) const override {
+    if (kernel.dtype == DType::f64) {
+      if (device.f64_mma_rate == 0) return device.f64_rate / 2;
+      return kernel.arch < device.arch ? std::min(64.0, device.f64_mma_rate) : device.f64_mma_rate;
+    }
+    // Volta's instruction is emulated from Ampere on, and only wgmma reaches Hopper's peak.
+    double share = kernel.arch < 80 && device.arch > kernel.arch ? 0.6 : 1;
+    if (kernel.arch == 70 && device.arch >= 80) share = 0.03;
+    if (device.arch == 90) share *= 0.6;
+    return share * tensor_rate(device, kernel.dtype, kernel.precision);
+  }
+};
+
+struct Shallow : MmaSync {
+  int64_t most_k() const override { return kMaxUnpipelinedK; }
+  Times times(const Work& w) const override {
+    return tiled_times(w, {kShallowCycles, 1, kShallowElementLoadCost, kShallowStoreCost, false});
+  }
+};
+
+// CUTLASS 2.x loads only whole vectors.
+struct Mma : MmaSync {
+  bool can_load(const Kernel& kernel, const Matrix&, int64_t cols) const override {
+    return cols % kernel.alignment == 0;
+  }
+
+  int k_multiple(const Kernel& kernel, bool whole_k) const override {
+    // Its main loop starts with the odd part of K, which would shift what each instruction adds up.
+    if (whole_k) return kMmaK;
+    return kernel.layout_a == Layout::row || kernel.layout_b == Layout::col ? kernel.alignment : 1;
+  }
+
+  int least_load_bytes() const override { return kSectorBytes; }
+  Times times(const Work& w) const override {
+    return tiled_times(w, {kMmaCycles, w.size == 8 ? kLoneDmmaCost : 1});
+  }
+};
+
+}  // namespace
+
+const Family& simt() { return instance<Simt>(); }
+const Family& simt3x() { return instance<Simt3x>(); }
+const Family& sliced() { return instance<Sliced>(); }
+const Family& dmma() { return instance<Dmma>(); }
+const Family& shallow() { return instance<Shallow>(); }
+const Family& mma() { return instance<Mma>(); }
+
+}  // namespace cutlass_ops::families

@@ -1,0 +1,138 @@
+// The TMA and wgmma kernels. wgmma_cost.cpp has their time.
+#include "core/families/family.h"
+#include "core/families/wgmma_cost.h"
+
+namespace cutlass_ops::families {
+namespace {
+
+constexpr int64_t kMaxTmaStrideBytes = int64_t{1} << 40;
+
+struct Wgmma : Family {
+  bool can_load(const Kernel&, const Matrix& matrix, int64_t) const override {
+    return std::max(matrix.row_stride, matrix.batch_stride) <
+           kMaxTmaStrideBytes / size_of(matrix.dtype);
+  }
+
+  // TF32 wgmma reads only K-major operands.
+  bool reads_each_order(const Kernel& kernel) const override { return kernel.dtype != DType::f32; }
+  bool uses_tensor_cores(const Kernel&) const override { return true; }
+  bool divides_k(const Kernel&) const override { return false; }
+
+  double peak_rate(const Kernel& kernel, const Device& device) const override {
+    return cost::tensor_rate(device, kernel.dtype, kernel.precision);
+  }
+};
+
+// Ours, in which two warp groups share each tile.
+struct Cooperative : Wgmma {
+  int most_cluster_side() const override { return kMaxClusterSide; }
+
+  std::vector<Cluster> clusters(const Kernel& kernel, const Problem& problem,
+                                const Device& device) const override {
+    const int64_t down = ceil_div(problem.m, kernel.tile.m),
+                  across = ceil_div(problem.n, kernel.tile.n);
+    // Small tiles are bound by L2. It merges the requests for the larger operand better than a pair
+    // multicasts them, once several neighbours read it.
+    const auto wastes_merging = [&](int m, int n) {
+      const Tile& tile = kernel.tile;
+      return m * n == 2 && tile.m * tile.n < 128 * 128 && std::min(down, across) >= 4 &&
+             (m > n ? tile.n > tile.m : tile.m > tile.n);
+    };
+    // A TF32 a that goes through registers comes in many small boxes, which are slow to multicast.
+    const int widest =
+        kernel.dtype == DType::f32 && kernel.layout_a == Layout::col ? 1 : kMaxClusterSide;
+    std::vector<Cluster> clusters;
+    for (int m = 1; m <= kMaxClusterSide && m / 2 < down; m *= 2) {
+      for (int n = 1; n <= widest && n / 2 < across; n *= 2) {
+        if (m * n <= kMaxClusterSize && !wastes_merging(m, n) &&
+            device.resident_clusters(m * n) > 0)
+          clusters.push_back({m, n});
+      }
+    }
+    return clusters;
+  }
+
+  // Hopper's L2 merges the requests of neighbouring blocks for the same cache lines unless they are
+  // multicast, which is worth a fifth of a 128 x 128 kernel's time. So long runs of consecutive
+  // clusters share the operand that is not multicast, or else the larger one.
+  void arrange(Plan& plan, const Problem& problem, const Device& device) const override {
+    const Tile& tile = plan.tile;
+    const bool along_m = plan.cluster.size() > 1 ? plan.cluster.m >= plan.cluster.n
+                         : tile.m != tile.n      ? tile.m > tile.n
+                                                 : problem.m >= problem.n;
+    const double step = along_m ? tile.n * plan.cluster.n : tile.m * plan.cluster.m;
+    const double run = tile.m * tile.n <= 128 * 128 ? 32 : tile.m * tile.n < 128 * 256 ? 16 : 8;
+    const double cached = device.operand_cache_bytes() / (problem.k * size_of(problem.dtype()));
+    set_bands(plan, problem, device, along_m, std::max(run * step, cached));
+  }
+
+  // In one wave each cluster has one tile, and the GPU itself deals the clusters out.
+  void finish(Plan& plan, const Problem& problem) const override {
+    const int64_t tiles = tile_count(plan, problem) / plan.cluster.size() * plan.slices;
+    plan.drawn = tiles - plan.stream_k.tiles + plan.stream_k.shares > plan.resident_clusters;
+  }
+
+  cost::Times times(const cost::Work& work) const override { return wgmma_times(work, false); }
+};
+
+struct Pingpong : Cooperative {
+  cost::Times times(const cost::Work& work) const override { return wgmma_times(work, true); }
+};
+
+class StreamKCooperative : public Cooperative {
+  bool divides_k(const Kernel&) const override { return true; }
+
+  void add_splits(const Plan& whole, const Problem& problem, int64_t slices,
+                  std::vector<Plan>& plans) const override {
+    const Plan asked = split_plan(whole, problem, std::max<int64_t>(slices, 1));
+    if (!fits_grid(asked, problem)) return;
+    const Plan few = shared_out(asked, problem, 2), many = shared_out(asked, problem, 4);
+    plans.push_back(few);
+    if (many.stream_k.shares > few.stream_k.shares) plans.push_back(many);
+  }
+
+  // With the tiles of the last, partial wave shared among up to `ways` clusters each.
+  static Plan shared_out(Plan plan, const Problem& problem, int ways) {
+    const int size = plan.cluster.size(), clusters = plan.resident_clusters;
+    const int tiles = tile_count(plan, problem) / size * plan.slices % clusters;
+    const int64_t steps = tiles * ceil_div(plan.slice_k, plan.tile.k);
+    const int shares = std::min<int64_t>({clusters, tiles * ways, steps / 2});
+    if (shares <= tiles || steps > kMaxExtent) return plan;
+    plan.stream_k = {tiles, shares};
+    plan.scratch.bytes = plan.stream_k.flag_bytes(size) +
+                         int64_t(shares) * size * plan.tile.m * plan.tile.n * sizeof(float);
+    append_to_workspace(plan, plan.scratch);
+    return plan;
+  }
+};
+
+// CUTLASS's own cooperative kernel, as a baseline. Its epilogue is fixed when it is compiled.
+struct Stock : Wgmma {
+  bool runs_unforced() const override { return false; }
+
+  void finish(Plan& plan, const Problem& problem) const override {
+    const auto suits = [&](const Matrix& matrix) {
+      return matrix.dtype == problem.dtype() && matrix.col_stride == 1 &&
+             matrix.row_stride >= problem.n && strides_aligned(matrix, kVectorBytes) &&
+             can_load(*plan.kernel, matrix, problem.n) && problem.n % plan.kernel->alignment == 0;
+    };
+    const bool stores = suits(problem.d) && (!problem.has_c || suits(problem.c));
+    if (!stores && plan.slices == 1) plan = with_partials(plan, problem);
+  }
+
+  // Its slices are launched one after another.
+  cost::Times times(const cost::Work& work) const override {
+    cost::Times times = wgmma_times(work, false);
+    times.math *= work.plan.slices;
+    return times;
+  }
+};
+
+}  // namespace
+
+const Family& cooperative() { return instance<Cooperative>(); }
+const Family& pingpong() { return instance<Pingpong>(); }
+const Family& streamk() { return instance<StreamKCooperative>(); }
+const Family& stock() { return instance<Stock>(); }
+
+}  // namespace cutlass_ops::families

@@ -1,0 +1,35 @@
+// How a kernel divides and orders its work: the part of a plan that kernels see.
+#pragma once
+
+#include "core/staging.h"
+
+namespace cutlass_ops {
+
+// Tiles are visited in bands that are `swizzle` tiles wide; this is the direction of a band.
+enum class Raster { along_m, along_n };
+
+// The K steps of the last `tiles` clusters of tiles are cut into even `shares`, each for a cluster.
+struct StreamK {
+  static constexpr int kWarps = 8;  // that hold a block's sums, each with a flag
+  int tiles = 0, shares = 0;
+
+  constexpr int flag_bytes(int cluster_size) const {
+    return round_up(shares * cluster_size * kWarps * sizeof(uint32_t), 128);
+  }
+};
+
+struct Schedule {
+  Tile tile;
+  Cluster cluster;
+  int sm_count = 0, resident_clusters = 0;
+  // Slice s of matrix i covers slice_k values of K and goes to matrix i * slices + s of the output.
+  int slices = 1;
+  int64_t slice_k = 0;
+  StreamK stream_k;
+  Staging staging;
+  Raster raster = Raster::along_n;
+  int swizzle = 1;
+  bool streams_result = false;  // whether L2 is to drop the result before anything else
+};
+
+}  // namespace cutlass_ops

@@ -1,0 +1,161 @@
+// The Hopper kernel: a GemmUniversal for our schedule tag. Of the first warp group, one warp loads,
+// one schedules and one prefetches c. The other two groups multiply and store.
+#pragma once
+
+#include "cutlass/arch/reg_reconfig.h"
+#include "cutlass/gemm/kernel/gemm_universal_decl.h"
+#include "kernels/common/pdl.cuh"
+#include "kernels/sm90/mainloop.cuh"
+
+namespace cutlass_ops::sm90 {
+
+template <class Mainloop, class Store, class Scheduler>
+class Kernel {
+  // Two groups take turns at whole tiles, or else share each.
+  static constexpr bool kPingpong = Mainloop::kMathThreads == 128;
+  static constexpr int kLoadingWarp = 0, kSchedulingWarp = 1, kPrefetchingWarp = 2, kSpareWarp = 3;
+  static constexpr int kMathWarps = 8;
+  static constexpr int kLoadRegisters = 40, kMathRegisters = 232;
+  // The next tile is drawn with so many steps left to load, which covers the trip to the counter.
+  static constexpr int kStepsBeforeNext = 4;
+  using Pipeline = typename Mainloop::Pipeline;
+
+ public:
+  static constexpr int MaxThreadsPerBlock = 384, MinBlocksPerMultiprocessor = 1;
+
+  struct Params {
+    typename Mainloop::Params mainloop;
+    typename Store::Params store;
+    typename Scheduler::Params scheduler;
+  };
+
+  struct SharedStorage {
+    typename Store::Storage store;
+    typename Mainloop::Stages stages;
+    WorkQueue::Storage queue;
+    typename Pipeline::SharedStorage pipeline;
+  };
+
+  __device__ __forceinline__ void operator()(const Params& params, char* memory) const {
+    SharedStorage& shared = *reinterpret_cast<SharedStorage*>(memory);
+    const int warp = cutlass::canonical_warp_idx_sync(), group = warp / 4 - 1;
+    Scheduler scheduler(params.scheduler);
+    const bool schedules = warp == kSchedulingWarp && scheduler.runs_here();
+    if (schedules) scheduler.take_first_ticket();
+    if (warp == kSpareWarp && cute::elect_one_sync()) {
+      shared.queue.init((1 + kMathWarps + params.store.c_prefetched) * scheduler.blocks());
+    } else if (warp == kPrefetchingWarp && cute::elect_one_sync()) {
+      Mainloop::prefetch_descriptors(params.mainloop);
+      Store::prefetch_descriptors(params.store);
+    }
+    Pipeline pipeline = Mainloop::pipeline(shared.pipeline, warp == kLoadingWarp);
+    cute::cluster_arrive_relaxed();
+    WorkQueue queue(shared.queue, scheduler.draws());
+    // A small product would feel the queue's latency, so a first tile that is known skips it.
+    const bool knows_first = warp == kLoadingWarp && !scheduler.draws();
+    if (knows_first) scheduler.take_first_ticket();
+    const WorkTile first = schedules || knows_first ? scheduler.decode() : WorkTile{};
+    cute::cluster_wait();
+
+    if (group < 0) {
+      cutlass::arch::warpgroup_reg_dealloc<kLoadRegisters>();
+      if (schedules) {
+        scheduler.run(first, queue);
+      } else if (warp == kLoadingWarp) {
+        load(params, shared, pipeline, queue, knows_first ? HeldTile::of(first) : queue.pop());
+      } else if (warp == kPrefetchingWarp && params.store.c_prefetched) {
+        prefetch(params, queue);
+      }
+    } else {
+      cutlass::arch::warpgroup_reg_alloc<kMathRegisters>();
+      compute(params, shared, pipeline, queue, group);
+    }
+  }
+
+ private:
+  using Barrier = cutlass::arch::NamedBarrier;
+  // The last two come in pairs, one for each group of a ping-pong kernel.
+  static constexpr uint32_t kFirstTileLoaded = 0, kStoreBegins = 1, kMayMultiply = 2, kMayStore = 4;
+
+  __device__ __forceinline__ static void load(const Params& params, SharedStorage& shared,
+                                              Pipeline& pipeline, WorkQueue& queue,
+                                              HeldTile first) {
+    auto state = cutlass::make_producer_start_state<Pipeline>();
+    WorkTile work = first.unpacked();
+    wait_for_earlier_kernels();
+    for (; work.steps > 0; work = queue.pop().unpacked()) {
+      const int asks_at = min(work.steps, int{kStepsBeforeNext});
+      Mainloop::load(params.mainloop, work, params.scheduler.step_stride, pipeline, state,
+                     shared.stages, [&](int steps_left) {
+                       if (steps_left == asks_at) queue.ask_for_next();
+                     });
+      if (queue.count() == 0) queue.pop();
+      if (queue.count() == 1 && params.store.c_prefetched) Barrier::arrive(64, kFirstTileLoaded);
+    }
+    // The other blocks of the cluster still arrive at this one's barriers.
+    pipeline.producer_tail(state);
+  }
+
+  // One tile ahead of the stores: any sooner, and c would get in the way of the operands.
+  __device__ __forceinline__ static void prefetch(const Params& params, WorkQueue& queue) {
+    WorkTile work = queue.pop().unpacked();
+    if (work.steps > 0) Barrier::sync(64, kFirstTileLoaded);
+    for (; work.steps > 0; work = queue.pop().unpacked()) {
+      if (work.partners < 0) continue;
+      Store::prefetch_c(params.store, work);
+      __syncwarp();
+      Barrier::sync(Mainloop::kMathThreads + 32, kStoreBegins);
+    }
+  }
+
+  // The next kernel may start only once the queue has ended, which is after the last draw.
+  __device__ __forceinline__ static void compute(const Params& params, SharedStorage& shared,
+                                                 Pipeline& pipeline, WorkQueue& queue, int group) {
+    const auto is_own = [&] { return !kPingpong || queue.count() % 2 != group; };
+    const auto await = [&](uint32_t turn) {
+      if (kPingpong && queue.count() > 1) Barrier::sync(256, turn + group);
+    };
+    const auto pass_on = [&](uint32_t turn) {
+      if (kPingpong) Barrier::arrive(256, turn + (group ^ 1));
+    };
+    const int thread = threadIdx.x % Mainloop::kMathThreads;
+    typename Pipeline::PipelineState state;
+    for (HeldTile held = queue.pop(); const int steps = held.steps(); held = queue.pop()) {
+      if (!is_own()) {
+        state.advance(steps);
+        continue;
+      }
+      auto sums = Mainloop::empty_sums();
+      await(kMayMultiply);
+      detail::multiply_stages<typename Mainloop::Math>(
+          pipeline, state, steps, thread, shared.stages, sums, [&] { pass_on(kMayMultiply); });
+      if (queue.ends_next()) launch_dependents();
+      const WorkTile work = held.unpacked();
+      if (!Scheduler(params.scheduler).complete(work, sums)) continue;
+      await(kMayStore);
+      if (params.store.c_prefetched) Barrier::sync(Mainloop::kMathThreads + 32, kStoreBegins);
+      Store(params.store, shared.store, work, thread).run(sums);
+      // The other group stages its result in the same memory.
+      if (kPingpong) cute::tma_store_wait<0>();
+      pass_on(kMayStore);
+    }
+    launch_dependents();
+    cute::tma_store_wait<0>();
+    if (is_own()) {
+      await(kMayMultiply);
+      await(kMayStore);
+    }
+  }
+};
+
+}  // namespace cutlass_ops::sm90
+
+namespace cutlass::gemm::kernel {
+
+template <class Domain, class Mainloop, class Store, class Scheduler>
+class GemmUniversal<Domain, Mainloop, Store, Scheduler,
+                    std::enable_if_t<std::is_same_v<typename Mainloop::DispatchPolicy::Schedule,
+                                                    cutlass_ops::sm90::KernelTmaDrawnTiles>>>
+    : public cutlass_ops::sm90::Kernel<Mainloop, Store, Scheduler> {};
+
+}  // namespace cutlass::gemm::kernel

@@ -1,0 +1,57 @@
+// Describes matrices to TMA, on the host.
+#pragma once
+
+#include <cstdint>
+
+#include "cutlass_ops/detail/driver.cuh"
+
+namespace cutlass_ops::detail {
+
+// A batch with contiguous rows. Strides are in elements. With no batch stride, one serves them all.
+struct RowMajor {
+  const void* data;
+  int element_bytes;
+  int64_t batch, rows, cols, batch_stride, row_stride;
+};
+
+// What TMA moves at a time. Rows of 32, 64 or 128 bytes are swizzled over their length.
+struct Box {
+  int rows, row_bytes;
+  bool as_tf32 = false;  // rounds float32 on the way
+};
+
+inline cudaError_t encode_tensor_map(CUtensorMap& map, const RowMajor& view, Box box) {
+  static const auto encode = CUTLASS_OPS_DRIVER(cuTensorMapEncodeTiled, 12000);
+  if (!encode) return cudaErrorCallRequiresNewerDriver;
+
+  const int size = view.element_bytes;
+  const cuuint64_t extents[] = {cuuint64_t(view.cols), cuuint64_t(view.rows),
+                                cuuint64_t(view.batch)};
+  // A broadcast batch has a stride of 0, which Hopper takes though cuda.h asks for nested strides.
+  const cuuint64_t strides[] = {cuuint64_t(view.row_stride * size),
+                                cuuint64_t(view.batch_stride * size)};
+  const cuuint32_t sizes[] = {cuuint32_t(box.row_bytes / size), cuuint32_t(box.rows), 1};
+  const cuuint32_t steps[] = {1, 1, 1};
+  const auto type = size == 2     ? CU_TENSOR_MAP_DATA_TYPE_UINT16
+                    : box.as_tf32 ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
+                                  : CU_TENSOR_MAP_DATA_TYPE_UINT32;
+  const auto swizzle = box.row_bytes == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
+                       : box.row_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
+                                             : CU_TENSOR_MAP_SWIZZLE_32B;
+  const auto attempt = [&] {
+    return encode(&map, type, 3, const_cast<void*>(view.data), extents, strides, sizes, steps,
+                  CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                  CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  };
+  CUresult result = attempt();
+  // A new thread has no context. Binding one on every call would replace a caller's own.
+  if (result == CUDA_ERROR_INVALID_CONTEXT) {
+    int device;
+    if (auto error = cudaGetDevice(&device)) return error;
+    if (auto error = cudaSetDevice(device)) return error;
+    result = attempt();
+  }
+  return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
+}
+
+}  // namespace cutlass_ops::detail

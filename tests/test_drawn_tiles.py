@@ -1,0 +1,129 @@
+"""Tiles are drawn from a counter: the bits do not depend on who runs them, or beside what."""
+
+import time
+from functools import partial
+
+import pytest
+import torch
+
+from cutlass_ops import _timing as timing
+from cutlass_ops import explain, gemm
+from cutlass_ops._native import native
+from cutlass_ops._ops.call import call_of
+from support import assert_exact, meta, needs_hopper, run_python
+
+ROWS = [
+    "sm90_bf16_pingpong_128x128x64_rc",
+    "sm90_bf16_cooperative_128x256x64_rc",
+    "sm90_bf16_streamk_128x256x64_rc",
+]
+each_row = pytest.mark.parametrize("name", ROWS)
+
+
+def real_operands(m=4200, n=3848, k=1096):
+    """On real data, another order of the sums would show."""
+    needs_hopper()
+    a, b = (torch.randn(rows, k, dtype=torch.bfloat16, device="cuda") for rows in (m, n))
+    return a, b.T
+
+
+def test_only_several_waves_of_a_wgmma_kernel_are_drawn():
+    assert explain(meta(4096, 4096), meta(4096, 4096), arch=90).drawn
+    assert not explain(meta(512, 512), meta(512, 512), arch=90).drawn
+    assert not explain(meta(4096, 4096), meta(4096, 4096), arch=80).drawn
+
+
+@pytest.mark.gpu
+@each_row
+@pytest.mark.parametrize("held", [1, 16, 100])
+def test_each_cluster_gives_the_same_bits_beside_held_sms(name, held):
+    a, b = real_operands()
+    call = call_of(a, b, kernel=name, split_k=1, out_dtype=torch.float32)
+    plans = [plan for plan in call.candidates_on_gpu(0) if not plan.fields()["swap"]]
+    # 32 SMs that are left at random may have no room for a large cluster.
+    plans = [p for p in plans if held < 100 or max(p.fields()["cluster"]) == 1]
+    assert plans and all(plan.fields()["drawn"] for plan in plans)
+    alone, beside = torch.full((2, len(plans), len(a), b.size(1)), torch.nan, device="cuda")
+
+    def run_all(results):
+        for plan, out in zip(plans, results, strict=True):
+            call.run(plan, out)
+
+    work = timing.Work(partial(run_all, alone))
+    work.run = partial(run_all, beside)
+    timing.one_burst(work, held)
+    assert torch.equal(beside, alone)
+
+
+@pytest.mark.gpu
+@each_row
+def test_many_streams_at_once(name):
+    a, b = real_operands()
+    product = partial(gemm, a, b, kernel=name, out_dtype=torch.float32)
+    alone, streams = product(), [torch.cuda.Stream() for _ in range(8)]
+    torch.cuda.synchronize()
+    results = [product(stream=stream) for _ in range(3) for stream in streams]
+    torch.cuda.synchronize()
+    assert all(torch.equal(result, alone) for result in results)
+
+
+@pytest.mark.gpu
+@each_row
+def test_two_graphs_of_one_stream_replay_at_once_beside_it(name):
+    a, b = real_operands()
+    product = partial(gemm, a, b, kernel=name, out_dtype=torch.float32)
+    alone = product()
+    home, *others = (torch.cuda.Stream() for _ in range(3))
+    graphs, results = [torch.cuda.CUDAGraph() for _ in others], []
+    for graph in graphs:
+        with torch.cuda.graph(graph, stream=home):
+            results += [product() for _ in range(4)]
+    for _ in range(3):
+        for result in results:
+            result.fill_(torch.nan)
+        torch.cuda.synchronize()
+        for graph, stream in zip(graphs, others, strict=True):
+            with torch.cuda.stream(stream):
+                graph.replay()
+        eager = [product(stream=home) for _ in range(4)]
+        torch.cuda.synchronize()
+        assert all(torch.equal(result, alone) for result in results + eager)
+
+
+@pytest.mark.gpu
+def test_a_first_draw_inside_a_capture():
+    needs_hopper()
+    done = run_python("""
+        import torch, cutlass_ops
+        a = torch.ones(4096, 1024, device="cuda", dtype=torch.bfloat16)
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            result = cutlass_ops.gemm(a, a.T)
+        graph.replay()
+        assert cutlass_ops.explain(a, a.T).drawn and bool((result == 1024).all())
+    """)
+    assert done.stderr == ""
+
+
+@pytest.mark.gpu
+def test_with_no_counter_free_the_bits_stay_and_graphs_give_theirs_back():
+    a, b = real_operands()
+    out, stream = torch.empty(len(a), b.size(1), device="cuda"), torch.cuda.Stream()
+    product = partial(gemm, a, b, kernel=ROWS[-1], out=out)
+    drawn = product().clone()
+    torch.cuda.synchronize()
+    graphs, pool = [], torch.cuda.graph_pool_handle()
+    with torch.cuda.stream(stream):
+        while native.free_tile_counters(0) > 0:
+            graphs.append(torch.cuda.CUDAGraph())
+            graphs[-1].capture_begin(pool)
+            product()
+            graphs[-1].capture_end()
+    fixed = timing.captured(product, [()], 1)
+    out.fill_(torch.nan)
+    fixed.run()
+    assert_exact(out, drawn)
+    graphs.clear()
+    deadline = time.monotonic() + 10
+    while native.free_tile_counters(0) == 0:
+        assert time.monotonic() < deadline, "no counter came back"
