@@ -259,6 +259,11 @@ def test_a_pickled_graph_that_names_the_private_module_still_opens(monkeypatch, 
     """)
 
 
+@pytest.mark.parametrize("name", ["_explain\nExplanation", "_menu\nKernel", "_tune\nTuned"])
+def test_a_pickled_record_that_names_a_private_module_still_finds_its_class(name):
+    assert pickle.loads(f"ccutlass_ops.{name}\n.".encode()).__name__ == name.split()[1]
+
+
 @each_layer
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_torchscript_is_refused_by_name(layer):

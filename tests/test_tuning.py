@@ -226,6 +226,17 @@ def test_a_plain_entry_serves_a_layer_if_it_can_fuse_and_a_fused_one_comes_first
     assert plan_of().kernel == FUSED["kernel"]
 
 
+def test_a_layer_that_cannot_fuse_takes_its_bare_products_entry(h100, tmp_path):
+    name = "sm90_f32_dmma_32x32x64_w32x32x16_rc"
+    wide = {"dtype": "float32", "out_dtype": "float32", "kernel": name}
+    load_tuning(file_of(tmp_path, ENTRY | wide))
+    m, n, k = (ENTRY[extent] for extent in "mnk")
+    a, b, inputs = (torch.empty(shape, device="meta") for shape in [(m, k), (n, k), (m, n)])
+    for c, backward in [(None, False), (inputs, True)]:
+        plan = explain(a, b.T, c, arch=90, activation="gelu", backward=backward)
+        assert (plan.tuned, plan.kernel, plan.fused) == (True, name, False)
+
+
 def test_fused_entries_that_do_not_apply_are_counted_with_the_rest(h100, tmp_path):
     with pytest.warns(UserWarning, match="skipped 1 of 3 entries"):
         assert load_tuning(file_of(tmp_path, ENTRY, FUSED, FUSED | {"gpu": "Tesla T4"})) == 2

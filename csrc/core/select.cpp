@@ -239,7 +239,12 @@ Plan select(const Menu& menu, const Problem& problem, const Device& device, cons
   const Request request = settled(menu, problem, device, asked);
   if (!has_product(problem)) return {};
   if (const auto tuned = tuned_plan(menu, problem, device, request)) return *tuned;
-  return Search(menu, problem, device, request).best();
+  const Plan best = Search(menu, problem, device, request).best();
+  if (best.fused || problem.epilogue.op == Epilogue::Op::linear) return best;
+  // What is left is a bare product, which may have an entry of its own.
+  std::optional<Plan> bare = tuned_plan(menu, unfused(problem), device, request);
+  if (bare) bare->microseconds += pointwise_microseconds(problem, device);
+  return bare.value_or(best);
 }
 
 std::vector<Plan> candidates(const Menu& menu, const Problem& problem, const Device& device,

@@ -73,11 +73,12 @@ uint32_t* tile_counter(int device, cudaStream_t stream) {
   pool.free.pop_back();
   lock.unlock();
 
-  // If either fails, the counter just stays taken.
-  if (cudaUserObject_t lease;
-      captures && !cudaUserObjectCreate(&lease, new Lease{pool, owner}, end_lease, 1,
-                                        cudaUserObjectNoDestructorSync)) {
-    cudaGraphRetainUserObject(graph, lease, 1, cudaGraphUserObjectMove);
+  cudaUserObject_t lease;
+  if (captures && (cudaUserObjectCreate(&lease, new Lease{pool, owner}, end_lease, 1,
+                                        cudaUserObjectNoDestructorSync) ||
+                   cudaGraphRetainUserObject(graph, lease, 1, cudaGraphUserObjectMove))) {
+    // The counter just stays taken. torch would report the error from its next launch.
+    cudaGetLastError();
   }
   return counter;
 }

@@ -96,13 +96,12 @@ Ran gemm_into(const Arguments& arguments, const Tensor& out, const Plan* plan) {
         out);
   }
   if (!plan) plan = &cached_plan(problem, out.get_device(), request);
-  const Kernel* const kernel = plan->kernel;
   Tensor kept_inputs;
   if (plan->fused && problem.epilogue.keeps_inputs) {
     kept_inputs = empty(out.sizes(), out.scalar_type(), out.device());
   }
   if (out.numel() > 0) run(*plan, problem, arguments, out, kept_inputs);
-  return {plan->fused ? Computed{out, kept_inputs} : activation_pass(arguments, out), kernel};
+  return {plan->fused ? Computed{out, kept_inputs} : activation_pass(arguments, out), plan->kernel};
 }
 
 }  // namespace cutlass_ops::cuda

@@ -12,6 +12,10 @@
 #include "kernels/common/cutlass_types.cuh"
 #include "kernels/common/runtime.h"
 
+#if defined(__CUDA_ARCH__) && !defined(CUTLASS_GDC_ENABLED)
+#error "it waits for the kernel before it only with sm_90a and -DCUTLASS_ENABLE_GDC_FOR_SM90"
+#endif
+
 namespace cutlass_ops::stock {
 
 template <class Row, class C, class D>

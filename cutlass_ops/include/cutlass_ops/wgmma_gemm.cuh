@@ -14,7 +14,7 @@ class WgmmaGemm {
   static constexpr int kStageK = 64;
   // A warp hands out its sums through a subtile in shared memory, padded against bank conflicts.
   static constexpr int kSubtileRows = 16, kSubtileCols = 32, kPitch = kSubtileCols + 8;
-  static constexpr int kSwizzleBytes = 1024;
+  static constexpr int kSwizzleBytes = 1024, kMostExtent = INT32_MAX - 1023;
 
   static constexpr bool kLegalType = std::is_same_v<T, __half> || std::is_same_v<T, __nv_bfloat16>;
   static constexpr bool kLegalShape =
@@ -93,7 +93,8 @@ class WgmmaGemm {
   template <class Finish>
   __device__ __forceinline__ void run(const A& a, const B& b, int top, int left, Finish finish) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-    if (a.k != b.k || (top | left) < 0 || (top | left) % 8) __trap();
+    if (a.k != b.k || max(unsigned(top), unsigned(left)) > kMostExtent || (top | left) % 8)
+      __trap();
     const int steps = (a.k + kStageK - 1) / kStageK;
     if (loads_) return load(a, b, top, left, steps);
     auto sums = cute::partition_fragment_C(typename Math::TiledMma{},
@@ -111,7 +112,7 @@ class WgmmaGemm {
   static cudaError_t describe_operand(Own& operand, const T* data, int64_t extent, int64_t k,
                                       int64_t ld, bool major_k) {
     const int64_t rows = major_k ? extent : k, cols = major_k ? k : extent;
-    if (!data || std::min(rows, cols) < 1 || std::max(rows, cols) > INT32_MAX - 1023 || ld < cols ||
+    if (!data || std::min(rows, cols) < 1 || std::max(rows, cols) > kMostExtent || ld < cols ||
         ld > INT64_MAX / 2) {
       return cudaErrorInvalidValue;
     }
