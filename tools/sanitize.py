@@ -10,6 +10,7 @@ import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -51,12 +52,13 @@ def exercise(row: cutlass_ops.Kernel) -> None:
     run_plans(row, m + 8, n + 24, long_k + 8)  # in place
     run_plans(row, m + 3, n + 5, k + 7, offset=1)
     run_plans(row, m + 3, n + 5, long_k + 3, pitch_step=8)  # aligned rows that end inside a vector
-    run_plans(row, 13, 9, long_k, split_k=3)
+    run_plans(row, 13, 9, long_k, split_k=3)  # odd, so that initcheck sees the slices' stores
     if row.kind in WGMMA_KINDS:
-        # On five SMs a small problem takes several waves, so that its tiles are drawn.
+        # On so few SMs a small problem takes several waves, and its tiles are drawn.
         sms = torch.cuda.get_device_properties().multi_processor_count
-        with cutlass_ops.configure(reserved_sms=sms - 5):
-            run_plans(row, 2 * m + 3, 2 * n + 8, 4 * k, drawn=True)
+        left, steps = (4, 4) if row.kind == "streamk" else (2, 1)
+        with cutlass_ops.configure(reserved_sms=sms - left):
+            run_plans(row, 2 * m + 3, 2 * n + 8, steps * k, drawn=True)
     if row.fuses:
         run_fused(row, m + 8, n + 24, k + 8)
 
@@ -77,29 +79,39 @@ def run_plans(
     c = matrices(m, n, "row", row.dtype, offset, pitch_step) if m % 8 else None
     exact = on_host(a) @ on_host(b) + (0 if c is None else on_host(c))
     call = call_of(a, b, c, kernel=row.name, split_k=split_k)
-    plans = sorted(call.candidates_on_gpu(0), key=lambda plan: plan.fields()["cluster"])
+    plans = sorted(call.candidates_on_gpu(0), key=complexity)
     plans = [plan for plan in plans if plan.fields()["drawn"] or not drawn]
     if not plans:
         sys.exit(f"no plan of {row.name} draws its tiles")
     for plan in {plan.fields()["swap"]: plan for plan in plans}.values():
-        out = torch.empty(2, m, n, dtype=row.dtype, device="cuda")
-        call.run(plan, out)
-        if not torch.equal(out.cpu(), exact.to(row.dtype)):
-            sys.exit(f"wrong result: {plan.fields()}")
+        check(call, plan, exact.to(row.dtype))
+
+
+def complexity(plan: Any) -> tuple[bool, tuple[int, int]]:
+    return plan.fields()["stream_k"] > 0, plan.fields()["cluster"]
 
 
 def run_fused(row: cutlass_ops.Kernel, m: int, n: int, k: int) -> None:
+    backward = row.layouts[1] == "row"
     a, b = matrices(m, k, "row", row.dtype)[1], matrices(k, n, row.layouts[1], row.dtype)[1]
-    c, product = matrices(m, n, "row", row.dtype)[1], on_host(a) @ on_host(b)
-    if row.layouts[1] == "col":
-        results = torch.ops.cutlass_ops._activated(a, b, c[-1], "relu", 1, row.name)
-        exact = [(product + on_host(c)[-1]).relu(), product + on_host(c)[-1]]
-    else:
-        results = [torch.ops.cutlass_ops._backpropagated(a, b, c, "relu", row.name)]
-        exact = [product * (on_host(c) > 0)]
-    for result, own in zip(results, exact, strict=True):
-        if not torch.equal(result.cpu(), own.to(row.dtype)):
-            sys.exit(f"wrong fused result: {row.name}")
+    c, product = matrices(m if backward else 1, n, "row", row.dtype)[1], on_host(a) @ on_host(b)
+    exact = product * (on_host(c) > 0) if backward else (product + on_host(c)).relu()
+    call = call_of(a, b, c, kernel=row.name, activation="relu", backward=backward)
+    plan = call.candidates_on_gpu(0)[0]
+    if not plan.fields()["fused"]:
+        sys.exit(f"{row.name} does not fuse")
+    check(call, plan, exact.to(row.dtype))
+    if not backward:
+        # This one also stores the activation's inputs.
+        torch.ops.cutlass_ops._activated(a, b, c, "gelu", 1, row.name)
+        torch.cuda.synchronize()
+
+
+def check(call: Any, plan: Any, expected: Tensor) -> None:
+    # initcheck does not see TMA's stores, so it is this NaN that shows an unwritten result.
+    out = torch.full_like(expected, torch.nan).cuda()
+    if not torch.equal(call.run(plan, out).cpu(), expected):
+        sys.exit(f"wrong result: {plan.fields()}")
 
 
 def on_host(view: Tensor) -> Tensor:

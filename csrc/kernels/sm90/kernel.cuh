@@ -34,6 +34,7 @@ class Kernel {
     typename Mainloop::Stages stages;
     WorkQueue::Storage queue;
     typename Pipeline::SharedStorage pipeline;
+    cutlass::arch::ClusterBarrier stored;  // a phase for each tile of a ping-pong kernel
   };
 
   __device__ __forceinline__ void operator()(const Params& params, char* memory) const {
@@ -43,7 +44,8 @@ class Kernel {
     const bool schedules = warp == kSchedulingWarp && scheduler.runs_here();
     if (schedules) scheduler.take_first_ticket();
     if (warp == kSpareWarp && cute::elect_one_sync()) {
-      shared.queue.init((1 + kMathWarps + params.store.c_prefetched) * scheduler.blocks());
+      shared.queue.init(1 + kMathWarps + params.store.c_prefetched, scheduler.blocks());
+      if (kPingpong) shared.stored.init(128);
     } else if (warp == kPrefetchingWarp && cute::elect_one_sync()) {
       Mainloop::prefetch_descriptors(params.mainloop);
       Store::prefetch_descriptors(params.store);
@@ -74,8 +76,8 @@ class Kernel {
 
  private:
   using Barrier = cutlass::arch::NamedBarrier;
-  // The last two come in pairs, one for each group of a ping-pong kernel.
-  static constexpr uint32_t kFirstTileLoaded = 0, kStoreBegins = 1, kMayMultiply = 2, kMayStore = 4;
+  // The last is a pair, one for each group of a ping-pong kernel.
+  static constexpr uint32_t kFirstTileLoaded = 0, kStoreBegins = 1, kMayMultiply = 2;
 
   __device__ __forceinline__ static void load(const Params& params, SharedStorage& shared,
                                               Pipeline& pipeline, WorkQueue& queue,
@@ -84,11 +86,9 @@ class Kernel {
     WorkTile work = first.unpacked();
     wait_for_earlier_kernels();
     for (; work.steps > 0; work = queue.pop().unpacked()) {
-      const int asks_at = min(work.steps, int{kStepsBeforeNext});
-      Mainloop::load(params.mainloop, work, params.scheduler.step_stride, pipeline, state,
-                     shared.stages, [&](int steps_left) {
-                       if (steps_left == asks_at) queue.ask_for_next();
-                     });
+      Mainloop::template load<kStepsBeforeNext>(params.mainloop, work, params.scheduler.step_stride,
+                                                pipeline, state, shared.stages,
+                                                [&] { queue.ask_for_next(); });
       if (queue.count() == 0) queue.pop();
       if (queue.count() == 1 && params.store.c_prefetched) Barrier::arrive(64, kFirstTileLoaded);
     }
@@ -112,11 +112,11 @@ class Kernel {
   __device__ __forceinline__ static void compute(const Params& params, SharedStorage& shared,
                                                  Pipeline& pipeline, WorkQueue& queue, int group) {
     const auto is_own = [&] { return !kPingpong || queue.count() % 2 != group; };
-    const auto await = [&](uint32_t turn) {
-      if (kPingpong && queue.count() > 1) Barrier::sync(256, turn + group);
+    const auto await_turn = [&] {
+      if (kPingpong && queue.count() > 1) Barrier::sync(256, kMayMultiply + group);
     };
-    const auto pass_on = [&](uint32_t turn) {
-      if (kPingpong) Barrier::arrive(256, turn + (group ^ 1));
+    const auto pass_turn = [&] {
+      if (kPingpong) Barrier::arrive(256, kMayMultiply + (group ^ 1));
     };
     const int thread = threadIdx.x % Mainloop::kMathThreads;
     typename Pipeline::PipelineState state;
@@ -126,25 +126,24 @@ class Kernel {
         continue;
       }
       auto sums = Mainloop::empty_sums();
-      await(kMayMultiply);
-      detail::multiply_stages<typename Mainloop::Math>(
-          pipeline, state, steps, thread, shared.stages, sums, [&] { pass_on(kMayMultiply); });
+      await_turn();
+      detail::multiply_stages<typename Mainloop::Math>(pipeline, state, steps, thread,
+                                                       shared.stages, sums, pass_turn);
       if (queue.ends_next()) launch_dependents();
       const WorkTile work = held.unpacked();
       if (!Scheduler(params.scheduler).complete(work, sums)) continue;
-      await(kMayStore);
+      // Both groups of a ping-pong kernel stage their results in the same memory.
+      if (kPingpong) shared.stored.wait(queue.count() % 2);
       if (params.store.c_prefetched) Barrier::sync(Mainloop::kMathThreads + 32, kStoreBegins);
       Store(params.store, shared.store, work, thread).run(sums);
-      // The other group stages its result in the same memory.
-      if (kPingpong) cute::tma_store_wait<0>();
-      pass_on(kMayStore);
+      if (kPingpong) {
+        cute::tma_store_wait<0>();
+        shared.stored.arrive();
+      }
     }
     launch_dependents();
     cute::tma_store_wait<0>();
-    if (is_own()) {
-      await(kMayMultiply);
-      await(kMayStore);
-    }
+    if (is_own()) await_turn();
   }
 };
 

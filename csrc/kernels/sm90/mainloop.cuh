@@ -87,17 +87,20 @@ struct Mainloop {
         typename Math::TiledMma{}, cute::Shape<cute::Int<Row::kTileM>, cute::Int<Row::kTileN>>{});
   }
 
-  // Calls before_step(steps_left) before each step.
-  template <class State, class BeforeStep>
+  // Calls near_end() once, when at most kLastSteps are left. Small tiles are bound by this loop.
+  template <int kLastSteps, class State, class NearEnd>
   __device__ __forceinline__ static void load(const Params& params, const WorkTile& work,
                                               int step_stride, Pipeline& pipeline, State& state,
-                                              Stages& stages, BeforeStep before_step) {
-    const int m = blockIdx.x & (params.cluster.m - 1), n = blockIdx.y;
+                                              Stages& stages, NearEnd near_end) {
+    // The block's place in its cluster. From blockIdx, the compiler would read it again each step.
+    const int m = unsigned(work.m0) / Row::kTileM & (params.cluster.m - 1);
+    const int n = unsigned(work.n0) / Row::kTileN & (params.cluster.n - 1);
     const uint16_t same_a = params.first_row << m;
     const uint16_t same_b = ((1 << params.cluster.m) - 1) << n * params.cluster.m;
+    const int near = min(work.steps, kLastSteps);
 #pragma unroll 1
     for (int left = work.steps, step = work.first_step; left > 0; --left, step += step_stride) {
-      before_step(left);
+      if (left == near) near_end();
       detail::fill_stage(pipeline, state, [&](int stage, uint64_t* barrier) {
         params.a.load(stages.smem_A.data(), stage, barrier, work.m0, step, work.matrix, n, same_a);
         params.b.load(stages.smem_B.data(), stage, barrier, work.n0, step, work.matrix, m, same_b);

@@ -52,11 +52,11 @@ class WorkQueue {
     cutlass::arch::ClusterBarrier wanted;
 
     // By one thread: lanes would take turns, each with a fence.
-    __device__ void init(int reading_warps) {
+    __device__ void init(int reading_warps, int blocks) {
 #pragma unroll
       for (int slot = 0; slot < kSlots; ++slot) {
         full[slot].init(1);
-        empty[slot].init(reading_warps);
+        empty[slot].init(reading_warps * (32 + blocks - 1));
       }
       wanted.init(1);
     }
@@ -69,10 +69,15 @@ class WorkQueue {
     const HeldTile tile{
         reinterpret_cast<int*>(&storage_.slots[slot()])[threadIdx.x % HeldTile::kWords]};
     // The last slot is never released, so that the writer's block need not wait for it.
-    const bool releases = tile.steps() > 0;
-    __syncwarp();
-    storage_.empty[slot()].arrive(drawn_ ? 0 : cute::block_rank_in_cluster(),
-                                  releases && threadIdx.x % 32 == 0);
+    if (tile.steps() > 0) {
+      __syncwarp();
+      // In the writer's block each lane arrives for itself, which racecheck can follow.
+      if (!drawn_ || cute::block_rank_in_cluster() == 0) {
+        storage_.empty[slot()].arrive();
+      } else {
+        storage_.empty[slot()].arrive(0, threadIdx.x % 32 == 0);
+      }
+    }
     ++count_;
     return tile;
   }
