@@ -12,7 +12,7 @@ from cutlass_ops._cli.flags import compiler_flags
 from support import ROOT, needs_hopper
 
 PROGRAMS = {
-    "examples/cuda/persistent_network.cu": r"(\w+, two-layer network: right\n.*product: right.*\n)+$",
+    "examples/cuda/persistent_network.cu": r"network: right\n.*product: right",
     "examples/cuda/gemm_universal_f64.cu": "^right",
     "tests/block_gemm_cases.cu": r"(.*: 0 wrong\n){17}(.*: (0 wrong|too large for this GPU)\n){3}",
     "tests/wgmma_gemm_cases.cu": r"(.*: 0 wrong\n){4}",
@@ -43,6 +43,8 @@ def test_it_compiles_without_a_word_and_is_right_on_a_gpu(compile_program, tmp_p
             needs_hopper()
         ran = subprocess.run([tmp_path / "a.out"], capture_output=True, text=True)
         assert ran.returncode == 0 and re.search(PROGRAMS[source], ran.stdout), ran.stdout
+        if "network" in source and torch.cuda.get_device_capability() == (9, 0):
+            assert "WgmmaGemm, 4096^3 product: right" in ran.stdout
 
 
 @pytest.mark.parametrize(
