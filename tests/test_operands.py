@@ -59,7 +59,7 @@ def test_batches_collapse_only_where_one_stride_reaches_every_matrix(data, shape
         return len(set(starts(operand).diff().tolist())) <= 1
 
     chosen = call_of(a, b).candidates_on_arch(80)[0]
-    *_, matrices, rows, _, _, form_of_a, form_of_b, _ = chosen.tuning_key()
+    *_, matrices, rows, _, _, form_of_a, form_of_b = chosen.tuning_key()[:9]
     assert matrices * rows == math.prod(batch) * m
     for name, operand, form in (("a", a, form_of_a), ("b", b, form_of_b)):
         assert (form != "strided") == has_one_stride(operand)
