@@ -57,6 +57,20 @@ def test_it_holds_hopper_tensor_core_instructions():
     assert found
 
 
+def test_no_wgmma_kernel_spills_many_registers():
+    """With 160 bytes of spills, a fused layer loses a fifth of its speed."""
+    if not any(kernel.built and kernel.kind == "pingpong" for kernel in cutlass_ops.kernels()):
+        pytest.skip("built without wgmma kernels")
+    if not cuobjdump():
+        pytest.skip("needs cuobjdump")
+    usage = output_of(cuobjdump(), "-res-usage")
+    stacks = re.findall(
+        r"Function \w*Mainloop\w*?(sm90_\w+?_[rc]{2})\w*:\s+REG:\d+ STACK:(\d+)", usage
+    )
+    assert stacks
+    assert not [(name, size) for name, size in stacks if int(size) > 96]
+
+
 def test_it_imports_nothing_from_cublas_or_the_driver():
     imported = output_of("nm", "--dynamic", "--undefined-only")
     assert "PyModule" in imported

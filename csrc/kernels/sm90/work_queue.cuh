@@ -69,15 +69,12 @@ class WorkQueue {
     const HeldTile tile{
         reinterpret_cast<int*>(&storage_.slots[slot()])[threadIdx.x % HeldTile::kWords]};
     // The last slot is never released, so that the writer's block need not wait for it.
-    if (tile.steps() > 0) {
-      __syncwarp();
-      // In the writer's block each lane arrives for itself, which racecheck can follow.
-      if (!drawn_ || cute::block_rank_in_cluster() == 0) {
-        storage_.empty[slot()].arrive();
-      } else {
-        storage_.empty[slot()].arrive(0, threadIdx.x % 32 == 0);
-      }
-    }
+    const bool releases = tile.steps() > 0, local = !drawn_ || cute::block_rank_in_cluster() == 0;
+    __syncwarp();
+    // In the writer's block each lane arrives for itself, which racecheck can follow. Nested
+    // branches here would cost the warp its uniform registers, and make the largest tiles spill.
+    if (releases && local) storage_.empty[slot()].arrive();
+    storage_.empty[slot()].arrive(0, releases && !local && threadIdx.x % 32 == 0);
     ++count_;
     return tile;
   }
