@@ -13,22 +13,23 @@ namespace cutlass_ops::direct {
 
 constexpr int kThreads = kDirectThreads, kLoadsInFlight = kDirectLoadsInFlight;
 
-struct Params {
-  Launch launch;
-  int64_t elements;
-  int lanes_log2;
+// Not a whole Launch: each cache line of parameters that is read adds to the latency.
+struct Params : Domain {
+  View a, b;
+  Output out;
+  int64_t slice_k, elements;
+  int slices, lanes_log2;
 };
 
 template <class T>
-__global__ void __launch_bounds__(kThreads) gemm(const Params params) {
-  const Launch& p = params.launch;
-  const int lanes = 1 << params.lanes_log2, lane = threadIdx.x & (lanes - 1);
-  const int per_block = kThreads >> params.lanes_log2;
+__global__ void __launch_bounds__(kThreads) gemm(const Params p) {
+  const int lanes = 1 << p.lanes_log2, lane = threadIdx.x & (lanes - 1);
+  const int per_block = kThreads >> p.lanes_log2;
 
-  for (int64_t first = int64_t(blockIdx.x) * per_block; first < params.elements;
+  for (int64_t first = int64_t(blockIdx.x) * per_block; first < p.elements;
        first += int64_t(gridDim.x) * per_block) {
-    const uint64_t element = first + (threadIdx.x >> params.lanes_log2);
-    const bool inside = element < params.elements;
+    const uint64_t element = first + (threadIdx.x >> p.lanes_log2);
+    const bool inside = element < p.elements;
     const uint64_t flat_row = element / p.n, sliced = flat_row / p.m, matrix = sliced / p.slices;
     const int64_t col = element - flat_row * p.n, row = flat_row - sliced * p.m;
     const int64_t start = (sliced - matrix * p.slices) * p.slice_k;
@@ -70,10 +71,10 @@ __global__ void __launch_bounds__(kThreads) gemm(const Params params) {
 // The tile's K is the number of lanes that share an element: a power of two up to 32.
 template <class Row>
 cudaError_t launch(const Launch& launch) {
-  const Params params{launch, launch.batch * launch.slices * launch.m * launch.n,
-                      __builtin_ctz(launch.tile.k)};
-  const unsigned blocks =
-      std::min<int64_t>(ceil_div(params.elements, kThreads / launch.tile.k), 1 << 24);
+  const int64_t elements = launch.batch * launch.slices * launch.m * launch.n;
+  const Params params{launch,         launch.a, launch.b,      launch.out,
+                      launch.slice_k, elements, launch.slices, __builtin_ctz(launch.tile.k)};
+  const unsigned blocks = std::min<int64_t>(ceil_div(elements, kThreads / launch.tile.k), 1 << 24);
   static DeviceFunction function(gemm<typename Row::Element>);
   return function.launch({blocks, kThreads}, &params, launch.device, launch.stream);
 }
