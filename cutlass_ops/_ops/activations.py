@@ -25,6 +25,11 @@ def check_activation(activation: object) -> None:
         raise ValueError(f"activation must be one of {names}, not {activation!r}")
 
 
+def needs_inputs(activation: str | None) -> bool:
+    """For its derivative. That of ReLU can be taken at its result."""
+    return activation not in (None, "relu")
+
+
 def backpropagate(grad: Tensor, inner: Tensor, activation: str) -> Tensor:
     result: Tensor
     if activation == "relu":

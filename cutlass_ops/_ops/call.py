@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .._native import native
+from .activations import needs_inputs
 
 Precision = Literal["ieee", "tf32", "tf32x3"]
 ops = torch.ops.cutlass_ops
@@ -27,11 +28,10 @@ def call_of(
     activation: str | None = None,
     backward: bool = False,
 ) -> Any:
-    """A forward call is as in training, where ReLU alone needs none of its inputs kept."""
-    keeps_inputs = activation not in (None, "relu") and not backward
+    """A forward call with an activation is as in training."""
     return native.Call(
         a, b, c, alpha, beta, out_dtype, precision, kernel, split_k,
-        activation, backward, keeps_inputs,
+        activation, backward, needs_inputs(activation),
     )  # fmt: skip
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.fx import Proxy
 
 from . import layer
-from .activations import ACTIVATIONS, Activation, backpropagate, check_activation
+from .activations import ACTIVATIONS, Activation, backpropagate, check_activation, needs_inputs
 from .call import call_of, ops, within_int64
 
 
@@ -87,8 +87,8 @@ def activated(
     *forced: Any,
     for_backward: bool,
 ) -> tuple[Tensor, Tensor]:
-    """The result, and what the derivative is taken at. For ReLU the result itself will do."""
-    keep = for_backward and activation != "relu"
+    """The result, and what the derivative is taken at."""
+    keep = for_backward and needs_inputs(activation)
     result, inner = ops._activated.default(x, weight.T, bias, activation, int(keep), *forced)
     return result, inner if keep else result
 
