@@ -59,6 +59,7 @@ def run_a_problem(rng, row, forced):
         candidate = rng.choice(call.candidates_on_gpu(0))
         call.run(candidate, out)
         plan = candidate.fields()
+        assert plan["kernel"] == row.name
     else:
         gemm(a, b, c, *scalars, out=out, **options)
     problem = batch, m, n, k, places, c_shape, scalars, options
