@@ -124,10 +124,14 @@ def runs_here(kernel):
     return kernel.built and (arch == 90 if kernel.arch == 90 else arch >= kernel.arch)
 
 
+def each_of(*rows):
+    return pytest.mark.parametrize("kernel", rows, indirect=True, ids=lambda row: row.name)
+
+
 def one_of_each_kind():
     """A built row of each kind and precision, for a test that every family must pass."""
     rows = {(row.kind, row.precision): row for row in cutlass_ops.kernels() if row.built}
-    return pytest.mark.parametrize("kernel", rows.values(), indirect=True, ids=lambda row: row.name)
+    return each_of(*rows.values())
 
 
 def needs_memory(gigabytes):

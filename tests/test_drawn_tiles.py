@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from cutlass_ops import _timing as timing
-from cutlass_ops import explain, gemm
+from cutlass_ops import gemm
 from cutlass_ops._native import native
 from cutlass_ops._ops.call import call_of
-from support import assert_exact, meta, needs_hopper, run_python
+from support import assert_exact, needs_hopper, run_python
 
 ROWS = [
     "sm90_bf16_pingpong_128x128x64_rc",
@@ -25,12 +25,6 @@ def real_operands(m=4200, n=3848, k=1096):
     needs_hopper()
     a, b = (torch.randn(rows, k, dtype=torch.bfloat16, device="cuda") for rows in (m, n))
     return a, b.T
-
-
-def test_only_several_waves_of_a_wgmma_kernel_are_drawn():
-    assert explain(meta(4096, 4096), meta(4096, 4096), arch=90).drawn
-    assert not explain(meta(512, 512), meta(512, 512), arch=90).drawn
-    assert not explain(meta(4096, 4096), meta(4096, 4096), arch=80).drawn
 
 
 @pytest.mark.gpu

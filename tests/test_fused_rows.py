@@ -11,16 +11,12 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from cutlass_ops import Plan, explain, kernels, linear, load_tuning, mlp, tune, unload_tuning
-from support import FUNCTIONS, assert_exact, each_activation, integers, ops_run_by
+from support import FUNCTIONS, assert_exact, each_activation, each_of, integers, ops_run_by
 
 pytestmark = pytest.mark.gpu
 
 K = 136
 POINTWISE = ("relu", "clamp", "threshold", "gelu", "silu")
-
-
-def for_rows(*rows):
-    return pytest.mark.parametrize("kernel", rows, indirect=True, ids=lambda row: row.name)
 
 
 def fusing_rows(b_order):
@@ -113,7 +109,7 @@ class BackwardProduct(TorchDispatchMode):
         return result
 
 
-@for_rows(*fusing_rows("col"))
+@each_of(*fusing_rows("col"))
 @each_activation
 def test_a_forward_row(kernel, activation):
     for size, with_bias in product(sizes(kernel), [False, True]):
@@ -122,7 +118,7 @@ def test_a_forward_row(kernel, activation):
         assert (plan.kernel, plan.fused, pointwise) == (kernel.name, True, [])
 
 
-@for_rows(*fusing_rows("row"))
+@each_of(*fusing_rows("row"))
 @each_activation
 def test_a_backward_row(kernel, activation):
     for size, with_bias in product(sizes(kernel), [False, True]):
@@ -131,7 +127,7 @@ def test_a_backward_row(kernel, activation):
         assert (plan.kernel, plan.fused, pointwise) == (kernel.name, True, [])
 
 
-@for_rows(named("sm90_bf16_cooperative_128x128x64_rc"), named("sm70_f16_direct"))
+@each_of(named("sm90_bf16_cooperative_128x128x64_rc"), named("sm70_f16_direct"))
 @each_activation
 def test_a_pointwise_step_follows_a_row_that_cannot_fuse(kernel, activation):
     inputs = layer_inputs(277, 296, kernel.dtype, with_bias=True)
@@ -140,14 +136,14 @@ def test_a_pointwise_step_follows_a_row_that_cannot_fuse(kernel, activation):
         assert (plan.kernel, plan.fused, bool(pointwise)) == (kernel.name, False, True)
 
 
-@for_rows(fusing_rows("col")[0])
+@each_of(fusing_rows("col")[0])
 def test_a_pointwise_step_follows_a_forced_split(kernel):
     inputs = layer_inputs(277, 296, kernel.dtype, with_bias=True)
     plan, pointwise = check_forward(*inputs, "gelu", kernel=kernel.name, split_k=2)
     assert (plan.split_k, plan.fused, bool(pointwise)) == (2, False, True)
 
 
-@for_rows(fusing_rows("col")[0])
+@each_of(fusing_rows("col")[0])
 def test_a_row_that_cannot_run_says_why(kernel):
     x = torch.ones(8, 8, dtype=torch.float64, device="cuda")
     with pytest.raises(RuntimeError, match=f"{kernel.name} cannot run this problem"):

@@ -27,6 +27,13 @@ def cuobjdump():
     return shutil.which("cuobjdump", path=bundled) or shutil.which("cuobjdump")
 
 
+def needs_wgmma_code_to_dump():
+    if not any(kernel.built and kernel.kind == "pingpong" for kernel in cutlass_ops.kernels()):
+        pytest.skip("built without wgmma kernels")
+    if not cuobjdump():
+        pytest.skip("needs cuobjdump")
+
+
 def test_the_menu_is_the_list_of_rows():
     names = [kernel.name for kernel in cutlass_ops.kernels()]
     assert names == [row.name for row in MENU]
@@ -45,10 +52,7 @@ def test_any_row_could_be_retired_to_one_like_it():
 
 
 def test_it_holds_hopper_tensor_core_instructions():
-    if not any(kernel.built and kernel.kind == "pingpong" for kernel in cutlass_ops.kernels()):
-        pytest.skip("built without wgmma kernels")
-    if not cuobjdump():
-        pytest.skip("needs cuobjdump")
+    needs_wgmma_code_to_dump()
     command = [cuobjdump(), "-sass", "-arch=sm_90a", native.__file__]
     path = {"PATH": str(Path(cuobjdump()).parent)}
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=path) as dump:
@@ -59,10 +63,7 @@ def test_it_holds_hopper_tensor_core_instructions():
 
 def test_no_wgmma_kernel_spills_many_registers():
     """With 160 bytes of spills, a fused layer loses a fifth of its speed."""
-    if not any(kernel.built and kernel.kind == "pingpong" for kernel in cutlass_ops.kernels()):
-        pytest.skip("built without wgmma kernels")
-    if not cuobjdump():
-        pytest.skip("needs cuobjdump")
+    needs_wgmma_code_to_dump()
     usage = output_of(cuobjdump(), "-res-usage")
     stacks = re.findall(
         r"Function \w*Mainloop\w*?(sm90_\w+?_[rc]{2})\w*:\s+REG:\d+ STACK:(\d+)", usage

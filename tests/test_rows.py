@@ -14,6 +14,7 @@ from support import (
     assert_only_out_written,
     check,
     check_each_plan,
+    each_of,
     integers,
     reference,
     surrounded,
@@ -23,8 +24,7 @@ pytestmark = pytest.mark.gpu
 
 
 def for_rows(kind=None):
-    rows = [row for row in cutlass_ops.kernels() if kind in (None, row.kind)]
-    return pytest.mark.parametrize("kernel", rows, indirect=True, ids=lambda row: row.name)
+    return each_of(*(row for row in cutlass_ops.kernels() if kind in (None, row.kind)))
 
 
 def operands(kernel, m, n, k, batch=(), **placement):

@@ -280,6 +280,8 @@ def test_only_several_waves_of_a_wgmma_kernel_draw_their_tiles():
     name, large, small = "sm90_bf16_pingpong_128x128x64_rr", meta(4096, 4096), meta(256, 256)
     assert "drawn from a counter" in str(explain(large, large, arch=90, kernel=name))
     assert not explain(small, small, arch=90, kernel=name).drawn
+    assert explain(large, large, arch=90).drawn
+    assert not explain(meta(512, 512), meta(512, 512), arch=90).drawn
     assert not explain(large, large, arch=80).drawn
 
 
