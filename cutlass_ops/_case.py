@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -73,16 +73,16 @@ class Case:
         return self.scalars | ({"precision": "tf32x3"} if self.dtype == "tf32x3" else {})
 
     def operands(self, device: str = "cuda") -> Operands:
-        def matrix(rows: int, cols: int, order: str, dtype: str) -> Tensor:
-            sizes = (rows, cols) if order == "row" else (cols, rows)
-            stored = torch.randn(*self._batch, *sizes, dtype=DTYPES[dtype], device=device)
-            return stored if order == "row" else stored.mT
-
         return Operands(
-            matrix(self.m, self.k, self.a, self.dtype),
-            matrix(self.k, self.n, self.b, self.dtype),
-            matrix(self.m, self.n, "row", self.out) if self.c == "full" else None,
+            self.matrix(self.m, self.k, self.a, self.dtype, device),
+            self.matrix(self.k, self.n, self.b, self.dtype, device),
+            self._dense(self.m, self.n, self.out, device) if self.c == "full" else None,
         )
+
+    def matrix(self, rows: int, cols: int, order: str, dtype: str, device: str) -> Tensor:
+        if order == "row":
+            return self._dense(rows, cols, dtype, device)
+        return self._dense(cols, rows, dtype, device).mT
 
     def rotation(self, most: int = 2000) -> list[Operands]:
         return [self.operands() for _ in range(rotation_length(self.input_bytes, most))]
@@ -92,16 +92,11 @@ class Case:
             return (torch.bmm if self._batch else torch.mm)(a, b, **self.scalars)
         return (torch.baddbmm if self._batch else torch.addmm)(c, a, b, **self.scalars)
 
-    @contextmanager
-    def precision(self) -> Iterator[None]:
-        """Allows TF32, to both sides, if the case does."""
-        setting = torch.backends.cuda.matmul
-        before = setting.fp32_precision
-        setting.fp32_precision = "tf32" if self.dtype == "tf32" else "ieee"
-        try:
-            yield
-        finally:
-            setting.fp32_precision = before
+    def precision(self) -> AbstractContextManager[None]:
+        return matmul_precision(self.dtype)
+
+    def _dense(self, rows: int, cols: int, dtype: str, device: str) -> Tensor:
+        return torch.randn(*self._batch, rows, cols, dtype=DTYPES[dtype], device=device)
 
     @property
     def _batch(self) -> tuple[int, ...]:
@@ -126,6 +121,18 @@ class ActivatedCase(Case):
     def operands(self, device: str = "cuda") -> Operands:
         a, b, c = super().operands(device)
         return Operands(a, b, a.new_empty(self.n).normal_() if c is None else c)
+
+
+@contextmanager
+def matmul_precision(dtype: str) -> Iterator[None]:
+    """Allows TF32, to both sides, if that is the dtype."""
+    setting = torch.backends.cuda.matmul
+    before = setting.fp32_precision
+    setting.fp32_precision = "tf32" if dtype == "tf32" else "ieee"
+    try:
+        yield
+    finally:
+        setting.fp32_precision = before
 
 
 def spell_shape(batch: int, m: int, n: int, k: int) -> str:

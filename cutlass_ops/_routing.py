@@ -3,8 +3,8 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, fields
-from typing import NamedTuple
+from dataclasses import dataclass, field, fields
+from typing import Any, NamedTuple
 
 import torch
 
@@ -36,6 +36,8 @@ class Route:
     calls: int
     reason: str | None = None
     """Why torch kept them."""
+    _problems: tuple[tuple[Any, int], ...] = field(default=(), repr=False, compare=False)
+    """For `tune`: the calls of each problem, as a tuning file knows it."""
 
 
 def enable(everything: bool = False) -> None:
@@ -78,9 +80,19 @@ def routed(kept: bool = False, *, clear: bool = False) -> list[Route]:
         kept: Adds the calls that torch kept, each with the reason.
         clear: Starts the count afresh, of both kinds.
     """
-    names = [field.name for field in fields(Route)]
+    names = [own.name for own in fields(Route)]
     routes = [Route(**dict(zip(names, row, strict=True))) for row in native.routed_calls(clear)]
     return sorted((r for r in routes if kept or r.kernel), key=lambda route: -route.calls)
+
+
+@contextmanager
+def bypassed() -> Iterator[None]:
+    """This thread's products stay with torch, and are not counted."""
+    before = native.set_bypassed(True)
+    try:
+        yield
+    finally:
+        native.set_bypassed(before)
 
 
 def _flip(setting: _Setting) -> None:

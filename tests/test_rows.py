@@ -59,6 +59,22 @@ def test_below_at_and_past_its_tile(kernel):
         check_each_plan(a, b, kernel=kernel.name)
 
 
+@each_of(*(row for row in cutlass_ops.kernels() if row.kind in ("pingpong", "cooperative")))
+def test_every_width_of_its_tile(kernel):
+    """Each has a main loop of its own. The result is stored by rows and by columns."""
+    m, widest, k = kernel.tile
+    run = set()
+    for n in range(8, widest + 1, 8):
+        a, b = operands(kernel, m + 24, n, 3 * k + 8)
+        call = call_of(a, b, kernel=kernel.name, split_k=1)
+        run |= {plan.fields()["tile"][1] for plan in call.candidates_on_gpu(0)}
+        for dtype in result_dtypes(kernel):
+            options = {"out_dtype": dtype, "kernel": kernel.name, "split_k": 1}
+            check_each_plan(a, b, **options)
+            check_each_plan(b.T, a.T, integers(m + 24, dtype=dtype), 1, -3, **options)
+    assert run == set(kernel.widths)
+
+
 @for_rows()
 def test_random_real_data(kernel):
     """Small integers would not show an operand or a sum that has lost bits."""
@@ -104,7 +120,7 @@ def test_each_kind_of_c(kernel):
     for out_dtype in result_dtypes(kernel):
         make = functools.partial(integers, dtype=out_dtype)
         whole = [make(m, n), make(m, n, order="col"), make(m, n, offset=1, pad=3)]
-        for c in [*whole, make(n), make(m, 1), make(), integers(m, n, dtype=kernel.dtype)]:
+        for c in [*whole, make(n), make(n + 1)[1:], make(m, 1), make(), integers(m, n, dtype=kernel.dtype)]:
             check_each_plan(a, b, c, 2, -3, out_dtype=out_dtype, kernel=kernel.name, split_k=1)
 
 

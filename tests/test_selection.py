@@ -68,12 +68,12 @@ def test_every_problem_gets_a_kernel_that_fits(arch, data, dtype, batch, m, n, k
         (75, torch.float64, "sm70_f64_simt3x"),
         (80, torch.bfloat16, "sm80_bf16_mma_128x128"),
         (80, torch.float64, "sm80_f64_mma"),
-        (86, torch.float16, "sm80_f16_mma_128x128"),
-        (89, torch.float16, "sm80_f16_mma_128x128"),
+        (86, torch.float16, "sm80_f16_mma"),
+        (89, torch.float16, "sm80_f16_mma"),
         (89, torch.float64, "sm70_f64_simt3x"),
         (90, torch.bfloat16, "sm90_bf16"),
         (90, torch.float64, "sm90_f64_dmma"),
-        (120, torch.bfloat16, "sm80_bf16_mma_128x128"),
+        (120, torch.bfloat16, "sm80_bf16_mma"),
     ],
 )
 def test_a_large_problem_gets_the_gpus_best_instructions(arch, dtype, family):
@@ -223,8 +223,8 @@ def test_a_float32_result_takes_shorter_sums_where_they_tie():
 @pytest.mark.parametrize(
     ("retired", "nearest"),
     [
-        ("sm90_f16_pingpong_128x64x64_c2x1_cr", "sm90_f16_pingpong_128x64x64_cr"),
-        ("sm90_bf16_cooperative_128x192x64_c2x1_rr", "sm90_bf16_cooperative_128x224x64_rr"),
+        ("sm90_f16_pingpong_128x64x64_c2x1_cr", "sm90_f16_pingpong_128x128x64_cr"),
+        ("sm90_bf16_cooperative_128x192x64_c2x1_rr", "sm90_bf16_cooperative_128x256x64_rr"),
         ("sm90_tf32_streamk_128x256x32_c2x1_cc", "sm90_tf32_streamk_128x256x32_cc"),
         ("sm90_f64_dmma_128x128x16_w64x32x16_rc", "sm90_f64_dmma_128x64x16_w64x32x16_rc"),
     ],

@@ -38,7 +38,7 @@ int list_plans(int64_t batch, int64_t m, int64_t n, int64_t k, DType dtype, DTyp
   return plans.size();
 }
 
-// A listed plan, as plan_key() spells it.
+// A listed plan, as time_plans.py spells it.
 const char* key_of_plan(int index) {
   static char text[256];
   const Plan& plan = plans[index];

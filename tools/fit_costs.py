@@ -1,20 +1,21 @@
 """Fits the cost model to measured times, and rewrites cost_constants.h.
 
-    python -m cutlass_ops bench --mode selection --count 1000 --seed 1 --json times.json
-    python tools/fit_costs.py times.json --write
+    python tools/fit_costs.py --write
 
-It lowers what matters, the time lost by choosing the lowest estimate, while it holds the estimates
+The times are those of timings.csv.gz, which time_plans.py adds to. The fit lowers what matters, the time lost by choosing the lowest estimate, while it holds the estimates
 near the times and the constants near today's. Needs g++ and scipy.
 """
 
 import argparse
+import csv
 import ctypes
-import json
+import gzip
 import re
 import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,8 @@ from menu import generate, rows  # noqa: E402
 
 Floats = NDArray[np.float64]
 CONSTANTS = ROOT / "csrc/core/cost_constants.h"
+DATA = Path(__file__).with_name("timings.csv.gz")
+FIELDS = ("gpu", "dtype", "out", "batch", "m", "n", "k", "a", "b", "c", "condition")
 DEFINITION = re.compile(r"(constexpr double (k\w+) = )[^;]*")
 DTYPES = {"fp16": 0, "bf16": 1, "fp32": 2, "tf32": 2, "tf32x3": 2, "fp64": 3}
 PRECISIONS = {"tf32": 1, "tf32x3": 2}
@@ -40,10 +43,17 @@ OUTLIER = 0.08  # an error beyond this counts by its size, not by its square
 ERROR_WEIGHT, CHANGE_WEIGHT = 10.0, 2e-4
 
 
-def plan_key(plan: dict[str, Any]) -> str:
-    numbers = [plan["swap"], *plan["tile"], plan["matrices"], *plan["cluster"]]
-    numbers += [plan["split_k"], plan["stream_k"], len(plan["repack"])]
-    return " ".join([plan["kernel"], *(str(int(number)) for number in numbers)])
+def read_records(paths: list[Path]) -> list[dict[str, Any]]:
+    """One for each shape and condition."""
+    times: dict[tuple[str, ...], dict[str, float]] = defaultdict(dict)
+    for path in paths:
+        with gzip.open(path, "rt", newline="") as file:
+            for *fields, key, us in csv.reader(file):
+                times[tuple(fields)][key] = float(us)
+    return [
+        dict(zip(FIELDS, fields, strict=True), plans=[{"key": k, "us": us} for k, us in own.items()])
+        for fields, own in times.items()
+    ]
 
 
 class Model:
@@ -78,7 +88,7 @@ class Model:
     def keep_plans(self, record: dict[str, Any]) -> list[dict[str, Any]]:
         """Those of the record's plans that selection would weigh today."""
         count = self.native.list_plans(
-            *(ctypes.c_int64(record[extent]) for extent in ("batch", "m", "n", "k")),
+            *(ctypes.c_int64(int(record[extent])) for extent in ("batch", "m", "n", "k")),
             DTYPES[record["dtype"]], DTYPES[record["out"]], PRECISIONS.get(record["dtype"], 0),
             record["a"] == "col", record["b"] == "col", record["c"] == "full",
         )  # fmt: skip
@@ -86,7 +96,7 @@ class Model:
         limit = SLOWEST_THAT_MATTERS * min(plan["us"] for plan in record["plans"])
         kept = []
         for plan in record["plans"]:
-            index = places.get(plan_key(plan))
+            index = places.get(plan["key"])
             if index is not None and not self.native.is_avoided(index) and plan["us"] < limit + 2:
                 self.native.keep(index)
                 kept.append(plan)
@@ -105,7 +115,7 @@ class Model:
 
 
 class Fit:
-    """Times and constants are logarithms. A record may have a "weight"."""
+    """Times and constants are logarithms."""
 
     def __init__(self, model: Model, records: list[dict[str, Any]]) -> None:
         kept = [(record, model.keep_plans(record)) for record in records]
@@ -115,8 +125,6 @@ class Fit:
         self.starts = np.searchsorted(self.shape, np.arange(len(self.records)))
         self.times = np.log([plan["us"] for plan in self.plans])
         self.loss = self.times - np.minimum.reduceat(self.times, self.starts)[self.shape]
-        weights = np.array([record.get("weight", 1.0) for record in self.records])
-        self.shape_weights = weights / weights.sum()
         nearness = (0.2 + np.exp(-4 * self.loss)) ** 2
         self.shares = nearness / self._total(nearness)
         self.everything = np.arange(len(self.plans))
@@ -161,8 +169,7 @@ class Fit:
         pull = ERROR_WEIGHT * self.shares * OUTLIER * errors / size
         gradient += pull - 0.7 * self.shares * self._total(pull)
         each = odds * lost + ERROR_WEIGHT * self.shares * OUTLIER * (size - OUTLIER)
-        weights = self.shape_weights[self.shape]
-        return float(weights @ each), weights * gradient
+        return float(each.sum()) / len(self.records), gradient / len(self.records)
 
     def choices(self) -> NDArray[np.int64]:
         order = np.lexsort((self.model.estimate(self.everything), self.shape))
@@ -185,7 +192,8 @@ class Fit:
 
     def _reach(self) -> dict[str, NDArray[np.int64]]:
         """The plans of the kernels that each constant bears on."""
-        kernels = np.unique([plan["kernel"] for plan in self.plans], return_inverse=True)[1]
+        names = [plan["key"].split()[0] for plan in self.plans]
+        kernels = np.unique(names, return_inverse=True)[1]
         before, reach = self.model.estimate(self.everything), {}
         for name in self.model.cells:
             self.reach = {name: self.everything}
@@ -199,13 +207,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("files", type=Path, nargs="+")
+    parser.add_argument("files", type=Path, nargs="*", default=[DATA])
     parser.add_argument("--evaluations", type=int, default=len(STEPS), help="the most steps")
     parser.add_argument("--seconds", type=float, default=np.inf, help="start no step after this")
     parser.add_argument("--write", action="store_true", help="change the source")
     given = parser.parse_args()
-    files = [json.loads(path.read_text()) for path in given.files]
-    fit = Fit(Model(), [record for file in files for record in file["records"]])
+    fit = Fit(Model(), read_records(given.files))
     print(f"{len(fit.records)} shapes and {len(fit.plans)} plans; {fit}")
     deadline = time.monotonic() + given.seconds
     for most, softness in STEPS[: given.evaluations]:

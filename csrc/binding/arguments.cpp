@@ -127,6 +127,17 @@ bool is_same_view(const Tensor& first, const Tensor& second) {
   return true;
 }
 
+Precision precision_of(const Arguments& arguments, const Request& request) {
+  if (arguments.a.scalar_type() != at::kFloat) return Precision::ieee;
+  if (request.kernel) {
+    return arguments.precision ? precision_named(*arguments.precision) : request.kernel->precision;
+  }
+  const Precision allowed = arguments.precision       ? precision_named(*arguments.precision)
+                            : settings::allows_tf32() ? Precision::tf32
+                                                      : Precision::ieee;
+  return allowed != Precision::ieee && settings::bans_tf32() ? Precision::ieee : allowed;
+}
+
 Problem problem_into(const Arguments& arguments, const Request& request, const Strided& result) {
   const auto c = arguments.reads_c() ? std::optional(strided(*arguments.c)) : std::nullopt;
   Problem problem = describe(strided(arguments.a), strided(arguments.b), c, result,
@@ -204,19 +215,6 @@ void check_no_overlap(const Arguments& arguments, const Tensor& out) {
   TORCH_CHECK(!arguments.reads_c() || is_same_view(*arguments.c, out) ||
                   !may_overlap(written, strided(*arguments.c)),
               "gemm: out overlaps c without being c");
-}
-
-DType input_dtype(const Arguments& arguments) { return *dtype_of(arguments.a.scalar_type()); }
-
-Precision precision_of(const Arguments& arguments, const Request& request) {
-  if (arguments.a.scalar_type() != at::kFloat) return Precision::ieee;
-  if (request.kernel) {
-    return arguments.precision ? precision_named(*arguments.precision) : request.kernel->precision;
-  }
-  const Precision allowed = arguments.precision       ? precision_named(*arguments.precision)
-                            : settings::allows_tf32() ? Precision::tf32
-                                                      : Precision::ieee;
-  return allowed != Precision::ieee && settings::bans_tf32() ? Precision::ieee : allowed;
 }
 
 Problem problem_of(const Arguments& arguments, const Request& request, const Tensor& result) {

@@ -49,10 +49,6 @@ Problem problem_of(const Arguments& arguments, const Request& request, const Ten
 // The same for a new, contiguous result.
 Problem problem_of(const Arguments& arguments, const Request& request, at::IntArrayRef shape);
 
-DType input_dtype(const Arguments& arguments);
-
-Precision precision_of(const Arguments& arguments, const Request& request);
-
 Request request_of(const Arguments& arguments, const Menu& menu);
 
 }  // namespace cutlass_ops

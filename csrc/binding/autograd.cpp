@@ -4,6 +4,8 @@
 #include <torch/csrc/autograd/saved_variable.h>
 #include <torch/library.h>
 
+#include <numeric>
+
 #include "binding/ops.h"
 
 namespace cutlass_ops {
@@ -30,10 +32,35 @@ Tensor scaled(const Tensor& tensor, const Scalar& factor) {
   return !factor.isSymbolic() && factor.toDouble() == 1 ? tensor : tensor.mul(factor);
 }
 
+// The batch dimensions of both factors along which an operand of these sizes was broadcast.
+at::DimVector sharing_dims(c10::SymIntArrayRef sizes, const Tensor& left, const Tensor& right) {
+  const auto is_one = [](c10::SymIntArrayRef of, int64_t dim) {
+    return -dim > int64_t(of.size()) || TORCH_GUARD_OR_FALSE(of.end()[dim].sym_eq(1));
+  };
+  at::DimVector dims;
+  for (int64_t dim = -std::min(left.dim(), right.dim()); dim < -2; ++dim) {
+    if (is_one(sizes, dim) && !is_one(left.sym_sizes(), dim)) dims.push_back(dim);
+  }
+  return dims;
+}
+
+// Those of `dims` that are within `rank` are left with a size of 1.
+Tensor folded_into_rows(const Tensor& tensor, at::IntArrayRef dims, int64_t rank) {
+  const int64_t first = -2 - int64_t(dims.size());
+  at::DimVector places(dims.size());
+  std::iota(places.begin(), places.end(), first);
+  Tensor folded = tensor.movedim(dims, places).flatten(first, -2);
+  for (auto dim = dims.rbegin(); dim != dims.rend() && -*dim <= rank; ++dim) {
+ folded = folded.unsqueeze(*dim);
+}
+  return folded;
+}
+
 struct GemmBackward final : autograd::Node {
   // What a gradient must know of its operand, which itself may not be saved.
   struct Form {
-    bool batched, column_major;
+    c10::SymDimVector sizes;
+    bool column_major;
   };
 
   autograd::SavedVariable a, b;
@@ -64,17 +91,22 @@ struct GemmBackward final : autograd::Node {
     return inputs;
   }
 
-  Tensor gradient(Form form, Tensor left, Tensor right) const {
-    // A matrix that the whole batch shares gets one product, with the batch folded into K.
-    if (!form.batched && left.dim() > 2) {
-      left = left.mT().flatten(0, -2).mT();
-      right = right.flatten(0, -2);
+  // A matrix that a batch shares gets one product, with that batch folded into K.
+  Tensor gradient(const Form& form, Tensor left, Tensor right) const {
+    const at::DimVector shared = sharing_dims(form.sizes, left, right);
+    const int64_t rank = form.sizes.size();
+    if (!shared.empty()) {
+      left = folded_into_rows(left.mT(), shared, rank).mT();
+      right = folded_into_rows(right, shared, rank);
     }
     const auto product = [&](const Tensor& x, const Tensor& y) {
       return gemm_op().call(x, y, {}, alpha, 0, {}, precision, {}, {}, {});
     };
     // In its operand's layout, a gradient is kept without a copy.
-    return form.column_major ? product(right.mT(), left.mT()).mT() : product(left, right);
+    const Tensor grad =
+        form.column_major ? product(right.mT(), left.mT()).mT() : product(left, right);
+    // The engine would drop leading dimensions of size 1 by a sum, which copies.
+    return grad.dim() == rank ? grad : grad.view_symint(form.sizes);
   }
 };
 
@@ -110,8 +142,8 @@ Tensor gemm(c10::DispatchKeySet keys, const Tensor& a, const Tensor& b, const Op
     node->set_next_edges(autograd::collect_next_edges(a, b, c));
     if (b.requires_grad()) node->a = autograd::SavedVariable(a, false);
     if (a.requires_grad()) node->b = autograd::SavedVariable(b, false);
-    node->form_a = {a.dim() > 2, is_column_major(a)};
-    node->form_b = {b.dim() > 2, is_column_major(b)};
+    node->form_a = {c10::SymDimVector(a.sym_sizes()), is_column_major(a)};
+    node->form_b = {c10::SymDimVector(b.sym_sizes()), is_column_major(b)};
     node->alpha = alpha;
     node->beta = beta;
     node->dtype = a.scalar_type();

@@ -51,16 +51,20 @@ const Menu& whole_menu_for(int arch) {
   return menus.try_emplace(arch, compiled_menu().built_for(arch)).first->second;
 }
 
-std::vector<Candidate> candidates_on(const Call& call, const Menu& menu, const Device& device,
-                                     int slot) {
+std::pair<Problem, Request> posed(const Call& call, const Menu& menu, int slot) {
   const Arguments arguments = call.arguments();
   const c10::SymDimVector shape = result_shape(arguments);
   Request request = request_of(arguments, menu);
-  const Problem problem = problem_of(arguments, request, C10_AS_INTARRAYREF_SLOW(shape));
+  request.tuning = loaded_tuning(slot);
+  return {problem_of(arguments, request, C10_AS_INTARRAYREF_SLOW(shape)), request};
+}
+
+std::vector<Candidate> candidates_on(const Call& call, const Menu& menu, const Device& device,
+                                     int slot) {
+  const auto [problem, request] = posed(call, menu, slot);
   const char* kept_because =
       call.activation ? nullptr
-                      : reason_to_keep(arguments, menu, device, slot, [&] { return problem; });
-  request.tuning = loaded_tuning(slot);
+                      : reason_to_keep(call.arguments(), problem, menu, device, slot);
   std::vector<Candidate> found;
   for (const Plan& plan : candidates(menu, problem, device, request)) {
     found.push_back({problem, plan, device, &menu, kept_because, request.whole_k});
@@ -81,21 +85,26 @@ std::map<std::string, std::string> obstacles_of(const Candidate& candidate) {
   return reasons;
 }
 
-// Kernel, swap, tile, matrices, cluster, K slices, stream-K blocks and fusion.
-using NamedChoice =
-    std::tuple<std::string, bool, std::array<int, 3>, int, std::array<int, 2>, int, int, bool>;
+// Kernel, swap, tile, matrices, cluster, K slices, stream-K blocks, fusion, the range of M, and
+// whether torch wins.
+using NamedEntry = std::tuple<std::string, bool, std::array<int, 3>, int, std::array<int, 2>, int,
+                              int, bool, std::optional<std::array<int64_t, 2>>, bool>;
 
-void set_tuning(const std::map<int, std::map<TuningKey, NamedChoice>>& slots) {
+void set_tuning(const std::map<int, std::map<std::pair<TuningKey, bool>, NamedEntry>>& slots) {
   std::map<int, Tuning> tunings;
   for (const auto& [slot, entries] : slots) {
     const Menu& menu = slot < 0 ? whole_menu_for(-slot) : compiled_menu();
     for (const auto& [key, named] : entries) {
-      const auto& [name, swap, tile, matrices, cluster, slices, stream_k, fused] = named;
+      const auto& [name, swap, tile, matrices, cluster, slices, stream_k, fused, range, loses] =
+          named;
       const Kernel* kernel = menu.find(name);
       TORCH_CHECK_VALUE(kernel, "no kernel is named '", name, "'");
-      tunings[slot].choices[key] = {
+      const Choice choice{
           kernel,   swap, {tile[0], tile[1], tile[2], matrices}, {cluster[0], cluster[1]}, slices,
           stream_k, fused};
+      const int64_t m = std::get<kPlaceOfM>(key.first);
+      const auto [least, most] = range.value_or(std::array{m, m});
+      tunings[slot].add(key.first, {choice, m, least, most, loses}, key.second);
     }
   }
   load_tunings(std::move(tunings));
@@ -116,13 +125,15 @@ Tensor run_candidate(const Call& call, const Candidate& candidate, const Tensor&
 py::dict fields_of(const Kernel& kernel) {
   using namespace py::literals;
   const int side = kernel.family->most_cluster_side();
+  py::list widths;
+  for (int n = kernel.least_n; n <= kernel.tile.n; n += kernel.step_n) widths.append(n);
   return py::dict("name"_a = kernel.name, "arch"_a = kernel.arch, "kind"_a = kernel.kind,
                   "dtype"_a = name_of(kernel.dtype), "precision"_a = name_of(kernel.precision),
                   "layouts"_a = py::make_tuple(name_of(kernel.layout_a), name_of(kernel.layout_b)),
                   "tile"_a = py::make_tuple(kernel.tile.m, kernel.tile.n, kernel.tile.k),
                   "cluster"_a = py::make_tuple(side, side), "stages"_a = kernel.stages,
                   "alignment"_a = kernel.alignment, "shared_bytes"_a = kernel.shared_bytes,
-                  "fuses"_a = kernel.fuses(), "built"_a = kernel.built);
+                  "fuses"_a = kernel.fuses(), "built"_a = kernel.built, "widths"_a = py::tuple(widths));
 }
 
 py::dict fields_of(const Candidate& candidate) {
@@ -142,7 +153,7 @@ py::dict fields_of(const Candidate& candidate) {
                   "swizzle"_a = plan.swizzle, "workspace_bytes"_a = plan.workspace_bytes,
                   "estimated_us"_a = plan.microseconds, "tile_share"_a = usage.tile_share,
                   "sm_share"_a = usage.sm_share, "limit"_a = usage.limit, "fused"_a = plan.fused,
-                  "drawn"_a = plan.drawn);
+                  "drawn"_a = plan.drawn, "passes"_a = plan.passes);
 }
 
 }  // namespace
@@ -161,13 +172,14 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("hold_sms", cuda::hold_sms);
   module.def("set_reserved_sms", settings::set_reserved_sms);
   module.def("set_routing", set_routing);
+  module.def("set_bypassed", set_bypassed);
   module.def("set_timed_by_inductor", set_timed_by_inductor);
   module.def("routed_calls", [](bool clear) {
     py::list rows;
-    for (const auto& [route, calls] : counted_routes(clear)) {
+    for (const auto& [route, count] : counted_routes(clear)) {
       const auto& [op, dtype, batch, m, n, k, kernel, reason] = route;
-      rows.append(py::make_tuple(op, dtype, batch, m, n, k, kernel ? kernel->name : nullptr, calls,
-                                 reason));
+      rows.append(py::make_tuple(op, dtype, batch, m, n, k, kernel ? kernel->name : nullptr,
+                                 count.calls, reason, py::tuple(py::cast(count.problems))));
     }
     return rows;
   });
@@ -175,6 +187,11 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   py::class_<Candidate>(module, "Candidate", py::module_local())
       .def("fields", py::overload_cast<const Candidate&>(fields_of))
       .def("obstacles", obstacles_of)
+      .def("TWEAK", [](Candidate c, int along_m, int swizzle, int knobs, bool alternates) {
+        if (along_m >= 0) c.plan.raster = along_m ? Raster::along_m : Raster::along_n;
+        if (swizzle > 0) c.plan.swizzle = swizzle;
+        c.plan.knobs = knobs; c.plan.alternates_k = alternates;
+        return c; })
       .def("tuning_key", [](const Candidate& candidate) { return key_of(candidate.problem); })
       .def_property_readonly("tuned",
                              [](const Candidate& candidate) { return candidate.plan.tuned; })
@@ -203,6 +220,12 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
       .def("candidates_on_gpu",
            [](const Call& call, int index) {
              return candidates_on(call, compiled_menu(), cuda::current_share(index), index);
+           })
+      .def("estimate_on_gpu",
+           [](const Call& call, int index) {
+             const Menu& menu = compiled_menu();
+             const auto [problem, request] = posed(call, menu, index);
+             return select(menu, problem, cuda::current_share(index), request).microseconds;
            })
       .def("candidates_on_arch",
            [](const Call& call, int arch) {

@@ -6,21 +6,22 @@
 
 namespace cutlass_ops {
 
-const char* reason_to_keep(const Arguments& arguments, const Menu& menu, const Device& device,
-                           int tuning_slot, c10::function_ref<Problem()> problem) {
+const char* reason_to_keep(const Arguments& arguments, const Problem& problem, const Menu& menu,
+                           const Device& device, int tuning_slot) {
   const ScalarType dtype = arguments.a.scalar_type();
   if (dtype == at::kHalf && settings::allows_float16_sums()) {
     return "allow_fp16_accumulation is set, and the menu has no kernel with float16 sums";
   }
-  if (has_timed_kernels(menu, device, input_dtype(arguments), precision_of(arguments, {}))) {
-    return nullptr;
-  }
+  const bool timed = has_timed_kernels(menu, device, problem.dtype(), problem.precision);
   if (settings::forbids_split_k(dtype)) {
-    return "split-K is forbidden, and routing only some shapes would change a row's bits";
+    return timed ? nullptr
+                 : "split-K is forbidden, and routing only some shapes would change a row's bits";
   }
-  const Problem described = problem();
   const Tuning* tuning = loaded_tuning(tuning_slot);
-  if (wins_by_construction(described) || (tuning && tuning->find(described))) return nullptr;
+  if (const auto entry = tuning ? tuning->find(problem) : std::nullopt) {
+    return entry->torch_wins ? "torch was faster when this shape was tuned" : nullptr;
+  }
+  if (timed || wins_by_construction(problem)) return nullptr;
   return "torch is likely faster on this GPU, and the shape is not tuned";
 }
 

@@ -10,7 +10,7 @@ constexpr size_t kMaxRoutes = 1 << 16;
 
 std::mutex mutex;
 // Apart, so that neither crowds the other out.
-std::map<Route, int64_t> ours, torchs;
+std::map<Route, Count> ours, torchs;
 
 }  // namespace
 
@@ -21,15 +21,22 @@ Route route_of(const char* op, const Arguments& arguments, const Kernel* kernel,
           kernel, reason};
 }
 
-void count(const Route& route) {
+void count(const Route& route, const std::optional<Problem>& problem) {
   auto& record = std::get<const Kernel*>(route) ? ours : torchs;
   const std::lock_guard lock(mutex);
-  if (record.size() < kMaxRoutes || record.count(route)) ++record[route];
+  if (record.size() == kMaxRoutes && !record.count(route)) return;
+  auto& [calls, problems] = record[route];
+  ++calls;
+  if (!problem || !has_product(*problem)) return;
+  const TuningKey key = key_of(*problem);
+  const auto known = std::find_if(problems.begin(), problems.end(),
+                                  [&](const auto& own) { return own.first == key; });
+  ++(known == problems.end() ? problems.emplace_back(key, 0) : *known).second;
 }
 
-std::map<Route, int64_t> counted_routes(bool clear) {
+std::map<Route, Count> counted_routes(bool clear) {
   const std::lock_guard lock(mutex);
-  std::map<Route, int64_t> all = ours;
+  std::map<Route, Count> all = ours;
   all.insert(torchs.begin(), torchs.end());
   if (clear) ours.clear(), torchs.clear();
   return all;

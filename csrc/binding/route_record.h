@@ -15,8 +15,13 @@ using Route = std::tuple<const char*, ScalarType, int64_t, int64_t, int64_t, int
 Route route_of(const char* op, const Arguments& arguments, const Kernel* kernel,
                const char* reason);
 
-void count(const Route& route);
+struct Count {
+  int64_t calls = 0;
+  std::vector<std::pair<TuningKey, int64_t>> problems;  // with their calls
+};
 
-std::map<Route, int64_t> counted_routes(bool clear);
+void count(const Route& route, const std::optional<Problem>& problem);
+
+std::map<Route, Count> counted_routes(bool clear);
 
 }  // namespace cutlass_ops

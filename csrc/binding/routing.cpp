@@ -31,7 +31,7 @@ constexpr const char* kNames[] = {"mm",
                                   "baddbmm.dtype_out"};
 
 std::atomic<bool> routes_everything = false;
-thread_local bool timed_by_inductor = false;
+thread_local bool timed_by_inductor = false, bypasses = false;
 
 void route(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack);
 
@@ -69,6 +69,7 @@ bool is_plain(const Tensor& tensor) {
 struct Verdict {
   const char* kept_because;
   c10::SymDimVector shape;
+  std::optional<Problem> problem;  // if the menu could serve it
 };
 
 Verdict judge(const Arguments& arguments, const OptionalTensor& out) {
@@ -89,14 +90,12 @@ Verdict judge(const Arguments& arguments, const OptionalTensor& out) {
   } catch (const c10::Error&) {
     return {"gemm refuses these arguments, as it does an out that needs resizing"};
   }
-  if (routes_everything) return {nullptr, shape};
-  const auto problem = [&] {
-    return out ? problem_of(arguments, {}, *out)
-               : problem_of(arguments, {}, C10_AS_INTARRAYREF_SLOW(shape));
-  };
+  const Problem problem = out ? problem_of(arguments, {}, *out)
+                              : problem_of(arguments, {}, C10_AS_INTARRAYREF_SLOW(shape));
+  if (routes_everything) return {nullptr, shape, problem};
   const int index = a.get_device();
-  return {reason_to_keep(arguments, compiled_menu(), cuda::whole_device(index), index, problem),
-          shape};
+  return {reason_to_keep(arguments, problem, compiled_menu(), cuda::whole_device(index), index),
+          shape, problem};
 }
 
 void route(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
@@ -113,20 +112,20 @@ void route(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::
   if (overload.out_dtype >= 0) arguments.out_dtype = values[overload.out_dtype].toScalarType();
 
   const Tensor &a = arguments.a, &b = arguments.b;
-  if (a.dim() != overload.rank || b.dim() != overload.rank ||
+  if (bypasses || a.dim() != overload.rank || b.dim() != overload.rank ||
       (overload.rank == 3 && a.size(0) != b.size(0))) {
     return overload.call_covered(keys, stack);
   }
-  const auto [kept_because, shape] = judge(arguments, out);
+  const auto [kept_because, shape, problem] = judge(arguments, out);
   if (kept_because) {
     // The call takes its arguments off the stack, and counts only if it is no error.
     const Route kept = route_of(overload.name(), arguments, nullptr, kept_because);
     overload.call_covered(keys, stack);
-    return count(kept);
+    return count(kept, problem);
   }
   cuda::Ran ran = out ? cuda::gemm_into(arguments, *out)
                       : cuda::gemm(arguments, C10_AS_INTARRAYREF_SLOW(shape));
-  if (ran.kernel) count(route_of(overload.name(), arguments, ran.kernel, nullptr));
+  if (ran.kernel) count(route_of(overload.name(), arguments, ran.kernel, nullptr), problem);
   torch::jit::drop(*stack, count_of_arguments);
   stack->emplace_back(std::move(ran.result));
 }
@@ -139,5 +138,7 @@ void set_routing(bool on, bool everything) {
 }
 
 bool set_timed_by_inductor(bool timed) { return std::exchange(timed_by_inductor, timed); }
+
+bool set_bypassed(bool bypassed) { return std::exchange(bypasses, bypassed); }
 
 }  // namespace cutlass_ops

@@ -14,9 +14,7 @@ double repack_microseconds(const Source& source, const Device& device) {
          device.dram_bytes_per_us;
 }
 
-}  // namespace
-
-double estimate_microseconds(const Plan& plan, const Problem& problem, const Device& device) {
+double pass_microseconds(const Plan& plan, const Problem& problem, const Device& device) {
   double time = plan.kernel->family->times({plan, problem, device}).total();
   if (plan.a.in_workspace() || plan.b.in_workspace()) {
     time +=
@@ -24,13 +22,20 @@ double estimate_microseconds(const Plan& plan, const Problem& problem, const Dev
   }
   if (plan.partials.in_workspace()) {
     const double sums = plan.partials.bytes / plan.slices;
-    const double result =
-        sums * (problem.d.col_stride == 1 ? 1 : kReduceScatterCost) * (1 + problem.has_c);
+    const bool scatters = problem.d.col_stride != 1 && plan.partials.matrix.col_stride == 1;
+    const double result = sums * (scatters ? kReduceScatterCost : 1) * (1 + problem.has_c);
     time += kReduceStart + kReduceLevel * std::log2(plan.slices) +
             (plan.partials.bytes + result) / device.dram_bytes_per_us;
   }
   // Where the model sees no difference, rows are better written as rows.
   return plan.swap ? 1.005 * time : time;
+}
+
+}  // namespace
+
+double estimate_microseconds(const Plan& plan, const Problem& problem, const Device& device) {
+  if (plan.passes == 1) return pass_microseconds(plan, problem, device);
+  return plan.passes * pass_microseconds(plan, accumulating(problem, plan.padded_k), device);
 }
 
 Usage usage_of(const Plan& plan, const Problem& problem, const Device& device) {

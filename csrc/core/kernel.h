@@ -23,9 +23,10 @@ struct Kernel {
   Precision precision;
   Layout layout_a, layout_b;
   Tile tile;
+  int least_n, step_n;  // of the widths that a wgmma tile can take, up to its own
   Tile warp;  // or one wgmma
   int alignment;
-  int stages;
+  int stages, stage_room;
   int shared_bytes;
   int blocks_per_sm;
   Epilogue::Op fused_op;  // which it has besides `linear`

@@ -11,6 +11,10 @@ namespace {
 // More than any GPU has. Broadcast operands can describe copies whose size would overflow.
 constexpr int64_t kMaxCopyBytes = int64_t{1} << 56;
 
+// A copy in passes may take as much memory as the result does, or this much.
+constexpr double kLeastPassBytes = 32 << 20;
+constexpr int kPassStep = 256;  // of K
+
 bool readable_in_place(const Kernel& kernel, const Matrix& matrix, int64_t rows, int64_t cols) {
   return (cols == 1 || matrix.col_stride == 1) && (rows == 1 || matrix.row_stride >= cols) &&
          matrix.alignment >= kernel.alignment * size_of(matrix.dtype) &&
@@ -26,6 +30,10 @@ int64_t pitch_of(int64_t length, int size) {
 
 int64_t capped_product(int64_t left, int64_t right) {
   return left > kMaxCopyBytes / right ? kMaxCopyBytes : left * right;
+}
+
+double bytes_of_result(const Problem& problem) {
+  return double(problem.batch) * problem.m * problem.n * size_of(problem.d.dtype);
 }
 
 Source packed(DType dtype, int64_t matrices, int64_t count, int64_t length) {
@@ -48,7 +56,7 @@ Source source_of(const Kernel& kernel, Layout layout, Matrix matrix, int64_t bat
       (fixed_order && !readable_in_place(kernel, matrix, rows, cols)) ||
       (layout == Layout::either && !major_order(matrix, rows, cols))) {
     source = packed(matrix.dtype, matrix.batch_stride ? batch : 1, rows, cols);
-    source.transposes = matrix.col_stride != 1 && cols > 1;
+    source.transposes = matrix.row_stride > 0 && matrix.col_stride > matrix.row_stride;
   } else if (fixed_order && rows == 1) {
     source.matrix.row_stride = round_up(cols, kernel.alignment);
   }
@@ -69,12 +77,22 @@ Plan sourced_plan(const Kernel& kernel, const Problem& problem, bool swap, bool 
   plan.kernel = &kernel;
   plan.swap = swap;
   plan.fused = problem.epilogue.op != Epilogue::Op::linear;
-  plan.slice_k = plan.padded_k = round_up(problem.k, kernel.family->k_multiple(kernel, whole_k));
-  const bool pads = plan.padded_k != problem.k;
-  plan.a =
-      source_of(kernel, kernel.layout_a, problem.a, problem.batch, problem.m, plan.padded_k, pads);
-  plan.b =
-      source_of(kernel, kernel.layout_b, problem.b, problem.batch, plan.padded_k, problem.n, pads);
+  const int64_t whole = round_up(problem.k, kernel.family->k_multiple(kernel, whole_k));
+  const bool pads = whole != problem.k;
+  const auto read = [&](int64_t k) {
+    plan.slice_k = plan.padded_k = k;
+    plan.a = source_of(kernel, kernel.layout_a, problem.a, problem.batch, problem.m, k, pads);
+    plan.b = source_of(kernel, kernel.layout_b, problem.b, problem.batch, k, problem.n, pads);
+  };
+  read(whole);
+  const double room = std::max(kLeastPassBytes, bytes_of_result(problem));
+  const double copied = plan.a.bytes + plan.b.bytes;
+  if (copied > room && !kernel.family->reads_each_order(kernel) && !whole_k &&
+      !problem.a.scattered && !problem.b.scattered) {
+    const int64_t most = std::max<int64_t>(1, whole * room / copied / kPassStep) * kPassStep;
+    read(std::min(whole, round_up(ceil_div(whole, ceil_div(whole, most)), kPassStep)));
+    plan.passes = ceil_div(whole, plan.padded_k);
+  }
   append_to_workspace(plan, plan.a);
   append_to_workspace(plan, plan.b);
   return plan;
@@ -89,8 +107,7 @@ Plan whole_plan(const Plan& sourced, const Tile& tile, const Cluster& cluster,
   plan.resident_clusters = device.resident_clusters(cluster.size());
   plan.kernel->family->arrange(plan, problem, device);
   // L2 cannot keep such a result for the next kernel, and it would push the operands out.
-  plan.streams_result =
-      double(problem.batch) * problem.m * problem.n * size_of(problem.d.dtype) > device.l2_bytes;
+  plan.streams_result = bytes_of_result(problem) > device.l2_bytes;
   return plan;
 }
 
@@ -105,8 +122,16 @@ Plan split_plan(const Plan& whole, const Problem& problem, int64_t slices) {
 }
 
 Plan with_partials(Plan plan, const Problem& problem) {
-  plan.partials = packed(accumulator_of(problem.dtype()),
-                         capped_product(problem.batch, plan.slices), problem.m, problem.n);
+  const DType dtype = accumulator_of(problem.dtype());
+  const int64_t count = capped_product(problem.batch, plan.slices);
+  // In the order of the result, so that the pass need not scatter.
+  if (plan.kernel->family->stores_columns() && problem.d.row_stride == 1 &&
+      problem.d.col_stride > 1 && problem.m * size_of(dtype) % kVectorBytes == 0) {
+    plan.partials = packed(dtype, count, problem.n, problem.m);
+    plan.partials.matrix = transposed(plan.partials.matrix);
+  } else {
+    plan.partials = packed(dtype, count, problem.m, problem.n);
+  }
   append_to_workspace(plan, plan.partials);
   return plan;
 }

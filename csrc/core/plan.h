@@ -6,8 +6,6 @@
 
 namespace cutlass_ops {
 
-constexpr int kCacheLineBytes = 128;
-
 // How a kernel reads one operand: in place, or from a copy in the workspace.
 struct Source {
   Matrix matrix;
@@ -24,6 +22,8 @@ struct Plan : Schedule {
   bool fused = false;  // whether the kernel does the activation, or a pass after it
   bool drawn = false;  // whether resident blocks draw their tiles from a counter
   Source a, b;
+  // Each pass copies and multiplies padded_k values of K, and adds to the result of the last.
+  int passes = 1;
   int64_t padded_k = 0;
   Source partials;  // wide sums, from which a pass makes the result
   Source scratch;   // of stream-K

@@ -3,7 +3,7 @@
 namespace cutlass_ops {
 namespace {
 
-constexpr size_t kCapacity = 4096;
+constexpr size_t kCapacity = 1 << 16;
 
 }  // namespace
 
@@ -11,8 +11,17 @@ const Plan& PlanCache::select(const Problem& problem, const Device& device,
                               const Request& request) {
   const Key key{problem, &device, request, request.tuning ? request.tuning->serial : 0};
   if (const auto known = plans_.find(key); known != plans_.end()) return known->second;
-  if (plans_.size() == kCapacity) plans_.clear();
+  if (plans_.size() == kCapacity) forget_one();
   return plans_.emplace(key, cutlass_ops::select(menu_, problem, device, request)).first->second;
+}
+
+// At random: by age, shapes that come round in turn would each be forgotten just before their turn.
+void PlanCache::forget_one() {
+  size_t bucket;
+  do {
+    bucket = random_() % plans_.bucket_count();
+  } while (plans_.bucket_size(bucket) == 0);
+  plans_.erase(plans_.find(plans_.begin(bucket)->first));
 }
 
 bool PlanCache::Key::operator==(const Key& other) const {

@@ -1,6 +1,7 @@
 // Remembers what select() chose: weighing the menu takes longer than a small product.
 #pragma once
 
+#include <random>
 #include <unordered_map>
 
 #include "core/select.h"
@@ -28,7 +29,10 @@ class PlanCache {
     size_t operator()(const Key& key) const;
   };
 
+  void forget_one();
+
   const Menu& menu_;
+  std::minstd_rand random_;
   std::unordered_map<Key, Plan, Hash> plans_;
 };
 

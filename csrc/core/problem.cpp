@@ -6,6 +6,10 @@
 namespace cutlass_ops {
 namespace {
 
+// In elements: the launch of a copy, and what copying one costs.
+constexpr double kCopyStart = 4e6, kCopyCost = 4;
+constexpr int kUsesThatHideALoad = 256;
+
 // Dimensions count from the last, as broadcasting does.
 int64_t size_at(const Strided& tensor, int from_end) {
   return from_end < tensor.rank ? tensor.sizes[tensor.rank - 1 - from_end] : 1;
@@ -15,37 +19,38 @@ int64_t stride_at(const Strided& tensor, int from_end) {
   return size_at(tensor, from_end) == 1 ? 0 : tensor.strides[tensor.rank - 1 - from_end];
 }
 
-Matrix as_matrix(const Strided& tensor, const Strided& result, int64_t rows, int64_t cols) {
-  Matrix matrix{stride_at(tensor, 1), stride_at(tensor, 0), 0, kVectorBytes, tensor.dtype};
-  while (tensor.address % matrix.alignment != 0) matrix.alignment /= 2;
-
-  int64_t inner = 1;
-  for (int dim = 2; dim < result.rank; ++dim) {
-    if (size_at(result, dim) == 1) continue;
-    if (inner == 1) matrix.batch_stride = stride_at(tensor, dim);
-    if (stride_at(tensor, dim) != matrix.batch_stride * inner) {
-      return {rows > 1 ? cols : 0, cols > 1, rows * cols, kVectorBytes, tensor.dtype, true};
-    }
-    inner *= size_at(result, dim);
+// `lacks` is the role that an operand has K in place of, or `batch` for c and d.
+Matrix as_matrix(const Strided& tensor, const Strided& result, const Folding& folding,
+                 Folding::Role lacks) {
+  int64_t strides[3] = {}, extents[3] = {1, 1, 1};
+  bool scattered = false, varies = false;
+  for (int dim = 0; dim < result.rank; ++dim) {
+    const Folding::Role role = folding.role_of(dim);
+    const bool is_lacked = role == lacks && role != Folding::batch;
+    const int64_t size = !is_lacked ? size_at(result, dim) : dim < 2 ? size_at(tensor, dim) : 1;
+    if (size == 1) continue;
+    if (extents[role] == 1) strides[role] = stride_at(tensor, dim);
+    scattered |= stride_at(tensor, dim) != strides[role] * extents[role];
+    varies |= role == Folding::batch && stride_at(tensor, dim) != 0;
+    extents[role] *= size;
   }
+  if (const auto [batch, rows, cols] = extents; scattered) {
+    return {rows > 1 ? cols : 0, cols > 1, varies * rows * cols, kVectorBytes, tensor.dtype, true};
+  }
+  Matrix matrix{strides[Folding::rows], strides[Folding::cols], strides[Folding::batch],
+                kVectorBytes, tensor.dtype};
+  while (tensor.address % matrix.alignment != 0) matrix.alignment /= 2;
   return matrix;
 }
 
-void fold_batch_into_rows(Problem& problem) {
-  const auto follows_on = [&](const Matrix& matrix) {
-    return problem.m == 1 || matrix.batch_stride == matrix.row_stride * problem.m;
+// Roughly, the elements that a form of a product moves beyond what every form must.
+double waste_of(const Problem& p) {
+  const double batch = p.batch, m = p.m, n = p.n, k = p.k;
+  const auto copying = [&](const Matrix& matrix, double elements) {
+    return matrix.scattered * (kCopyStart + kCopyCost * batch * elements);
   };
-  if (problem.batch == 1 || problem.b.batch_stride != 0 || problem.a.scattered ||
-      problem.batch * problem.m > kMaxExtent || !follows_on(problem.a) || !follows_on(problem.c) ||
-      !follows_on(problem.d)) {
-    return;
-  }
-  for (Matrix* matrix : {&problem.a, &problem.c, &problem.d}) {
-    if (problem.m == 1) matrix->row_stride = matrix->batch_stride;
-    matrix->batch_stride = 0;
-  }
-  problem.m *= problem.batch;
-  problem.batch = 1;
+  return copying(p.a, m * k) + copying(p.b, k * n) + copying(p.c, m * n) + copying(p.d, m * n) +
+         batch * k * (m * (n < kUsesThatHideALoad) + n * (m < kUsesThatHideALoad));
 }
 
 auto fields(const Matrix& m) {
@@ -64,19 +69,38 @@ bool operator==(const Problem& left, const Problem& right) { return fields(left)
 
 Problem describe(const Strided& a, const Strided& b, const std::optional<Strided>& c,
                  const Strided& d, Precision precision) {
-  Problem problem;
-  problem.m = size_at(d, 1);
-  problem.n = size_at(d, 0);
-  problem.k = size_at(a, 0);
-  for (int dim = 2; dim < d.rank; ++dim) problem.batch *= size_at(d, dim);
-  problem.a = as_matrix(a, d, problem.m, problem.k);
-  problem.b = as_matrix(b, d, problem.k, problem.n);
-  problem.d = as_matrix(d, d, problem.m, problem.n);
-  if (c) problem.c = as_matrix(*c, d, problem.m, problem.n);
-  problem.has_c = c.has_value();
-  problem.precision = precision;
-  fold_batch_into_rows(problem);
-  return problem;
+  const auto folded = [&](Folding folding) {
+    Problem problem;
+    problem.folding = folding;
+    problem.m = problem.n = 1;
+    problem.k = size_at(a, 0);
+    int64_t* const extents[] = {&problem.batch, &problem.m, &problem.n};
+    for (int dim = 0; dim < d.rank; ++dim) *extents[folding.role_of(dim)] *= size_at(d, dim);
+    problem.a = as_matrix(a, d, folding, Folding::cols);
+    problem.b = as_matrix(b, d, folding, Folding::rows);
+    problem.d = as_matrix(d, d, folding, Folding::batch);
+    if (c) problem.c = as_matrix(*c, d, folding, Folding::batch);
+    problem.has_c = c.has_value();
+    problem.precision = precision;
+    return problem;
+  };
+  Problem best = folded({});
+  if (best.batch <= 1) return best;
+
+  uint64_t share_b = 0, share_a = 0;
+  for (int dim = 2; dim < std::min(d.rank, 64); ++dim) {
+    if (size_at(d, dim) == 1) continue;
+    const uint64_t bit = uint64_t{1} << dim;
+    stride_at(b, dim) == 0 ? share_b |= bit : share_a |= bit * (stride_at(a, dim) == 0);
+  }
+  const auto weigh = [&](Folding folding) {
+    const Problem other = folded(folding);
+    if (std::max(other.m, other.n) <= kMaxExtent && waste_of(other) <= waste_of(best)) best = other;
+  };
+  if (share_a) weigh({0, share_a});
+  if (share_b) weigh({share_b, 0});
+  if (share_a && share_b) weigh({share_b, share_a});
+  return best;
 }
 
 Matrix transposed(Matrix matrix) {
@@ -103,6 +127,13 @@ Problem swapped(const Problem& problem) {
 Problem unfused(Problem problem) {
   if (problem.epilogue.op == Epilogue::Op::backpropagate) problem.has_c = false;
   problem.epilogue = {};
+  return problem;
+}
+
+Problem accumulating(Problem problem, int64_t k) {
+  problem.k = k;
+  problem.has_c = true;
+  problem.c = problem.d;
   return problem;
 }
 

@@ -27,12 +27,26 @@ struct Matrix {
   int64_t row_stride = 0, col_stride = 0, batch_stride = 0;
   int alignment = kVectorBytes;  // of the pointer, in bytes
   DType dtype = DType::f32;
-  // No single stride steps through its batch. It is described as the contiguous copy it needs.
+  // No single stride steps through its batch, its rows or its columns. It is described as the contiguous copy it needs.
   bool scattered = false;
+};
+
+// The batch dimensions of the result that count as more rows, since they share b, or as more
+// columns, since they share a. Bit i is dimension i from the last.
+struct Folding {
+  enum Role { batch, rows, cols };
+  uint64_t into_rows = 0, into_cols = 0;
+
+  Role role_of(int from_end) const {
+    if (from_end < 2) return from_end == 1 ? rows : cols;
+    const uint64_t bit = from_end < 64 ? uint64_t{1} << from_end : 0;
+    return into_rows & bit ? rows : into_cols & bit ? cols : batch;
+  }
 };
 
 // Operands, a domain and an epilogue.
 struct Problem : Domain {
+  Folding folding;  // of the tensors, which a plan does not depend on
   Matrix a, b, c, d;
   Epilogue epilogue;
   bool has_c = false;
@@ -41,9 +55,14 @@ struct Problem : Domain {
   DType dtype() const { return a.dtype; }
 };
 
+inline bool has_product(const Domain& domain) {
+  return domain.batch > 0 && domain.m > 0 && domain.n > 0 && domain.k > 0;
+}
+
 bool operator==(const Problem& left, const Problem& right);
 
-// The operands must broadcast against `d`. A batch that shares b is folded into M where it can be.
+// The operands must broadcast against `d`. A batch that shares an operand is folded into one
+// product, unless the copies that this takes would cost more than they save.
 Problem describe(const Strided& a, const Strided& b, const std::optional<Strided>& c,
                  const Strided& d, Precision precision);
 
@@ -52,6 +71,9 @@ Problem swapped(const Problem& problem);
 
 // The product that is left when a separate pass does the activation.
 Problem unfused(Problem problem);
+
+// The product that adds `k` more values of K to the result.
+Problem accumulating(Problem problem, int64_t k);
 
 Matrix transposed(Matrix matrix);
 

@@ -26,6 +26,9 @@ struct Schedule {
   int slices = 1;
   int64_t slice_k = 0;
   StreamK stream_k;
+  int stages = 0;  // of the Hopper kernel
+  int knobs = 0;
+  bool alternates_k = false;  // whether every other wave sums K backward
   Staging staging;
   Raster raster = Raster::along_n;
   int swizzle = 1;

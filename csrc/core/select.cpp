@@ -13,6 +13,7 @@ namespace {
 // A needless copy can be a little faster, but is worth its memory only if the build lacks kernels.
 constexpr double kReluctanceToCopy = 4;
 constexpr double kMostGainOfClusters = 1.35;
+constexpr double kTrustAtAnotherM = 1.15;
 // Estimates this close say nothing of which plan is faster. With many slices, they run high.
 constexpr double kTie = 1.03;
 constexpr double kOverestimateOfManySlices = 1.2;  // microseconds
@@ -20,14 +21,10 @@ constexpr int kManySlices = 8;
 // Shorter sums than this are exact enough.
 constexpr int kLongSlice = 1024;
 
-bool has_product(const Problem& problem) {
-  return problem.batch > 0 && problem.m > 0 && problem.n > 0 && problem.k > 0;
-}
-
 // A fusing epilogue moves whole aligned vectors of contiguous rows.
 bool fits_fusing_epilogue(const Problem& p) {
   const auto fits = [&](const Matrix& matrix, bool has_rows) {
-    return matrix.dtype == p.dtype() && matrix.col_stride == 1 &&
+    return matrix.dtype == p.dtype() && matrix.col_stride == 1 && !matrix.scattered &&
            matrix.alignment == kVectorBytes && matrix.row_stride == (has_rows ? p.n : 0);
   };
   const bool backward = p.epilogue.op == Epilogue::Op::backpropagate;
@@ -67,6 +64,12 @@ bool gains_by_short_sums(const Plan& plan, const Problem& problem) {
 struct Way {
   Plan sourced;
   const Problem* problem;
+};
+
+// A way with one of its tiles, and the lowest estimate of its plans.
+struct Tiling {
+  const Way* way;
+  Tile tile;
   double lowest = INFINITY;
 };
 
@@ -104,51 +107,55 @@ class Search {
     std::vector<Plan> plans;
     for (const Way& way : ways_) {
       if (only && way.sourced.kernel != only) continue;
-      for_each_plan(way, [&](const Plan& plan) { plans.push_back(plan); });
+      for (const Tile& tile : tiles_of(way)) {
+        for_each_plan({&way, tile}, [&](const Plan& plan) { plans.push_back(plan); });
+      }
     }
     return plans;
   }
 
-  // A new shape must not take long, so only the ways that do well alone are tried in clusters.
-  Plan best() {
+  // A new shape must not take long, so only the tilings that do well alone are tried in clusters.
+  Plan best() const {
     Plan best;
     double lowest = INFINITY;
-    const auto weigh = [&](Way& way, const Cluster& cluster) {
-      const double reluctance =
-          copies_needlessly(way.sourced, *way.problem) ? kReluctanceToCopy : 1;
-      for_each_plan(way, cluster, [&](const Plan& plan) {
-        way.lowest = std::min(way.lowest, reluctance * plan.microseconds);
-        if (way.lowest < lowest) std::tie(lowest, best) = std::tie(way.lowest, plan);
+    const auto copies = [](const Way& way) { return copies_needlessly(way.sourced, *way.problem); };
+    const auto weigh = [&](Tiling& tiling, const Cluster& cluster) {
+      const double reluctance = copies(*tiling.way) ? kReluctanceToCopy : 1;
+      for_each_plan(tiling, cluster, [&](const Plan& plan) {
+        tiling.lowest = std::min(tiling.lowest, reluctance * plan.microseconds);
+        if (tiling.lowest < lowest) std::tie(lowest, best) = std::tie(tiling.lowest, plan);
       });
     };
+    std::vector<Tiling> tilings;
     const double least = floor_of(orientations_[0], device_).longer() + cost::kRepackStart;
     for (const bool copying : {false, true}) {
       if (copying && lowest <= kReluctanceToCopy * least) break;
-      for (Way& way : ways_) {
-        if (copies_needlessly(way.sourced, *way.problem) == copying) weigh(way, {});
+      for (const Way& way : ways_) {
+        if (copies(way) != copying) continue;
+        for (const Tile& tile : tiles_of(way)) weigh(tilings.emplace_back(Tiling{&way, tile}), {});
       }
     }
     if (!best.kernel) refuse(menu_, orientations_[0], device_, request_);
 
     const double promising = kMostGainOfClusters * lowest;
-    for (Way& way : ways_) {
-      if (way.lowest > promising) continue;
-      for (const Cluster& cluster : clusters_of(way)) {
-        if (cluster.size() > 1) weigh(way, cluster);
+    for (Tiling& tiling : tilings) {
+      if (tiling.lowest > promising) continue;
+      for (const Cluster& cluster : clusters_of(tiling)) {
+        if (cluster.size() > 1) weigh(tiling, cluster);
       }
     }
-    return gains_by_short_sums(best, orientations_[0]) ? most_sliced_tie(best) : best;
+    return gains_by_short_sums(best, orientations_[0]) ? most_sliced_tie(best, tilings) : best;
   }
 
  private:
-  Plan most_sliced_tie(const Plan& fastest) const {
+  Plan most_sliced_tie(const Plan& fastest, const std::vector<Tiling>& tilings) const {
     const auto rank = [](const Plan& plan) { return std::pair(-plan.slices, plan.microseconds); };
     const double tie = kTie * fastest.microseconds;
     const double far_tie = std::max(tie, fastest.microseconds + kOverestimateOfManySlices);
     Plan best = fastest;
-    for (const Way& way : ways_) {
-      if (way.lowest > far_tie) continue;
-      for_each_plan(way, [&](const Plan& plan) {
+    for (const Tiling& tiling : tilings) {
+      if (tiling.lowest > far_tie) continue;
+      for_each_plan(tiling, [&](const Plan& plan) {
         const bool ties = plan.microseconds <= (plan.slices >= kManySlices ? far_tie : tie);
         if (ties && plan.slices > fastest.slices && rank(plan) < rank(best)) best = plan;
       });
@@ -157,14 +164,16 @@ class Search {
   }
 
   template <class Visit>
-  void for_each_plan(const Way& way, Visit visit) const {
-    for (const Cluster& cluster : clusters_of(way)) {
-      for_each_plan(way, cluster, visit);
-    }
+  void for_each_plan(const Tiling& tiling, Visit visit) const {
+    for (const Cluster& cluster : clusters_of(tiling)) for_each_plan(tiling, cluster, visit);
   }
 
-  std::vector<Cluster> clusters_of(const Way& way) const {
-    return way.sourced.kernel->family->clusters(*way.sourced.kernel, *way.problem, device_);
+  std::vector<Tile> tiles_of(const Way& way) const {
+    return way.sourced.kernel->family->tiles(way.sourced, *way.problem, device_, request_.whole_k);
+  }
+
+  std::vector<Cluster> clusters_of(const Tiling& tiling) const {
+    return tiling.way->sourced.kernel->family->clusters(tiling.tile, *tiling.way->problem, device_);
   }
 
   void keep_ways_that_sum_alike() {
@@ -175,25 +184,23 @@ class Search {
   }
 
   template <class Visit>
-  void for_each_plan(const Way& way, const Cluster& cluster, Visit visit) const {
-    const Problem& problem = *way.problem;
-    const Family& family = *way.sourced.kernel->family;
+  void for_each_plan(const Tiling& tiling, const Cluster& cluster, Visit visit) const {
+    const Problem& problem = *tiling.way->problem;
+    const Plan whole = whole_plan(tiling.way->sourced, tiling.tile, cluster, problem, device_);
+    const Family& family = *whole.kernel->family;
     const bool needs_pass = problem_.epilogue.op != problem.epilogue.op;
-    for (const Tile& tile : family.tiles(way.sourced, problem, device_, request_.whole_k)) {
-      const Plan whole = whole_plan(way.sourced, tile, cluster, problem, device_);
-      splits_.clear();
-      if (request_.whole_k || whole.fused) {
-        splits_.push_back(whole);
-      } else {
-        family.add_splits(whole, problem, request_.slices, splits_);
-      }
-      for (Plan& plan : splits_) {
-        if (!family.fits_grid(plan, problem)) continue;
-        family.finish(plan, problem);
-        plan.microseconds = estimate_microseconds(plan, problem, device_) +
-                            (needs_pass ? pointwise_microseconds(problem, device_) : 0);
-        visit(plan);
-      }
+    splits_.clear();
+    if (request_.whole_k || whole.fused) {
+      splits_.push_back(whole);
+    } else {
+      family.add_splits(whole, problem, request_.slices, splits_);
+    }
+    for (Plan& plan : splits_) {
+      if (!family.fits_grid(plan, problem)) continue;
+      family.finish(plan, problem);
+      plan.microseconds = estimate_microseconds(plan, problem, device_) +
+                          (needs_pass ? pointwise_microseconds(problem, device_) : 0);
+      visit(plan);
     }
   }
 
@@ -210,16 +217,24 @@ class Search {
 std::optional<Plan> tuned_plan(const Menu& menu, const Problem& problem, const Device& device,
                                const Request& request) {
   if (!request.tuning || request.kernel || request.slices > 0) return std::nullopt;
-  std::optional<Choice> choice = request.tuning->find(problem);
+  const std::optional<Entry> choice = request.tuning->find(problem);
   if (!choice || (request.whole_k && choice->slices > 1)) return std::nullopt;
   const auto unlikeness = [&](const Plan& plan) {
     return std::pair(differences(*choice, plan), plan.microseconds);
   };
-  std::optional<Plan> best;
+  std::optional<Plan> best, fastest;
   for (const Plan& plan : Search(menu, problem, device, request).all(choice->kernel)) {
+    if (plan.fused != choice->fused) continue;
     if (!best || unlikeness(plan) < unlikeness(*best)) best = plan;
+    if (copies_needlessly(plan, plan.seen(problem))) continue;
+    if (!fastest || plan.microseconds < fastest->microseconds) fastest = plan;
   }
-  if (!best || best->fused != choice->fused) return std::nullopt;
+  if (!best) return std::nullopt;
+  // At another M, the same tiles may need one more wave.
+  if (choice->m != problem.m && fastest &&
+      best->microseconds > kTrustAtAnotherM * fastest->microseconds) {
+    best = fastest;
+  }
   best->tuned = true;
   return best;
 }

@@ -1,5 +1,7 @@
 #include "core/tuning.h"
 
+#include <utility>
+
 #include "core/smem_layout.h"
 
 namespace cutlass_ops {
@@ -45,11 +47,28 @@ int differences(const Choice& choice, const Plan& plan) {
          (choice.stream_k_blocks != other.stream_k_blocks);
 }
 
-std::optional<Choice> Tuning::find(Problem problem) const {
-  if (const auto own = choices.find(key_of(problem)); own != choices.end()) return own->second;
-  if (problem.epilogue.op == Epilogue::Op::linear) return std::nullopt;
+void Tuning::add(TuningKey key, const Entry& entry, bool serves_range) {
+  if (serves_range) {
+    std::get<kPlaceOfM>(key) = 0;
+    ranges_.emplace(key, entry);
+  } else {
+    exact_.emplace(key, entry);
+  }
+}
+
+std::optional<Entry> Tuning::find(Problem problem) const {
+  TuningKey key = key_of(problem);
+  if (const auto own = exact_.find(key); own != exact_.end()) return own->second;
+  const int64_t m = std::exchange(std::get<kPlaceOfM>(key), 0);
+  std::optional<Entry> nearest;
+  for (auto [at, end] = ranges_.equal_range(key); at != end; ++at) {
+    const Entry& entry = at->second;
+    const bool nearer = !nearest || std::abs(entry.m - m) < std::abs(nearest->m - m);
+    if (entry.least_m <= m && m <= entry.most_m && nearer) nearest = entry;
+  }
+  if (nearest || problem.epilogue.op == Epilogue::Op::linear) return nearest;
   problem.epilogue = {};
-  std::optional<Choice> bare = find(problem);
+  std::optional<Entry> bare = find(problem);
   if (!bare || bare->swap || bare->slices > 1) return std::nullopt;
   bare->fused = true;
   return bare;

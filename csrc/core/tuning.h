@@ -14,6 +14,8 @@ namespace cutlass_ops {
 using TuningKey = std::tuple<std::string, std::string, std::string, int64_t, int64_t, int64_t,
                              int64_t, std::string, std::string, bool, std::string, bool>;
 
+constexpr int kPlaceOfM = 4;
+
 TuningKey key_of(const Problem& problem);
 
 // What tells one plan of a problem from the others.
@@ -31,12 +33,26 @@ Choice choice_of(const Plan& plan);
 // 0 for the plan that was chosen, and higher the more another plan of its kernel differs.
 int differences(const Choice& choice, const Plan& plan);
 
-struct Tuning {
-  std::map<TuningKey, Choice> choices;
+// A choice, and the problems that it was measured to suit.
+struct Entry : Choice {
+  int64_t m, least_m, most_m;
+  bool torch_wins = false;
+};
+
+class Tuning {
+ public:
+  // `entry.m` is that of the key.
+  void add(TuningKey key, const Entry& entry, bool serves_range);
+
+  // An exact entry goes before the nearest of those for a range. An activation that has no entry
+  // takes that of its bare product, to be fused.
+  std::optional<Entry> find(Problem problem) const;
+
   uint64_t serial = 0;
 
-  // An activation that has no entry takes that of its bare product, to be fused.
-  std::optional<Choice> find(Problem problem) const;
+ private:
+  std::map<TuningKey, Entry> exact_;
+  std::multimap<TuningKey, Entry> ranges_;  // by keys with no M
 };
 
 }  // namespace cutlass_ops

@@ -47,9 +47,11 @@ struct Cluster {
 };
 
 constexpr int kMaxClusterSide = 4, kMaxClusterSize = 8;
+constexpr int kMaxStages = 16;
 
 // The widest global memory access, and the alignment that TMA asks of pointers and strides.
 constexpr int kVectorBytes = 16;
+constexpr int kCacheLineBytes = 128;
 
 constexpr int64_t ceil_div(int64_t value, int64_t step) { return (value + step - 1) / step; }
 

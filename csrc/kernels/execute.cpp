@@ -40,23 +40,19 @@ cudaError_t zero_flags(Launch launch) {
   return reduce(launch, {});
 }
 
-}  // namespace
-
-cudaError_t execute(const Plan& plan, const Problem& problem, Call call) {
-  const Problem seen = plan.seen(problem);
-  if (plan.swap) std::swap(call.a, call.b);
+cudaError_t execute_pass(const Plan& plan, const Problem& seen, const Call& call) {
   const Output out{view_of(seen.d, call.d), view_of(seen.c, seen.has_c ? call.c : nullptr),
                    call.alpha, call.beta};
   Launch launch{
       seen, plan, seen.epilogue, view_of(plan.a, call.a, call), view_of(plan.b, call.b, call), out};
-  launch.k = plan.padded_k;
+  launch.k = plan.passes > 1 ? seen.k : plan.padded_k;
   launch.kept_inputs = call.kept_inputs;
   launch.scratch = call.workspace + plan.scratch.workspace_offset;
   launch.tile_counter = plan.drawn ? tile_counter(call.device, call.stream) : nullptr;
   launch.device = call.device;
   launch.stream = call.stream;
   if (!plan.kernel) {
-    launch.a.dtype = problem.dtype();
+    launch.a.dtype = seen.dtype();
     launch.slices = 0;
     launch.out.alpha = 0;
     return reduce(launch, {});
@@ -78,7 +74,29 @@ cudaError_t execute(const Plan& plan, const Problem& problem, Call call) {
   launch.out = {partials, {}};
   if (auto error = launcher(launch)) return error;
   launch.out = out;
-  return reduce(launch, partials);
+  if (partials.col_stride == 1) return reduce(launch, partials);
+  std::swap(launch.m, launch.n);
+  launch.out.d = transposed(out.d);
+  launch.out.c = transposed(out.c);
+  return reduce(launch, transposed(partials));
+}
+
+}  // namespace
+
+cudaError_t execute(const Plan& plan, const Problem& problem, Call call) {
+  Problem seen = plan.seen(problem);
+  if (plan.swap) std::swap(call.a, call.b);
+  for (int passes = plan.passes; passes > 1; --passes) {
+    const int64_t rest = seen.k - plan.padded_k, bytes = plan.padded_k * size_of(seen.dtype());
+    seen.k = plan.padded_k;
+    if (auto error = execute_pass(plan, seen, call)) return error;
+    seen = accumulating(seen, rest);
+    call.a = static_cast<char*>(call.a) + bytes * seen.a.col_stride;
+    call.b = static_cast<char*>(call.b) + bytes * seen.b.row_stride;
+    call.c = call.d;
+    call.beta = 1;
+  }
+  return execute_pass(plan, seen, call);
 }
 
 }  // namespace cutlass_ops

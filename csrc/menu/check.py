@@ -29,7 +29,7 @@ def broken_rules(row: Row) -> list[str]:
         given["threadblock"] = (row.tile[0], row.instruction[1], row.tile[2])
     else:
         given["schedule"] = "pingpong" if row.kind == "pingpong" else "cooperative"
-    # The register-fed main loop of TF32 takes the room for its stages, not their number.
+    # CUTLASS's register-fed main loop of TF32 takes the room for its stages, not their number.
     by_room = row.family is WGMMA and (row.dtype, a) == ("f32", "col")
     options = {
         "stages": None if by_room else max(row.stages, 1),

@@ -85,6 +85,8 @@ def _traits(row: Row) -> str:
     if row.family is WGMMA:
         values |= {"Width": row.instruction[1], "ThreeProducts": str(row.math == "tf32x3").lower()}
         values |= {"Pingpong": str(row.kind == "pingpong").lower(), "Ring": row.ring}
+        values |= {"LeastN": row.widths.start, "StepN": row.widths.step}
+        values |= {"StageRoom": row.stage_room}
         values |= {"StreamK": str(row.kind == "streamk").lower()}
         values |= {"FusedOp": f"Epilogue::Op::{row.fused_op}"}
     if row.family in (SLICED, SHALLOW):
@@ -114,9 +116,12 @@ def _entry(row: Row, built: bool) -> str:
             _layout(row, 0),
             _layout(row, 1),
             _braces(row.tile),
+            row.widths.start,
+            row.widths.step,
             _braces(row.share),
             row.alignment,
             row.stages,
+            row.stage_room,
             row.shared_bytes,
             row.blocks_per_sm,
             f"Epilogue::Op::{row.fused_op}",

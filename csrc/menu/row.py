@@ -69,6 +69,8 @@ class Row:
     stage_count: int = 2
     """Pipeline stages. Our wgmma rows ignore it and take all that fit."""
     blocks_per_sm: int = 1
+    narrowest: int | None = None
+    """Our wgmma rows also serve the tiles that are narrower along N, down to this."""
 
     @property
     def family(self) -> Family:
@@ -108,9 +110,19 @@ class Row:
         return ops.get(self.layouts, "linear") if self.kind == "pingpong" else "linear"
 
     @property
+    def widths(self) -> range:
+        """Along N, of the tiles that it serves."""
+        n = self.tile[1]
+        # A row-major b comes in boxes, which are slow to load if their rows are short.
+        step = 8 if self.layouts[1:] != "r" else min(32, n // 2)
+        step *= n // self.instruction[1] if self.family is WGMMA else 1
+        return range(n - (n - (self.narrowest or n)) // step * step, n + 1, step)
+
+    @property
     def has_rare_width(self) -> bool:
-        """Whether its wgmma is one that CUTLASS leaves out by default."""
-        return self.family is WGMMA and self.instruction[1] not in _USUAL_WIDTHS
+        """Whether it needs a wgmma that CUTLASS leaves out by default."""
+        shares = (width * self.instruction[1] // self.tile[1] for width in self.widths)
+        return self.family is WGMMA and not set(shares) <= set(_USUAL_WIDTHS)
 
     @property
     def instruction(self) -> Shape:
@@ -143,20 +155,23 @@ class Row:
     def stages(self) -> int:
         if self.family is not WGMMA:
             return self.stage_count
-        return self._hopper_room(2 * self._ring_step) // self._stage_bytes
+        return self.stage_room // self._stage_bytes
+
+    @property
+    def stage_room(self) -> int:
+        """The bytes that a wgmma kernel divides into stages."""
+        return self._hopper_room(self.ring * self._ring_step) if self.family is WGMMA else 0
 
     @property
     def ring(self) -> int:
         """How many subtiles of the result each warp of a wgmma kernel can stage."""
-        return min(4, self._hopper_room(self.stages * self._stage_bytes) // self._ring_step)
+        spare = self._hopper_room(2 * self._ring_step) % self._stage_bytes
+        return min(4, 2 + spare // self._ring_step) if self.kind == "pingpong" else 2
 
     @property
     def shared_bytes(self) -> int:
         """An upper bound, which the instantiation asserts."""
-        if self.family is WGMMA:
-            room = self._hopper_room(self.stages * self._stage_bytes + self.ring * self._ring_step)
-            return HOPPER_SHARED_BYTES - room
-        if self.family is STOCK:
+        if self.uses_wgmma:
             return HOPPER_SHARED_BYTES
         if not self.layouts:
             return 0 if self.kind == "direct" else _STAGED_BYTES

@@ -7,6 +7,14 @@ from torch import Tensor
 
 from .._case import ALPHA, BETA, Case, Operands
 
+_TOLERANCE = 0.02
+"""Of two results, relative to their norm: a few roundings of bfloat16."""
+
+
+def is_near(expected: Tensor, result: Tensor) -> bool:
+    """For work of several steps, which has no exact reference."""
+    return bool((result - expected).float().norm() <= _TOLERANCE * expected.float().norm())
+
 
 class Yardstick:
     """Allows twice torch's largest error, and one rounding."""

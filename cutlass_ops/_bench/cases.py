@@ -59,6 +59,20 @@ def _rounded(size: int, step: int) -> int:
     return -(-size // step) * step
 
 
+_SWEPT_WIDTHS = ((2048, 2048), (4096, 4096), (13824, 5120))
+
+
+def sweep_cases() -> list[Case]:
+    """A layer's forward product, with M at and around the edges of tiles."""
+    edges = [*range(8, 64, 8), *range(64, 256, 16), *range(256, 1024, 64), *range(1024, 2305, 256)]
+    rows = sorted({edge + past for edge in edges for past in (-1, 0, 1, 9)})
+    return [
+        Case(f"{k}-{n}", str(m), "bf16", "bf16", 1, m, n, k, "row", "col", "none")
+        for n, k in _SWEPT_WIDTHS
+        for m in rows
+    ]
+
+
 _TOKENS = (1024, 2048, 4096, 8192, 16384, 197 * 32, 197 * 64, 1500 * 8)
 
 

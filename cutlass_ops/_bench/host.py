@@ -4,21 +4,26 @@ import statistics
 import time
 from collections.abc import Callable
 from dataclasses import asdict
+from itertools import cycle, islice
 from typing import Any
 
 import torch
 
 from .._case import ALPHA, BETA, Case
 from .._planning.explain import Plan, explain
+from .._timing import Inputs
 from .accuracy import Yardstick
 
 CASES = [
     Case("host", "tiny", "fp16", "fp16", 1, 64, 123, 6, "row", "row", "full"),
     Case("host", "tma", "fp16", "fp16", 1, 512, 512, 512, "row", "col", "full"),
+    Case("host", "20000-shapes", "fp16", "fp16", 1, 256, 800, 64, "row", "col", "full"),
 ]
+_ROTATED = {"20000-shapes": (200, 100)}
+"""How many values of M, and of N in steps of 8, a case takes in turn."""
 # Few enough that the launch queue never fills, which would make the host wait for the GPU.
 _CALLS = 200
-_ROUNDS = 25
+_LEAST_CALLS = 10_000
 
 
 def is_addmm(case: Case) -> bool:
@@ -28,12 +33,19 @@ def is_addmm(case: Case) -> bool:
 def measure(case: Case) -> dict[str, Any]:
     a, b, c = operands = case.operands()
     assert c is not None
+    rows, cols = _ROTATED.get(case.name, (1, 1))
+    shapes = [(case.m - i, case.n - 8 * j) for i in range(rows) for j in range(cols)]
+    inputs = [(a[:m], b[:, :n], c[:m, :n]) for m, n in shapes]
     op = torch.ops.cutlass_ops.gemm
-    sides: list[Callable[[], torch.Tensor]] = [
-        lambda: torch.addmm(c, a, b, alpha=ALPHA, beta=BETA),
-        lambda: op(a, b, c, ALPHA, BETA),
+    sides: list[Callable[..., torch.Tensor]] = [
+        lambda a, b, c: torch.addmm(c, a, b, alpha=ALPHA, beta=BETA),
+        lambda a, b, c: op(a, b, c, ALPHA, BETA),
     ]
-    times = [(side, _microseconds(sides[side])) for side in (0, 1, 1, 0) * _ROUNDS]
+    for side in sides:
+        _microseconds(side, inputs)
+    turns = [cycle(inputs), cycle(inputs)]
+    order = (0, 1, 1, 0) * (max(_LEAST_CALLS, len(inputs)) // _CALLS // 2)
+    times = [(s, _microseconds(sides[s], list(islice(turns[s], _CALLS)))) for s in order]
     torch_us, ours_us = (statistics.median(us for who, us in times if who == s) for s in (0, 1))
     return asdict(case) | {
         "shape": case.shape,
@@ -41,13 +53,13 @@ def measure(case: Case) -> dict[str, Any]:
         "ours_us": ours_us,
         "ratio": torch_us / ours_us,
         "plan": Plan.__str__(explain(*operands, **case.options)),
-        "correct": Yardstick(case, operands).accepts(sides[1]()),
+        "correct": Yardstick(case, operands).accepts(sides[1](*operands)),
     }
 
 
-def _microseconds(call: Callable[[], object]) -> float:
+def _microseconds(call: Callable[..., object], inputs: Inputs) -> float:
     torch.cuda.synchronize()
     start = time.perf_counter()
-    for _ in range(_CALLS):
-        call()
-    return (time.perf_counter() - start) * 1e6 / _CALLS
+    for operands in inputs:
+        call(*operands)
+    return (time.perf_counter() - start) * 1e6 / len(inputs)

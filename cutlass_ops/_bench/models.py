@@ -13,12 +13,11 @@ from .. import _timing as timing
 from .._ops.linear import linear
 from .._ops.mlp import mlp
 from .._routing import enabled
+from .accuracy import is_near
 
 Step = Callable[[], Tensor]
 _TOKENS, _WIDTH, _HIDDEN = 16384, 768, 3072
 _RUN_US = 20_000
-_TOLERANCE = 0.02
-"""Of the two sides' results, relative to their norm: a few roundings of bfloat16."""
 
 
 @dataclass(frozen=True)
@@ -129,7 +128,7 @@ def measure(work: Work, quick: bool) -> dict[str, Any]:
         "ratio": torch_us / ours_us,
         "torch_mb": torch_mb,
         "ours_mb": ours_mb,
-        "correct": bool((result - expected).norm() <= _TOLERANCE * expected.norm()),
+        "correct": is_near(expected, result),
     }
 
 

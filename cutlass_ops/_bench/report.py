@@ -11,8 +11,8 @@ Record = dict[str, Any]
 
 # The heading, width and format of each field that a record may have.
 _COLUMNS = {
-    "group": ("group", "<9", ""),
-    "name": ("name", "<18", ""),
+    "group": ("group", "<10", ""),
+    "name": ("name", "<19", ""),
     "dtype": ("dtype", "<6", ""),
     "shape": ("[batch x] MxNxK", "<18", ""),
     "torch_us": ("torch us", ">9", ".1f"),
@@ -66,7 +66,7 @@ def summary_table(summary: dict[str, dict[str, Any]]) -> str:
         cells = [
             "{geometric_mean:.3f} ({lowest:.2f} to {highest:.2f})".format(**s) for s in spreads
         ]
-        rows.append([f"{group:<9}  {figures['shapes']:>6}", *cells])
+        rows.append([f"{group:<10} {figures['shapes']:>6}", *cells])
     lines = ["  ".join([first, *(f"{c:<22}" for c in others)]).rstrip() for first, *others in rows]
     return "\n".join(["Geometric means, with the lowest and the highest", *lines])
 

@@ -14,20 +14,22 @@ from typing import Any
 
 import torch
 
-from .._bench import cases, host, instructions, models, report, selection, speed
+from .._bench import cases, cliffs, host, instructions, models, report, selection, speed
 from .._bench.peers import PEERS
 from .._case import Case
 from .._shapes import cases_from, is_shape
 from .._timing import CONDITIONS
 from . import common
 
-Subject = Case | models.Work
+Subject = Case | models.Work | cliffs.Cliff
 Measure = Callable[[Any], report.Record]
 
 _RATIOS = {
     "suite": "torch's time over ours",
     "random": "torch's time over ours",
     "layers": "torch's time over ours",
+    "sweep": "torch's time over ours",
+    "cliffs": "torch's time over ours",
     "selection": "the chosen plan's time over the best plan's",
     "models": "torch eager's time over ours",
     "wmma": "torch's time over the kernel's",
@@ -44,6 +46,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="suite",
         help="suite: the given shapes, or else the shipped ones, against torch (the default); "
         "random: random shapes against torch; layers: random layers of transformers against torch; "
+        "sweep: a layer's product with M around the edges of tiles; cliffs: awkward strides and "
+        "broadcasts; "
         "selection: the chosen plan against the others, on random shapes; host: the host's time "
         "for a call; wmma: a naive WMMA kernel beside the mma and wgmma kernels; models: training "
         "steps and fused layers",
@@ -55,7 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         choices=list(CONDITIONS),
         default=list(CONDITIONS),
-        help="for suite, random and layers: a burst after a rest, sustained at the power limit, "
+        help="for suite, random, layers and sweep: a burst after a rest, sustained at the power limit, "
         "or a burst beside a kernel that holds 1 or 16 SMs (default: all). The times shown are "
         "those of the first",
     )
@@ -113,6 +117,8 @@ def _work(arguments: argparse.Namespace) -> tuple[Sequence[Subject], Measure]:
         "suite": (cases.suite, against_torch),
         "random": (partial(cases.random_cases, *draw), against_torch),
         "layers": (partial(cases.layer_cases, *draw), against_torch),
+        "sweep": (cases.sweep_cases, against_torch),
+        "cliffs": (lambda: cliffs.CASES, partial(cliffs.measure, quick=quick)),
         "selection": (partial(cases.random_cases, *draw), partial(selection.measure, quick=quick)),
         "wmma": (lambda: instructions.CASES, partial(instructions.measure, quick=quick)),
         "models": (lambda: models.WORK, partial(models.measure, quick=quick)),

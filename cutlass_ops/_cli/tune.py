@@ -19,20 +19,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="the file to create or add to (default: tuning.json)",
     )
+    parser.add_argument(
+        "--budget-s",
+        type=float,
+        metavar="SECONDS",
+        help="about how long to take; the slowest shapes go first (default: no limit)",
+    )
     add_json(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
     cases = cases_of(arguments, arguments.activation, arguments.backward)
-    results = tune_each(cases, arguments.output, {}, progress=True)
+    results = tune_each(cases, arguments.output, {}, True, arguments.budget_s)
     if arguments.json:
-        say_json([asdict(result) for result in results])
+        say_json([asdict(result) for _, result in results])
         return 0
     say_table(
         ["shape", "dtype", "before us", "tuned us", "plan"],
         (
             [case.shape, case.dtype, f"{result.before_us:.1f}", f"{result.us:.1f}", result.plan]
-            for case, result in zip(cases, results, strict=True)
+            for case, result in results
         ),
     )
     say(f"\nTo use these plans: cutlass_ops.load_tuning({str(arguments.output)!r})")

@@ -25,6 +25,8 @@ class Plan:
     """Whether the kernel computes the transposed product, b.T @ a.T."""
     repack: tuple[str, ...] = ()
     """Which of "a" and "b" are first copied into a form that the kernel reads."""
+    passes: int = 1
+    """How many parts of K are copied and multiplied in turn, which keeps the copy small."""
     split_k: int = 1
     stream_k: int = 0
     """How many blocks share the K steps of the last wave's tiles."""
@@ -53,10 +55,13 @@ class Plan:
     """For a runner-up."""
 
     def __str__(self) -> str:
+        name, (m, n, _) = self.kernel or "no kernel", self.tile
         words = [
-            self.kernel or "no kernel",
+            name,
+            f"tiles of {m}x{n}" * (name.startswith("sm90") and f"_{m}x{n}x" not in name),
             "a and b swapped" * self.swap,
             f"{' and '.join(self.repack)} repacked" * bool(self.repack),
+            f"K in {self.passes} passes" * (self.passes > 1),
             "clusters of {}x{}".format(*self.cluster) * (self.cluster != (1, 1)),
             f"K in {self.split_k} slices" * (self.split_k > 1),
             f"last wave shared by {self.stream_k} blocks" * (self.stream_k > 0),

@@ -29,6 +29,8 @@ class Kernel:
     fuses: bool
     """Whether `linear` and `mlp` can run their activation in its epilogue."""
     built: bool
+    widths: tuple[int, ...] = ()
+    """Along N, of the tiles that it serves. The last is that of `tile`."""
 
 
 def kernels() -> list[Kernel]:

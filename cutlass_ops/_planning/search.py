@@ -1,11 +1,12 @@
 """Times the plans of one problem on its GPU."""
 
 import math
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from itertools import cycle
+from itertools import accumulate, chain, cycle, zip_longest
 from typing import Any
 
 import torch
@@ -21,6 +22,9 @@ _SCREEN_US = 300
 _AT_A_TIME = 32
 _HEAD_START_US = 1500
 """Keeps the GPU busy while the host queues single runs, so that their times leave it out."""
+_LAUNCH_US = 60
+"""What a single run costs the host."""
+_FEWEST = 8
 _UNLIKELY = 10
 """A slow plan whose estimate is over this many times the lowest runs only once."""
 _LARGE_US = 15
@@ -41,6 +45,7 @@ class Search:
     """`inputs` are sets of operands that differ only in their addresses."""
 
     def __init__(self, inputs: Sequence[Operands], options: dict[str, Any]) -> None:
+        self.inputs = inputs
         self._calls = [(call_of(*operands, **options),) for operands in inputs]
         (call,) = self._calls[0]
         self._out = inputs[0][0].new_empty(call.result_shape(), dtype=options.get("out_dtype"))
@@ -50,10 +55,24 @@ class Search:
         self._lowest_estimate = min(entrant.fields["estimated_us"] for entrant in self.entrants)
         memory_us, math_us = candidates[0].floors()
         self.condition = "sustained" if math_us >= max(memory_us, _LARGE_US) else "burst"
+        self.rival_us: float | None = None
+        self._screen_until = self._deadline = math.inf
+
+    def allow(self, seconds: float) -> None:
+        """Keeps the rest of the search to about so long. The least likely plans drop out first."""
+        self._deadline = time.monotonic() + seconds
+        self._screen_until = self._deadline - 0.7 * seconds if seconds < math.inf else math.inf
+        self.keep_plans_for(0.1 * seconds)
+
+    def keep_plans_for(self, seconds: float) -> None:
+        """Drops the last entrants, until the single runs of the rest take about so long."""
+        spent = accumulate(2e-6 * (e.fields["estimated_us"] + _LAUNCH_US) for e in self.entrants)
+        del self.entrants[max(_FEWEST, sum(total <= seconds for total in spent)) :]
 
     def shortlist(self, fastest_first: Sequence[Entrant]) -> list[Entrant]:
         """Single runs are too rough to rank short kernels, so the likeliest plans join in."""
-        return list(dict.fromkeys([*self.entrants[:_LIKELIEST], *fastest_first[:_FASTEST]]))
+        in_turn = chain(*zip_longest(self.entrants[:_LIKELIEST], fastest_first[:_FASTEST]))
+        return list(dict.fromkeys(filter(None, in_turn)))
 
     def screen(
         self, entrants: Sequence[Entrant], report: Callable[[int], None] | None = None
@@ -73,6 +92,8 @@ class Search:
                 pool = None
             if report:
                 report(done)
+            if done >= _FEWEST and time.monotonic() > self._screen_until:
+                break
 
     def by_single_runs(self) -> list[Entrant]:
         """All that fit in memory, the fastest first. It is rough, but far quicker than `screen`."""
@@ -96,11 +117,16 @@ class Search:
         return sorted((e for e in self.entrants if e.us is not None), key=lambda e: e.us or 0)
 
     def final(
-        self, finalists: int, graph_us: float, quick: bool = False
+        self, finalists: int, graph_us: float, quick: bool = False, rival: timing.Work | None = None
     ) -> tuple[Entrant, float, float]:
         """Times the best few and the plan of `gemm` with care. Gives the winner, and both times."""
         chosen, ranking = self.entrants[0], self.ranking()
+        turns = (self._deadline - time.monotonic()) / timing.SETTLED_SECONDS
+        if turns < 2:
+            self.condition = "burst"
         if self.condition == "sustained":
+            quick = quick or turns < 2 * (finalists + 2)
+            finalists = int(min(finalists, max(1, turns - 2)))
             # Bursts do not show which kernel draws less power, so each gets its best plan in.
             best_plans: dict[str, Entrant] = {}
             for entrant in ranking:
@@ -112,7 +138,8 @@ class Search:
                 with suppress(torch.OutOfMemoryError):
                     runner = self._runner(entrant)
                     works[entrant] = timing.captured_for(graph_us, runner, self._calls)
-        times = timing.CONDITIONS[self.condition](list(works.values()), quick)
+        times = timing.CONDITIONS[self.condition]([*works.values(), *filter(None, [rival])], quick)
+        self.rival_us = times.pop() if rival else None
         for entrant, us in zip(works, times, strict=True):
             entrant.final_us = us
         return list(works)[times.index(min(times))], min(times), times[0]

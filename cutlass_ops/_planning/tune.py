@@ -1,10 +1,11 @@
 """Finds the fastest plan of each of the user's shapes."""
 
+import math
 import os
 import sys
+import time
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,18 +13,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _shapes
-from .._case import Case, Operands, rotation_length, spell_shape
+from .. import _timing as timing
+from .._case import Case, spell_shape
 from .._ops.activations import Activation
 from .._ops.call import Precision, call_of
-from .._timing import GRAPH_US
-from . import tuning_file
+from .._routing import Route, bypassed
+from . import tuning_file, workload
 from .explain import Plan
-from .search import MOST_INPUTS, Search
+from .search import Search
+from .subjects import Subject, search_of, subjects_in
+from .workload import RoutedCase
 
-Problem = str | os.PathLike[str] | Sequence[int] | Sequence[Tensor | None]
+Problem = str | os.PathLike[str] | Sequence[int] | Sequence[Tensor | None] | Route
 
 _FINALISTS = 4
+_LEAST_SECONDS = {"burst": 0.5, "sustained": 3.0}
+"""Of a shape's share of the budget: less would not tell its finalists apart."""
+_TORCHS_MARGIN = 1.02
+"""Within it, the timing's noise or our shorter host time may well decide."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +45,12 @@ class Tuned:
     before_us: float
     """Of the plan that `gemm` ran until now."""
     plans_timed: int
+    m_range: tuple[int, int] | None = None
+    """For a route: the least and the most M that its entry serves."""
+    torch_us: float | None = None
+    """For a route."""
+    torch_wins: bool = False
+    """Whether `enable()` is to leave the range to torch."""
 
 
 def tune(
@@ -52,6 +65,7 @@ def tune(
     precision: Precision | None = None,
     activation: Activation | None = None,
     backward: bool = False,
+    budget_s: float | None = None,
     progress: bool = True,
 ) -> list[Tuned]:
     """Times the plans of each shape on the current GPU, and adds the winners to a JSON file.
@@ -61,11 +75,15 @@ def tune(
     Args:
         shapes: Each is (M, N, K), (batch, M, N, K), "64x123x6", the path of a CSV file, or the
             tensors (a, b) or (a, b, c) of a call. Only the tensors' dtypes and layouts are used.
+            Or it is a `Route`, from `routed(kept=True)`, which is also timed against torch, and
+            whose entry serves a range of M.
         dtype: For shapes that do not say, as are `a`, `b` ("row" or "col") and `c` (whether a
             whole matrix is added). `b` is "row", or "col" for a layer's forward product.
         out_dtype: As in `gemm`, and so is `precision`.
         activation: As in `explain`, and so is `backward`. A shape then gets a bias or, backward,
             the activation's inputs.
+        budget_s: About how many seconds to take. The shapes that take the most time, counting a
+            route's calls, go first and get the most. Those left at the end stay untuned.
         progress: Whether to report on standard error.
     """
     defaults = {"dtype": str(dtype), "a": a, "c": str(c)}
@@ -81,20 +99,29 @@ def tune(
         "activation": activation,
         "backward": backward,
     }
-    math = precision or torch.backends.cuda.matmul.fp32_precision
+    allowed = precision or torch.backends.cuda.matmul.fp32_precision
+    given = list(subjects_in(shapes, defaults, options))
     subjects = [
-        replace(subject, dtype=math)
-        if isinstance(subject, Case) and subject.dtype == "fp32" and math.startswith("tf32")
+        replace(subject, dtype=allowed)
+        if isinstance(subject, Case) and subject.dtype == "fp32" and allowed.startswith("tf32")
         else subject
-        for subject in _subjects(shapes, defaults, options)
+        for subject in given
+        if not isinstance(subject, Route)
     ]
-    return tune_each(subjects, Path(path), options, progress)
+    subjects += workload.cases_of(route for route in given if isinstance(route, Route))
+    return [result for _, result in tune_each(subjects, Path(path), options, progress, budget_s)]
 
 
 def tune_each(
-    subjects: Sequence[Case | Operands], path: Path, options: dict[str, Any], progress: bool
-) -> list[Tuned]:
+    subjects: Sequence[Subject],
+    path: Path,
+    options: dict[str, Any],
+    progress: bool,
+    budget_s: float | None = None,
+) -> list[tuple[Any, Tuned]]:
     """`options` are those of `call_of`, for the subjects that are tensors."""
+    if budget_s is not None and not budget_s > 0:
+        raise ValueError(f"budget_s must be a positive number of seconds, not {budget_s!r}")
     for case in subjects:
         if isinstance(case, Case):
             call_of(*case.operands("meta"), **case.options).result_shape()
@@ -105,24 +132,50 @@ def tune_each(
     if not torch.cuda.is_available():
         raise RuntimeError("tune: there is no CUDA GPU to time")
 
-    results = []
-    for number, subject in enumerate(subjects, 1):
+    deadline = time.monotonic() + (budget_s or math.inf)
+    loads = [_load(subject, options) if budget_s else 1.0 for subject in subjects]
+    order = sorted(range(len(subjects)), key=lambda index: -loads[index])
+    results: list[tuple[Any, Tuned]] = []
+    load_left = sum(loads)
+    for number, index in enumerate(order, 1):
+        seconds_left = deadline - time.monotonic()
+        if results and seconds_left < _LEAST_SECONDS["burst"]:
+            break
         with (
             torch.no_grad(),
             torch.autocast("cuda", enabled=False),
-            _search(subject, options) as search,
+            bypassed(),
+            search_of(subjects[index], options) as search,
         ):
+            share = max(seconds_left * loads[index] / load_left, _LEAST_SECONDS[search.condition])
             label = f"tune {number}/{len(subjects)}" if progress else ""
-            results.append(_tune(search, path, label))
+            result = _tune(subjects[index], search, min(share, seconds_left), path, label)
+        results.append((subjects[index], result))
+        load_left = max(load_left - loads[index], loads[order[-1]])
         del search
         torch.cuda.empty_cache()
+    if progress and len(results) < len(subjects):
+        print(f"tune: no time is left for {len(subjects) - len(results)} more", file=sys.stderr)
     return results
 
 
-def _tune(search: Search, path: Path, label: str) -> Tuned:
+def _load(subject: Subject, options: dict[str, Any]) -> float:
+    """The estimated microseconds of all its calls."""
+    if not isinstance(subject, Case):
+        return float(call_of(*subject, **options).estimate_on_gpu(torch.cuda.current_device()))
+    with subject.precision():
+        each = _load(subject.operands("meta"), subject.options)
+    return each * (subject.calls if isinstance(subject, RoutedCase) else 1)
+
+
+def _tune(subject: Subject, search: Search, seconds: float, path: Path, label: str) -> Tuned:
     _warn_of_limits(search.entrants[0].candidate, path)
     key = search.entrants[0].candidate.tuning_key()
     problem = dict(zip(tuning_file.PROBLEM, key, strict=True))
+    rival, m_range = None, None
+    if isinstance(subject, RoutedCase):
+        problem, m_range = problem | subject.problem, subject.m_range
+        rival = timing.captured_for(timing.GRAPH_US, subject.with_torch, search.inputs)
     batch, m, n, k = (problem[name] for name in ("batch", "m", "n", "k"))
 
     def say(text: str, end: str) -> None:
@@ -132,14 +185,19 @@ def _tune(search: Search, path: Path, label: str) -> Tuned:
                 f"{label}: {shape} {problem['dtype']}: {text}", end=end, file=sys.stderr, flush=True
             )
 
+    search.allow(seconds)
     say(f"running {len(search.entrants)} plans", "\r")
     ranked = search.by_single_runs()
     shortlist, timed = search.shortlist(ranked), len(ranked)
     search.screen(shortlist, lambda done: say(f"timing the best, {done} of {len(shortlist)}", "\r"))
-    winner, us, before_us = search.final(_FINALISTS, GRAPH_US)
-    say(f"{timed} plans timed, {before_us:.1f} us before, {us:.1f} us now", "\n")
+    winner, us, before_us = search.final(_FINALISTS, timing.GRAPH_US, rival=rival)
+    torch_us = search.rival_us
+    torch_wins = torch_us is not None and torch_us * _TORCHS_MARGIN < us
+    against = f", torch {torch_us:.1f} us" if torch_us else ""
+    say(f"{timed} plans timed, {before_us:.1f} us before, {us:.1f} us now{against}", "\n")
     plan = {name: winner.fields[name] for name in tuning_file.PLAN}
-    entry = {"gpu": torch.cuda.get_device_name(), **problem, **plan, "us": round(us, 2)}
+    reach = {"m_range": m_range, "torch_wins": torch_wins}
+    entry = {"gpu": torch.cuda.get_device_name(), **problem, **reach, **plan, "us": round(us, 2)}
     tuning_file.add(path, [entry])
     return Tuned(
         shape=(batch, m, n, k),
@@ -148,6 +206,9 @@ def _tune(search: Search, path: Path, label: str) -> Tuned:
         us=us,
         before_us=before_us,
         plans_timed=timed,
+        m_range=m_range,
+        torch_us=torch_us,
+        torch_wins=torch_wins,
     )
 
 
@@ -161,48 +222,3 @@ def _warn_of_limits(candidate: Any, path: Path) -> None:
     if any(limits):
         words = " and ".join(filter(None, limits))
         warnings.warn(f"tune: these plans are chosen {words}; load {path} only so", stacklevel=2)
-
-
-def _subjects(
-    given: Any, defaults: dict[str, str], options: dict[str, Any]
-) -> Iterator[Case | Operands]:
-    epilogue = options["activation"], options["backward"]
-    if isinstance(given, str | os.PathLike):
-        yield from _shapes.cases_from([os.fspath(given)], defaults, *epilogue)
-        return
-    if isinstance(given, Tensor) or not isinstance(given, Iterable):
-        raise TypeError(
-            f"tune: a {type(given).__name__} is not a shape, a file or a pair of tensors"
-        )
-    items = list(given)
-    if items and all(isinstance(item, int) for item in items):
-        yield from _shapes.cases_from(["x".join(map(str, items))], defaults, *epilogue)
-    elif len(items) in (2, 3) and all(isinstance(item, Tensor) for item in items[:2]):
-        operands = Operands(items[0], items[1], items[2] if len(items) == 3 else None)
-        if 0 in (*call_of(*operands, **options).result_shape(), operands.a.size(-1)):
-            raise ValueError("tune: an empty product has no plans")
-        yield operands
-    else:
-        for item in items:
-            yield from _subjects(item, defaults, options)
-
-
-@contextmanager
-def _search(subject: Case | Operands, options: dict[str, Any]) -> Iterator[Search]:
-    if isinstance(subject, Case):
-        with subject.precision():
-            yield Search(subject.rotation(MOST_INPUTS), subject.options)
-    else:
-        count = rotation_length(subject.a.nbytes + subject.b.nbytes, MOST_INPUTS)
-        a, b, c = subject
-        copies = [Operands(_like(a), _like(b), c if c is None else _like(c)) for _ in range(count)]
-        yield Search(copies, options)
-
-
-def _like(tensor: Tensor) -> Tensor:
-    """Random values on the current GPU, with the same strides and alignment."""
-    size = tensor.element_size()
-    offset = (tensor.storage_offset() if tensor.is_meta else tensor.data_ptr() // size) % 64
-    span = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
-    memory = torch.randn(offset + span + 1, dtype=tensor.dtype, device="cuda")
-    return memory.as_strided(tensor.shape, tensor.stride(), offset)

@@ -39,9 +39,10 @@ def load_tuning(path: str | os.PathLike[str]) -> int:
             elif not built[entry["kernel"]]:
                 skipped["for a kernel that this build lacks"] += 1
             else:
-                key = tuple(entry[name] for name in tuning_file.PROBLEM)
+                key = tuple(entry[name] for name in tuning_file.PROBLEM), bool(entry["m_range"])
+                choice = tuple(entry[name] for name in tuning_file.PLAN | tuning_file.REACH)
                 for slot in slots:
-                    _loaded.setdefault(slot, {})[key] = tuple(entry[n] for n in tuning_file.PLAN)
+                    _loaded.setdefault(slot, {})[key] = choice
         native.set_tuning(_loaded)
     if skipped:
         reasons = ", ".join(f"{count} {reason}" for reason, count in skipped.items())

@@ -19,10 +19,11 @@ Entry = dict[str, Any]
 FORMAT, VERSION = "cutlass_ops tuning", 1
 MOST_MEBIBYTES = 64
 """Room for about 200,000 entries."""
+MOST_COUNT = 2**31 - 1
 
 
 def _is_count(value: object, least: int = 1) -> bool:
-    return type(value) is int and least <= value < 2**31
+    return type(value) is int and least <= value <= MOST_COUNT
 
 
 def _counts(length: int) -> Callable[[Any], bool]:
@@ -63,11 +64,21 @@ PLAN = {
     "stream_k": ((lambda value: _is_count(value, 0)), "an integer from 0"),
     "fused": _FLAG,
 }
+REACH = {
+    "m_range": (
+        (lambda value: _counts(2)(value) and value[0] <= value[1]),
+        "two positive integers, the least first",
+    ),
+    "torch_wins": _FLAG,
+}
+_UNFUSED: Entry = {"activation": "", "backward": False, "fused": False}
+_EXACT: Entry = {"m_range": None, "torch_wins": False}
 # Each list of entries, with the fields that go without saying in it. A reader that knows only the
 # first list keeps the others, and does not take their plans for those of plain products.
 _LISTS: dict[str, Entry] = {
-    "entries": {"activation": "", "backward": False, "fused": False},
-    "fused_entries": {},
+    "entries": _UNFUSED | _EXACT,
+    "fused_entries": _EXACT,
+    "range_entries": _UNFUSED,
 }
 
 
@@ -92,7 +103,7 @@ def read(path: Path) -> dict[str, Any]:
         entries = document.get(title, None if title == "entries" else [])
         if not isinstance(entries, list):
             raise ValueError(f"{path} is damaged: it has no list of {title}")
-        fields = _without(implied, {"gpu": _TEXT, **PROBLEM, **PLAN})
+        fields = _without(implied, {"gpu": _TEXT, **PROBLEM, **REACH, **PLAN})
         for number, entry in enumerate(entries, 1):
             for name, (accepts, wanted) in fields.items():
                 if not isinstance(entry, dict) or not accepts(entry.get(name)):
@@ -116,6 +127,7 @@ def add(path: Path, entries: list[Entry]) -> None:
         document = read(path) if path.exists() else empty
         for entry in entries:
             title = "fused_entries" if entry.get("activation") else "entries"
+            title = "range_entries" if entry.get("m_range") else title
             document.setdefault(title, []).append(_without(_LISTS[title], entry))
         lists = [_spelled(title, document.pop(title)) for title in _LISTS if title in document]
         text = ", ".join([json.dumps(document)[:-1], *lists]) + "}\n"

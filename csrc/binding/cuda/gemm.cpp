@@ -15,47 +15,71 @@ Tensor empty(at::IntArrayRef shape, ScalarType dtype, at::Device device) {
   return at::detail::empty_cuda(shape, dtype, device, std::nullopt);
 }
 
-// Copies an operand whose batch has no single stride to where `source` expects it.
-void gather(const Tensor& operand, const Source& source, const Tensor& workspace,
-            const Tensor& result) {
+// The elements of `tensor`, as `matrix` lays them out in `memory`. They are those of the batch of
+// `result`, less the dimensions that the tensor is shared by.
+Tensor laid_out(const Tensor& memory, const Matrix& matrix, const Problem& problem,
+                const Tensor& result, const Tensor& tensor, Folding::Role lacks) {
   at::DimVector sizes(result.sizes()), strides(result.dim());
-  std::copy_n(operand.sizes().end() - 2, 2, sizes.end() - 2);
-  strides.end()[-2] = source.matrix.row_stride;
-  strides.back() = source.matrix.col_stride;
-  for (int64_t dim = result.dim() - 3, step = source.matrix.batch_stride; dim >= 0; --dim) {
-    strides[dim] = step;
-    step *= sizes[dim];
+  int64_t steps[] = {matrix.batch_stride, matrix.row_stride, matrix.col_stride};
+  for (int dim = 0; dim < result.dim(); ++dim) {
+    const Folding::Role role = problem.folding.role_of(dim);
+    int64_t& size = sizes.rbegin()[dim];
+    if (role == Folding::batch ? matrix.batch_stride == 0 : role == lacks) {
+      size = dim < 2 ? tensor.size(-1 - dim) : 1;
+    }
+    strides.rbegin()[dim] = steps[role];
+    steps[role] *= size;
   }
-  // Zeros first, for a kernel that reads K in whole vectors.
-  const Tensor bytes = workspace.narrow(0, source.workspace_offset, source.bytes).zero_();
-  bytes.view(operand.scalar_type()).as_strided(sizes, strides).copy_(operand);
+  return memory.as_strided(sizes, strides);
 }
 
-void run(const Plan& plan, const Problem& problem, const Arguments& arguments, const Tensor& out,
-         const Tensor& kept_inputs) {
+// Fills a view from `laid_out`, which keeps one of what `tensor` has expanded.
+const Tensor& gather(const Tensor& view, Tensor tensor) {
+  for (int dim = -tensor.dim(); dim < 0; ++dim) {
+    if (tensor.size(dim) > view.size(dim)) tensor = tensor.narrow(dim, 0, 1);
+  }
+  return view.copy_(tensor);
+}
+
+// Returns the inputs of the activation, if the kernel keeps them.
+Tensor run(const Plan& plan, const Problem& problem, const Arguments& arguments,
+           const Tensor& out) {
   const at::Device device = out.device();
-  Tensor workspace;
+  Tensor workspace, kept_inputs;
+  if (plan.fused && problem.epilogue.keeps_inputs) {
+    kept_inputs = empty(out.sizes(), out.scalar_type(), device);
+  }
+  if (out.numel() == 0) return kept_inputs;
   if (plan.workspace_bytes > 0) {
     workspace = empty({plan.workspace_bytes}, at::kByte, device);
-    const auto unswapped = [&](Source source) {
-      if (plan.swap) source.matrix = transposed(source.matrix);
-      return source;
+    const auto gather_operand = [&](const Tensor& operand, Source source, Folding::Role lacks) {
+      const Tensor bytes = workspace.narrow(0, source.workspace_offset, source.bytes);
+      if (plan.padded_k != problem.k) bytes.zero_();
+      const Matrix matrix = plan.swap ? transposed(source.matrix) : source.matrix;
+      gather(laid_out(bytes.view(operand.scalar_type()), matrix, problem, out, operand, lacks),
+             operand);
     };
-    if (problem.a.scattered)
-      gather(arguments.a, unswapped(plan.swap ? plan.b : plan.a), workspace, out);
-    if (problem.b.scattered)
-      gather(arguments.b, unswapped(plan.swap ? plan.a : plan.b), workspace, out);
+    if (problem.a.scattered) gather_operand(arguments.a, plan.swap ? plan.b : plan.a, Folding::cols);
+    if (problem.b.scattered) gather_operand(arguments.b, plan.swap ? plan.a : plan.b, Folding::rows);
   }
+  const auto stand_in = [&](const Tensor& tensor, const Matrix& matrix) {
+    const Tensor memory = empty({out.numel()}, tensor.scalar_type(), device);
+    return laid_out(memory, matrix, problem, out, tensor, Folding::batch);
+  };
+  const Tensor gathered_c =
+      problem.c.scattered ? gather(stand_in(*arguments.c, problem.c), *arguments.c) : Tensor();
+  const Tensor own_d = problem.d.scattered ? stand_in(out, problem.d) : Tensor();
 
   const auto read = [](const Tensor& tensor) { return const_cast<void*>(tensor.const_data_ptr()); };
   // First, since making `out` writable may move a c that shares its storage.
-  void* const written = out.mutable_data_ptr();
+  void* const written = (own_d.defined() ? own_d : out).mutable_data_ptr();
+  void* const c = problem.has_c ? read(gathered_c.defined() ? gathered_c : *arguments.c) : nullptr;
   const auto write = [](const Tensor& own) {
     return own.defined() ? own.mutable_data_ptr() : nullptr;
   };
   const cudaError_t status =
       execute(plan, problem,
-              {read(arguments.a), read(arguments.b), problem.has_c ? read(*arguments.c) : nullptr,
+              {read(arguments.a), read(arguments.b), c,
                written, write(kept_inputs), arguments.alpha.toDouble(),
                problem.has_c ? arguments.beta.toDouble() : 0, static_cast<char*>(write(workspace)),
                device.index(), c10::cuda::getCurrentCUDAStream(device.index())});
@@ -65,6 +89,8 @@ void run(const Plan& plan, const Problem& problem, const Arguments& arguments, c
     TORCH_CHECK(false, "gemm: ", plan.kernel ? plan.kernel->name : "scaling c",
                 " did not launch: ", cudaGetErrorString(status));
   }
+  if (own_d.defined()) out.copy_(own_d);
+  return kept_inputs;
 }
 
 const Plan& cached_plan(const Problem& problem, int index, Request request) {
@@ -83,24 +109,8 @@ Ran gemm_into(const Arguments& arguments, const Tensor& out, const Plan* plan) {
   const c10::cuda::CUDAGuard guard(out.device());
   const Request request = request_of(arguments, compiled_menu());
   const Problem problem = problem_of(arguments, request, out);
-  if (problem.d.scattered) {
-    Ran ran = gemm(arguments, out.sizes());
-    ran.result = out.copy_(ran.result);
-    return ran;
-  }
-  if (problem.c.scattered) {
-    const OptionalTensor c = arguments.c->expand_as(out).contiguous();
-    return gemm_into(
-        {arguments.a, arguments.b, c, arguments.alpha, arguments.beta, arguments.out_dtype,
-         arguments.precision, arguments.kernel, arguments.split_k, arguments.epilogue},
-        out);
-  }
   if (!plan) plan = &cached_plan(problem, out.get_device(), request);
-  Tensor kept_inputs;
-  if (plan->fused && problem.epilogue.keeps_inputs) {
-    kept_inputs = empty(out.sizes(), out.scalar_type(), out.device());
-  }
-  if (out.numel() > 0) run(*plan, problem, arguments, out, kept_inputs);
+  const Tensor kept_inputs = run(*plan, problem, arguments, out);
   return {plan->fused ? Computed{out, kept_inputs} : activation_pass(arguments, out), plan->kernel};
 }
 

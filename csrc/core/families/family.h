@@ -24,6 +24,8 @@ class Family {
   virtual int k_multiple(const Kernel&, bool /*whole_k*/) const { return 1; }
   // Whether such kernels exist for every memory order, so that no operand needs transposing.
   virtual bool reads_each_order(const Kernel&) const { return true; }
+  // Whether it writes columns as fast as rows.
+  virtual bool stores_columns() const { return false; }
 
   // How it sums.
   virtual bool uses_tensor_cores(const Kernel&) const { return false; }
@@ -38,7 +40,7 @@ class Family {
     return {sourced.kernel->tile};
   }
   virtual int most_cluster_side() const { return 1; }
-  virtual std::vector<Cluster> clusters(const Kernel&, const Problem&, const Device&) const {
+  virtual std::vector<Cluster> clusters(const Tile&, const Problem&, const Device&) const {
     return {{}};
   }
   // Sets what follows from the tile and the cluster.

@@ -6,6 +6,8 @@ namespace cutlass_ops::families {
 namespace {
 
 constexpr int64_t kMaxTmaStrideBytes = int64_t{1} << 40;
+// With so many, what the last one wastes does not matter.
+constexpr int kManyWaves = 32;
 
 struct Wgmma : Family {
   bool can_load(const Kernel&, const Matrix& matrix, int64_t) const override {
@@ -26,26 +28,42 @@ struct Wgmma : Family {
 // Ours, in which two warp groups share each tile.
 struct Cooperative : Wgmma {
   int most_cluster_side() const override { return kMaxClusterSide; }
+  bool stores_columns() const override { return true; }
 
-  std::vector<Cluster> clusters(const Kernel& kernel, const Problem& problem,
-                                const Device& device) const override {
-    const int64_t down = ceil_div(problem.m, kernel.tile.m),
-                  across = ceil_div(problem.n, kernel.tile.n);
-    // Small tiles are bound by L2. It merges the requests for the larger operand better than a pair
-    // multicasts them, once several neighbours read it.
-    const auto wastes_merging = [&](int m, int n) {
-      const Tile& tile = kernel.tile;
-      return m * n == 2 && tile.m * tile.n < 128 * 128 && std::min(down, across) >= 4 &&
-             (m > n ? tile.n > tile.m : tile.m > tile.n);
+  // The widths worth a look divide N evenly, among the fewest tiles or among all that the last wave
+  // has room for. Whole cache lines are stored sooner.
+  std::vector<Tile> tiles(const Plan& sourced, const Problem& problem, const Device& device,
+                          bool) const override {
+    const Kernel& kernel = *sourced.kernel;
+    if (sourced.fused) return {kernel.tile};
+    std::vector<Tile> tiles;
+    const auto add = [&](int64_t count, int step) {
+      if (count < 1) return;
+      Tile tile = kernel.tile;
+      tile.n = std::clamp<int64_t>(round_up(ceil_div(problem.n, count), step), kernel.least_n, tile.n);
+      if (std::find(tiles.begin(), tiles.end(), tile) == tiles.end()) tiles.push_back(tile);
     };
-    // A TF32 a that goes through registers comes in many small boxes, which are slow to multicast.
-    const int widest =
-        kernel.dtype == DType::f32 && kernel.layout_a == Layout::col ? 1 : kMaxClusterSide;
+    const int64_t down = problem.batch * ceil_div(problem.m, kernel.tile.m);
+    const int64_t fewest = ceil_div(problem.n, kernel.tile.n);
+    add(fewest, std::max<int>(kernel.step_n, kCacheLineBytes / size_of(problem.d.dtype)));
+    add(fewest, kernel.step_n);
+    if (down < kManyWaves * device.sm_count / fewest) {
+      const int64_t room = round_up(down * fewest, device.sm_count) / down;
+      add(room, kernel.step_n);
+      add(room / 2 * 2, kernel.step_n);
+      // With room for more, a few tiles across leave the rest to the slices of K.
+      if (room > 2 * fewest) add(2 * fewest, kernel.step_n);
+    }
+    return tiles;
+  }
+
+  std::vector<Cluster> clusters(const Tile& tile, const Problem& problem,
+                                const Device& device) const override {
+    const int64_t down = ceil_div(problem.m, tile.m), across = ceil_div(problem.n, tile.n);
     std::vector<Cluster> clusters;
     for (int m = 1; m <= kMaxClusterSide && m / 2 < down; m *= 2) {
-      for (int n = 1; n <= widest && n / 2 < across; n *= 2) {
-        if (m * n <= kMaxClusterSize && !wastes_merging(m, n) &&
-            device.resident_clusters(m * n) > 0)
+      for (int n = 1; n <= kMaxClusterSide && n / 2 < across; n *= 2) {
+        if (m * n <= kMaxClusterSize && device.resident_clusters(m * n) > 0)
           clusters.push_back({m, n});
       }
     }
@@ -57,6 +75,8 @@ struct Cooperative : Wgmma {
   // clusters share the operand that is not multicast, or else the larger one.
   void arrange(Plan& plan, const Problem& problem, const Device& device) const override {
     const Tile& tile = plan.tile;
+    const int stage_bytes = (tile.m + tile.n) * tile.k * size_of(problem.dtype());
+    plan.stages = std::min(kMaxStages, plan.kernel->stage_room / stage_bytes);
     const bool along_m = plan.cluster.size() > 1 ? plan.cluster.m >= plan.cluster.n
                          : tile.m != tile.n      ? tile.m > tile.n
                                                  : problem.m >= problem.n;

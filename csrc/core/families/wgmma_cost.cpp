@@ -100,7 +100,7 @@ Times wgmma_times(const Work& w, bool pingpong) {
   const Loads b = loads_of(w, across, down, along_m ? behind : abreast);
   const double step =
       slowest(math_cycles(w, pingpong), kSharedByteCycles * w.shared_traffic(w.tile.k),
-              a.issue + b.issue, a.queue + b.queue, kLatencyCycles / (w.kernel.stages - 1),
+              a.issue + b.issue, a.queue + b.queue, kLatencyCycles / (std::max(plan.stages, 4) - 1),
               kSignalCycles * (plan.cluster.m + plan.cluster.n - 2)) *
       (1 + kAddedByLockstep * std::log2(plan.cluster.size()));
   const double loop = w.steps * step * (1 + kAddedByCooperating * !pingpong),

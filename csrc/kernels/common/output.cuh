@@ -76,14 +76,32 @@ __device__ __forceinline__ Sum plus_c(Sum scaled, Sum beta, Sum c) {
   return fma(beta, c, scaled);
 }
 
-// Writes N neighbours of a row. N > 1 needs vectorizable(out, N).
+// Whether runs of so many elements of d, and of c, can move as vectors.
+struct Vectorized {
+  bool d, c;
+};
+
+inline Vectorized vectorizable(const Output& out, int elements) {
+  return {rows_aligned(out.d, elements), rows_aligned(out.c, elements)};
+}
+
+// Writes N neighbours of a row as one vector.
 template <class T, int N>
-__device__ __forceinline__ void finish_vector(const Output& out, int64_t matrix, int64_t row,
-                                              int64_t col, Vector<Wide<T>, N> sums) {
+__device__ __forceinline__ void finish_vector(const Output& out, bool c_as_vector, int64_t matrix,
+                                              int64_t row, int64_t col, Vector<Wide<T>, N> sums) {
 #pragma unroll
   for (auto& sum : sums.values) sum *= Wide<T>(out.alpha);
   if (out.c.data) {
-    const auto c = load_wide<T, N>(out.c, offset_of(out.c, matrix, row, col));
+    const int64_t offset = offset_of(out.c, matrix, row, col);
+    Vector<Wide<T>, N> c;
+    if (c_as_vector) {
+      c = load_wide<T, N>(out.c, offset);
+    } else {
+#pragma unroll
+      for (int i = 0; i < N; ++i) {
+        c.values[i] = load_wide<T, 1>(out.c, offset + i * out.c.col_stride).values[0];
+      }
+    }
 #pragma unroll
     for (int i = 0; i < N; ++i)
       sums.values[i] = plus_c(sums.values[i], Wide<T>(out.beta), c.values[i]);
@@ -94,24 +112,20 @@ __device__ __forceinline__ void finish_vector(const Output& out, int64_t matrix,
 template <class T>
 __device__ __forceinline__ void finish(const Output& out, int64_t matrix, int64_t row, int64_t col,
                                        Wide<T> sum) {
-  finish_vector<T, 1>(out, matrix, row, col, {{sum}});
+  finish_vector<T, 1>(out, true, matrix, row, col, {{sum}});
 }
 
 // Writes those of N neighbours that lie left of column `cols`.
 template <class T, int N>
-__device__ __forceinline__ void finish_run(const Output& out, bool vectorized, int64_t matrix,
+__device__ __forceinline__ void finish_run(const Output& out, Vectorized vectorized, int64_t matrix,
                                            int64_t row, int64_t col, int64_t cols,
                                            const Vector<Wide<T>, N>& sums) {
-  if (N > 1 && vectorized && col + N <= cols)
-    return finish_vector<T, N>(out, matrix, row, col, sums);
+  if (N > 1 && vectorized.d && col + N <= cols)
+    return finish_vector<T, N>(out, vectorized.c, matrix, row, col, sums);
 #pragma unroll
   for (int i = 0; i < N; ++i) {
     if (col + i < cols) finish<T>(out, matrix, row, col + i, sums.values[i]);
   }
-}
-
-inline bool vectorizable(const Output& out, int elements) {
-  return rows_aligned(out.d, elements) && (!out.c.data || rows_aligned(out.c, elements));
 }
 
 }  // namespace cutlass_ops

@@ -14,13 +14,15 @@ constexpr int kSubtileBytes = kSubtileRows * kSubtileRowBytes;
 
 // Which ways in and out are open to the subtiles of a launch.
 struct SubtileAccess {
-  bool c_like_d, c_aligned, d_aligned, d_by_columns;
+  bool c_like_d, c_aligned, c_repeats, d_aligned, d_by_columns;
 };
 
 inline SubtileAccess access_of(const Output& out) {
   const int vector = kVectorBytes / size_of(out.d.dtype);
-  const bool c_like_d = out.c.data && out.c.dtype == out.d.dtype && out.c.col_stride == 1;
-  return {c_like_d, c_like_d && rows_aligned(out.c, vector), rows_aligned(out.d, vector),
+  const bool same_type = out.c.data && out.c.dtype == out.d.dtype;
+  const bool c_like_d = same_type && out.c.col_stride == 1;
+  const bool c_repeats = c_like_d ? out.c.row_stride == 0 : same_type && out.c.col_stride == 0;
+  return {c_like_d, c_like_d && rows_aligned(out.c, vector), c_repeats, rows_aligned(out.d, vector),
           rows_aligned(transposed(out.d), vector)};
 }
 
@@ -58,6 +60,8 @@ struct Subtile {
                                         int room) const {
     if (is_whole_vectors(access.c_aligned)) {
       fetch_async(c);
+    } else if (access.c_repeats) {
+      afresh().fetch_repeated(c);
     } else if (access.c_like_d) {
       afresh().template fetch_rows<kUnroll>(c, room);
     } else if (sizeof(Out) > sizeof(T) && holds_wide<T>(c)) {
@@ -91,6 +95,21 @@ struct Subtile {
   // Starts copying from a view of Out whose rows are aligned, if `cols` is whole vectors.
   __device__ void fetch_async(const View& view) const {
     for_each_vector(view, [](Out* staged, Out* global) { detail::copy_vector(staged, global); });
+  }
+
+  // From a view of Out that has one contiguous row, or one value for each row.
+  __device__ void fetch_repeated(const View& view) const {
+    const int c = lane % 8 * kVector, step = view.col_stride;
+    const Out* source = address_of<Out>(view, matrix, row + lane / 8, col);
+    Vector<Out, kVector> vector;
+#pragma unroll 1
+    for (int r = lane / 8; r < rows; r += 4, source += 4 * view.row_stride) {
+      if (r < 4 || view.row_stride != 0) {
+#pragma unroll
+        for (int e = 0; e < kVector; ++e) vector.values[e] = source[min(c + e, cols - 1) * step];
+      }
+      vector_at(r, c) = reinterpret_cast<const uint4&>(vector);
+    }
   }
 
   // From a view of Out with contiguous rows, at any alignment. `room` columns exist from `col` on.
@@ -197,12 +216,37 @@ struct Subtile {
   __device__ void write_group(int group, const Sums& sums) const {
     const auto* pairs = reinterpret_cast<const float2*>(&sums);
     if constexpr (sizeof(Out) == 2) {
-      cute::SM90_U32x4_STSM_N::copy(pack(pairs[0]), pack(pairs[1]), pack(pairs[2]), pack(pairs[3]),
-                                    matrix_row(group));
+      write_packed(group, packed(sums.values));
     } else {
 #pragma unroll
       for (int i = 0; i < 4; ++i) pair(group, i) = pairs[i];
     }
+  }
+
+  __device__ void write_packed(int group, uint4 words) const {
+    cute::SM90_U32x4_STSM_N::copy(words.x, words.y, words.z, words.w, matrix_row(group));
+  }
+
+  // This is `down` rows into four subtiles that lie one after another. Together they become the
+  // transposes of their squares of kCols rows.
+  __device__ void write_transposed(int down, int group, const Sums& sums) const {
+    const int r = group * 16 - down % kCols, c = down % kCols;
+    if constexpr (sizeof(Out) == 2) {
+      const uint4 words = packed(sums.values);
+      Out* const target = at(lane % 8, c + lane / 8 % 2 * 8) + (r + lane / 16 * 8) * kCols;
+      cute::SM90_U16x8_STSM_T::copy(words.x, words.y, words.z, words.w,
+                                    *reinterpret_cast<cute::uint128_t*>(target));
+    } else {
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        at(lane % 4 * 2 + i % 2, c + lane / 4 + i / 2 % 2 * 8)[(r + i / 4 * 8) * kCols] = sums.values[i];
+      }
+    }
+  }
+
+  __device__ static uint4 packed(const float* group) {
+    return {pack({group[0], group[1]}), pack({group[2], group[3]}), pack({group[4], group[5]}),
+            pack({group[6], group[7]})};
   }
 
   __device__ static uint32_t pack(float2 values) {

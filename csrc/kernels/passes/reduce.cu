@@ -16,7 +16,7 @@ struct Params {
   Output out;
   int64_t m, n, runs_per_row, runs;
   int slices;
-  bool vectorized;
+  Vectorized vectorized;
 };
 
 // A thread takes a run of 16 bytes of sums. Along y, threads take turns at its slices.

@@ -117,7 +117,7 @@ Work describe(const RepackJob& job) {
   if (job.batch == 0) return {};
   Work work{job};
   // A square is mostly empty on a narrow matrix, where the cache already merges strided reads.
-  work.transposes = job.source.row_stride == 1 && job.source.col_stride > 1 &&
+  work.transposes = job.source.row_stride > 0 && job.source.col_stride > job.source.row_stride &&
                     std::min(job.rows, job.cols) >= kSide / 4;
   work.vectors_per_row = job.target.row_stride * size_of(job.target.dtype) / kVectorBytes;
   work.vectors = job.batch * job.padded_rows * work.vectors_per_row;

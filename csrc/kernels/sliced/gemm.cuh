@@ -12,7 +12,7 @@
 namespace cutlass_ops::sliced {
 
 struct Params : TiledProblem {
-  bool vectorized;
+  Vectorized vectorized;
 };
 
 template <class Row>
@@ -92,7 +92,7 @@ __global__ void __launch_bounds__(Row::kThreads, Row::kBlocksPerSm)
                                                 group * Row::kWarpK);
   launch_dependents();
   if constexpr (Row::kTensor && G::kGroups == 1) {
-    if (p.vectorized && !p.out.c.data && work.left + Row::kTileN <= p.n)
+    if (p.vectorized.d && !p.out.c.data && work.left + Row::kTileN <= p.n)
       return G::store_pairs(p, work.tile, math);
   }
   __syncthreads();

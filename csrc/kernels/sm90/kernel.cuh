@@ -18,7 +18,9 @@ class Kernel {
   static constexpr int kLoadRegisters = 40, kMathRegisters = 232;
   // The next tile is drawn with so many steps left to load, which covers the trip to the counter.
   static constexpr int kStepsBeforeNext = 4;
-  using Pipeline = typename Mainloop::Pipeline;
+  // By then the first stores of the tile before have left their memory.
+  static constexpr int kStepsBeforeLeftover = 4;
+  using Ring = typename Mainloop::Ring;
 
  public:
   static constexpr int MaxThreadsPerBlock = 384, MinBlocksPerMultiprocessor = 1;
@@ -32,8 +34,8 @@ class Kernel {
   struct SharedStorage {
     typename Store::Storage store;
     typename Mainloop::Stages stages;
+    typename Ring::Barriers barriers;
     WorkQueue::Storage queue;
-    typename Pipeline::SharedStorage pipeline;
     cutlass::arch::ClusterBarrier stored;  // a phase for each tile of a ping-pong kernel
   };
 
@@ -50,8 +52,11 @@ class Kernel {
       Mainloop::prefetch_descriptors(params.mainloop);
       Store::prefetch_descriptors(params.store);
     }
-    Pipeline pipeline = Mainloop::pipeline(shared.pipeline, warp == kLoadingWarp);
+    if (warp == kLoadingWarp && cute::elect_one_sync()) Mainloop::init(params.mainloop, shared.barriers);
+    __syncwarp();
+    cutlass::arch::fence_barrier_init();
     cute::cluster_arrive_relaxed();
+    Ring ring = Mainloop::ring(params.mainloop, shared.barriers, shared.stages);
     WorkQueue queue(shared.queue, scheduler.draws());
     // A small product would feel the queue's latency, so a first tile that is known skips it.
     const bool knows_first = warp == kLoadingWarp && !scheduler.draws();
@@ -64,13 +69,16 @@ class Kernel {
       if (schedules) {
         scheduler.run(first, queue);
       } else if (warp == kLoadingWarp) {
-        load(params, shared, pipeline, queue, knows_first ? HeldTile::of(first) : queue.pop());
+        load(params, ring, queue, knows_first ? HeldTile::of(first) : queue.pop());
       } else if (warp == kPrefetchingWarp && params.store.c_prefetched) {
         prefetch(params, queue);
       }
     } else {
       cutlass::arch::warpgroup_reg_alloc<kMathRegisters>();
-      compute(params, shared, pipeline, queue, group);
+      if constexpr (Store::kFuses) {
+        if (params.store.fused) return compute<true>(params, shared, ring, queue, group);
+      }
+      compute<false>(params, shared, ring, queue, group);
     }
   }
 
@@ -79,21 +87,16 @@ class Kernel {
   // The last is a pair, one for each group of a ping-pong kernel.
   static constexpr uint32_t kFirstTileLoaded = 0, kStoreBegins = 1, kMayMultiply = 2;
 
-  __device__ __forceinline__ static void load(const Params& params, SharedStorage& shared,
-                                              Pipeline& pipeline, WorkQueue& queue,
-                                              HeldTile first) {
-    auto state = cutlass::make_producer_start_state<Pipeline>();
+  __device__ __forceinline__ static void load(const Params& params, Ring& ring, WorkQueue& queue, HeldTile first) {
     WorkTile work = first.unpacked();
     wait_for_earlier_kernels();
     for (; work.steps > 0; work = queue.pop().unpacked()) {
       Mainloop::template load<kStepsBeforeNext>(params.mainloop, work, params.scheduler.step_stride,
-                                                pipeline, state, shared.stages,
-                                                [&] { queue.ask_for_next(); });
+                                                ring, [&] { queue.ask_for_next(); });
       if (queue.count() == 0) queue.pop();
       if (queue.count() == 1 && params.store.c_prefetched) Barrier::arrive(64, kFirstTileLoaded);
     }
-    // The other blocks of the cluster still arrive at this one's barriers.
-    pipeline.producer_tail(state);
+    ring.drain();
   }
 
   // One tile ahead of the stores: any sooner, and c would get in the way of the operands.
@@ -109,8 +112,9 @@ class Kernel {
   }
 
   // The next kernel may start only once the queue has ended, which is after the last draw.
+  template <bool kFused>
   __device__ __forceinline__ static void compute(const Params& params, SharedStorage& shared,
-                                                 Pipeline& pipeline, WorkQueue& queue, int group) {
+                                                 Ring& ring, WorkQueue& queue, int group) {
     const auto is_own = [&] { return !kPingpong || queue.count() % 2 != group; };
     const auto await_turn = [&] {
       if (kPingpong && queue.count() > 1) Barrier::sync(256, kMayMultiply + group);
@@ -119,29 +123,43 @@ class Kernel {
       if (kPingpong) Barrier::arrive(256, kMayMultiply + (group ^ 1));
     };
     const int thread = threadIdx.x % Mainloop::kMathThreads;
-    typename Pipeline::PipelineState state;
+    typename Store::Leftover leftover;
+    const auto store_leftover = [&] {
+      if (!leftover.waits()) return;
+      const WorkTile work = leftover.tile.unpacked();
+      Store(params.store, shared.store, work, thread).finish(leftover);
+    };
     for (HeldTile held = queue.pop(); const int steps = held.steps(); held = queue.pop()) {
       if (!is_own()) {
-        state.advance(steps);
+        ring.skip(steps);
         continue;
       }
-      auto sums = Mainloop::empty_sums();
+      typename Mainloop::Sums sums;
+      // ptxas cannot tell that the first wgmma ignores the last tile's, whose registers are needed.
+      if constexpr (kFused) {
+#pragma unroll
+        for (float& sum : sums) sum = 0;
+      }
       await_turn();
-      detail::multiply_stages<typename Mainloop::Math>(pipeline, state, steps, thread,
-                                                       shared.stages, sums, pass_turn);
+      const auto meanwhile = [&](int step) {
+        if (step == min(steps - 1, kStepsBeforeLeftover)) store_leftover();
+      };
+      Mainloop::template multiply<kFused>(params.mainloop, shared.stages, ring, steps, group ^ 1, sums, meanwhile, pass_turn);
       if (queue.ends_next()) launch_dependents();
       const WorkTile work = held.unpacked();
       if (!Scheduler(params.scheduler).complete(work, sums)) continue;
       // Both groups of a ping-pong kernel stage their results in the same memory.
       if (kPingpong) shared.stored.wait(queue.count() % 2);
       if (params.store.c_prefetched) Barrier::sync(Mainloop::kMathThreads + 32, kStoreBegins);
-      Store(params.store, shared.store, work, thread).run(sums);
+      Store(params.store, shared.store, work, thread).template run<kFused>(sums, leftover);
+      leftover.tile = held;
       if (kPingpong) {
         cute::tma_store_wait<0>();
         shared.stored.arrive();
       }
     }
     launch_dependents();
+    store_leftover();
     cute::tma_store_wait<0>();
     if (is_own()) await_turn();
   }

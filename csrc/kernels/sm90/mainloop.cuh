@@ -1,8 +1,8 @@
-// CUTLASS's wgmma math behind our own loads, which make the cluster's shape and the slices of K
-// run-time values: one instantiation then serves what would take dozens.
+// The loads and the math of a tile. Its width, the count of stages, the cluster's shape and the
+// slices of K are run-time values: one instantiation then serves what would take hundreds.
 #pragma once
 
-#include "cutlass_ops/detail/wgmma_math.cuh"
+#include "kernels/sm90/register_fed.cuh"
 #include "kernels/sm90/row_major.cuh"
 #include "kernels/sm90/three_products.cuh"
 #include "kernels/sm90/work_queue.cuh"
@@ -12,99 +12,131 @@ namespace cutlass_ops::sm90 {
 // The schedule tag of kernel.cuh.
 struct KernelTmaDrawnTiles {};
 
-// Two warp groups side by side, each with the math of `Half`. The builder only stacks them.
-template <class Row, class Half>
-using SideBySide = cutlass::gemm::collective::CollectiveMma<
-    typename Half::DispatchPolicy,
-    cute::Shape<cute::Int<Row::kTileM>, cute::Int<Row::kTileN>, cute::Int<Row::kTileK>>,
-    typename Half::ElementA, typename Half::StrideA, typename Half::ElementB,
-    typename Half::StrideB,
-    decltype(cute::make_tiled_mma(typename Half::TiledMma::Atom{},
-                                  cute::Layout<cute::Shape<cute::_1, cute::_2, cute::_1>>{})),
-    typename Half::GmemTiledCopyA, typename Half::SmemLayoutAtomA, void, cute::identity,
-    typename Half::GmemTiledCopyB, typename Half::SmemLayoutAtomB, void, cute::identity>;
-
 template <class Row>
-struct Mainloop {
+class Mainloop {
   using T = typename Row::Element;
   static constexpr bool kMajorKOfA = Row::kLayoutA == Layout::row;
   static constexpr bool kMajorKOfB = Row::kLayoutB == Layout::col;
-  using Built = detail::WgmmaMath<T, Row::kTileM, Row::kWidth, Row::kTileK, kMajorKOfA, kMajorKOfB,
-                                  Row::kStages, Row::kPingpong ? 1 : 2>;
-  using Math = std::conditional_t<
-      Row::kThreeProducts, ThreeProducts<Built>,
-      std::conditional_t<Row::kWidth == Row::kTileN, Built, SideBySide<Row, Built>>>;
-  using A =
-      detail::TmaOperand<T, typename Math::SmemLayoutAtomA, Row::kTileM, Row::kTileK, kMajorKOfA>;
-  using B =
-      detail::TmaOperand<T, typename Math::SmemLayoutAtomB, Row::kTileN, Row::kTileK, kMajorKOfB>;
-  using Pipeline = typename Math::MainloopPipeline;
-  using Stages = typename Math::TensorStorage;
-  static constexpr int kMathThreads = cute::size(typename Math::TiledMma{});
+  static constexpr int kGroups = Row::kPingpong ? 1 : 2, kAcross = Row::kTileN / Row::kWidth;
+  static constexpr int kDepthBytes = Row::kTileK * sizeof(T), kBytesOfA = Row::kTileM * kDepthBytes;
+  static constexpr int kLowBytes = Row::kThreeProducts * 2 * (Row::kTileM + Row::kTileN) * kDepthBytes;
+
+  template <int kTileN>
+  using Math = detail::WgmmaMath<T, Row::kTileM, kTileN, Row::kTileK, kMajorKOfA, kMajorKOfB,
+                                 kGroups / kAcross, kAcross, Row::kWidth / 2>;
+
+ public:
+  using Ring = detail::StageRing<kMaxStages>;
+  static constexpr int kMathThreads = 128 * kGroups;
+  using Sums = float[Row::kTileM * Row::kTileN / kMathThreads];
 
   struct DispatchPolicy {
     using Schedule = KernelTmaDrawnTiles;
   };
 
-  static_assert(Built::DispatchPolicy::Stages == Row::kStages &&
-                A::kMostSharers >= kMaxClusterSide);
-  static_assert(cute::size<1>(typename Built::TiledMma::AtomShape_MNK{}) == Row::kWidth,
-                "the store expects one wgmma across a warp group's columns");
+  struct alignas(1024) Stages {
+    char bytes[Row::kStageRoom + kLowBytes];
+  };
 
   struct Params {
-    A a;
-    B b;
+    detail::TmaOperand<T, Row::kTileK, kMajorKOfA> a;
+    detail::TmaOperand<T, Row::kTileK, kMajorKOfB> b;
+    detail::StageSizes stages;
+    int tile_n;
     Cluster cluster;
     uint32_t first_row;  // the blocks of a cluster whose place along M is 0, as a mask of ranks
   };
 
   // TMA fills what the last slice reads past K with zeros.
   static cudaError_t make_params(const Launch& launch, Params& params) {
-    params.cluster = launch.cluster;
+    const auto [cluster, tile] = std::pair(launch.cluster, launch.tile);
+    params.stages = {launch.stages, kBytesOfA + tile.n * kDepthBytes};
+    params.tile_n = tile.n;
+    params.cluster = cluster;
     params.first_row = 0;
-    for (int n = 0; n < launch.cluster.n; ++n) params.first_row |= 1 << n * launch.cluster.m;
+    for (int n = 0; n < cluster.n; ++n) params.first_row |= 1 << n * cluster.m;
+
+    using Policy = cute::TMA::CacheHintSm90;
+    const Policy policies[] = {Policy::EVICT_NORMAL, Policy::EVICT_FIRST, Policy::EVICT_LAST};
+    params.a.policy = uint64_t(policies[launch.knobs % 4]);
+    params.b.policy = uint64_t(policies[launch.knobs / 4 % 4]);
 
     constexpr bool kRounds = sizeof(T) == 4 && !Row::kThreeProducts;
     const auto a = row_major(launch.a, Row::kLayoutA, launch.batch, launch.m, launch.k);
     const auto b = row_major(launch.b, Row::kLayoutB, launch.batch, launch.k, launch.n);
-    if (auto error = params.a.describe(a, launch.cluster.n, kRounds)) return error;
-    return params.b.describe(b, launch.cluster.m, kRounds);
+    const int row_bytes = detail::box_row_bytes(tile.n / kAcross, sizeof(T));
+    if (auto error = params.a.describe(a, tile.m, kCacheLineBytes, cluster.n, kRounds)) return error;
+    if (auto error = params.b.describe(b, tile.n, row_bytes, cluster.m, kRounds)) return error;
+    if (auto error = params.a.describe_edge(a, round_up(launch.m, tile.m * cluster.m), kRounds)) {
+      return error;
+    }
+    return params.b.describe_edge(b, round_up(launch.n, tile.n * cluster.n), kRounds);
   }
 
   __device__ static void prefetch_descriptors(const Params& params) {
-    cute::prefetch_tma_descriptor(&params.a.map);
-    cute::prefetch_tma_descriptor(&params.b.map);
+    params.a.prefetch_descriptors();
+    params.b.prefetch_descriptors();
   }
 
-  __device__ static Pipeline pipeline(typename Pipeline::SharedStorage& barriers, bool loads) {
-    const dim3 cluster = cute::cluster_shape();
-    return detail::stage_pipeline<Math>(barriers, A::kBytes + B::kBytes, loads,
-                                        cute::make_shape(int(cluster.x), int(cluster.y), 1));
+  __device__ static Ring ring(const Params& params, typename Ring::Barriers& barriers, Stages& stages) {
+    return Ring(barriers, stages.bytes, params.stages, params.cluster.m, params.cluster.n);
   }
 
-  __device__ static auto empty_sums() {
-    return cute::partition_fragment_C(
-        typename Math::TiledMma{}, cute::Shape<cute::Int<Row::kTileM>, cute::Int<Row::kTileN>>{});
+  __device__ static void init(const Params& params, typename Ring::Barriers& barriers) {
+    barriers.init(kGroups, params.cluster.m, params.cluster.n);
   }
 
   // Calls near_end() once, when at most kLastSteps are left. Small tiles are bound by this loop.
-  template <int kLastSteps, class State, class NearEnd>
+  template <int kLastSteps, class NearEnd>
   __device__ __forceinline__ static void load(const Params& params, const WorkTile& work,
-                                              int step_stride, Pipeline& pipeline, State& state,
-                                              Stages& stages, NearEnd near_end) {
-    // The block's place in its cluster. From blockIdx, the compiler would read it again each step.
-    const int m = unsigned(work.m0) / Row::kTileM & (params.cluster.m - 1);
-    const int n = unsigned(work.n0) / Row::kTileN & (params.cluster.n - 1);
+                                              int step_stride, Ring& ring, NearEnd near_end) {
+    // The shuffle keeps the compiler from reading the rank again in each step.
+    const int rank = __shfl_sync(~0u, cute::block_rank_in_cluster(), 0);
+    const int m = rank & (params.cluster.m - 1), n = rank >> params.cluster.m / 2;
     const uint16_t same_a = params.first_row << m;
     const uint16_t same_b = ((1 << params.cluster.m) - 1) << n * params.cluster.m;
+    const auto a = params.a.part(work.m0, n);
+    const auto b = params.b.part(work.n0, m);
     const int near = min(work.steps, kLastSteps);
 #pragma unroll 1
     for (int left = work.steps, step = work.first_step; left > 0; --left, step += step_stride) {
       if (left == near) near_end();
-      detail::fill_stage(pipeline, state, [&](int stage, uint64_t* barrier) {
-        params.a.load(stages.smem_A.data(), stage, barrier, work.m0, step, work.matrix, n, same_a);
-        params.b.load(stages.smem_B.data(), stage, barrier, work.n0, step, work.matrix, m, same_b);
+      ring.fill(a.arriving_bytes + b.arriving_bytes, [&](char* stage, uint64_t* barrier) {
+        params.a.load(a, stage, barrier, abs(step), work.matrix, same_a);
+        params.b.load(b, stage + kBytesOfA, barrier, abs(step), work.matrix, same_b);
       });
+    }
+  }
+
+  // As WgmmaMath::run, but only a tile of the full width calls meanwhile().
+  template <bool kFullWidth, class Meanwhile, class Issued>
+  __device__ __forceinline__ static void multiply(const Params& params, Stages& stages, Ring& ring,
+                                                  int steps, int group, Sums& sums,
+                                                  Meanwhile meanwhile, Issued on_issued) {
+    with_width<kFullWidth ? Row::kTileN : Row::kLeastN, Row::kTileN>(params.tile_n, [&](auto tile_n) {
+      using Own = Math<tile_n>;
+      if constexpr (Row::kThreeProducts) {
+        ThreeProducts<Own>::run(ring, steps, group, sums, stages.bytes + Row::kStageRoom);
+      } else if constexpr (sizeof(T) == 4 && !kMajorKOfA) {
+        RegisterFed<Own, Row::kTileK>::run(ring, steps, group, sums, on_issued);
+      } else if constexpr (tile_n == Row::kTileN) {
+        Own::run(ring, steps, group, sums, meanwhile, on_issued);
+      } else {
+        Own::run(ring, steps, group, sums, [](int) {}, on_issued);
+      }
+    });
+  }
+
+ private:
+  // wgmma takes its width as a constant, which is found by bisection.
+  template <int kLeast, int kMost, class Visit>
+  __device__ __forceinline__ static void with_width(int tile_n, Visit visit) {
+    if constexpr (kLeast == kMost) {
+      visit(std::integral_constant<int, kLeast>{});
+    } else {
+      constexpr int kMiddle = kLeast + (kMost - kLeast) / Row::kStepN / 2 * Row::kStepN;
+      tile_n <= kMiddle ? with_width<kLeast, kMiddle>(tile_n, visit)
+                        : with_width<kMiddle + Row::kStepN, kMost>(tile_n, visit);
     }
   }
 };

@@ -19,13 +19,16 @@ class Scheduler {
   struct Params {
     Params() = default;
     explicit Params(const Launch& launch)
-        : order(launch, Row::kTileM * launch.cluster.m, Row::kTileN * launch.cluster.n),
+        : order(launch, Row::kTileM * launch.cluster.m, launch.tile.n * launch.cluster.n),
           cluster(launch.cluster),
+          tile_n(launch.tile.n),
           slices(launch.slices),
           steps(ceil_div(launch.slice_k, Row::kTileK)),
           whole_tiles(order.count() - launch.stream_k.tiles),
           tickets(whole_tiles + launch.stream_k.shares),
           clusters(std::min<uint32_t>(launch.resident_clusters, tickets)),
+          alternating(launch.alternates_k ? whole_tiles : 0),
+          wave(clusters),
           counter(launch.tile_counter) {
       // Where K is the outer dimension of both operands, slices that take turns read memory in
       // order.
@@ -43,8 +46,11 @@ class Scheduler {
 
     TileOrder order;
     Cluster cluster;
+    int tile_n;
     cutlass::FastDivmod slices;
     uint32_t steps, whole_tiles, tickets, clusters;
+    uint32_t alternating;  // the tickets that may run backward
+    cutlass::FastDivmod wave;
     uint32_t* counter;
     int slice_stride, step_stride;
     uint32_t share_steps = 0, longer_shares = 0;
@@ -87,11 +93,14 @@ class Scheduler {
     const TileIndex tile = p_.order[index];
     const int block = draws() ? threadIdx.x % 32 : cute::block_rank_in_cluster();
     work.m0 = (tile.m * p_.cluster.m + (block & (p_.cluster.m - 1))) * Row::kTileM;
-    work.n0 = (tile.n * p_.cluster.n + (block >> p_.cluster.m / 2)) * Row::kTileN;
+    work.n0 = (tile.n * p_.cluster.n + (block >> p_.cluster.m / 2)) * p_.tile_n;
     int slice;
     p_.slices(work.matrix, slice, work.out_matrix = tile.matrix);
     work.first_step = slice * p_.slice_stride + first * p_.step_stride;
     work.steps = end - first;
+    if (ticket_ < p_.alternating && p_.wave.div(ticket_) % 2) {
+      work.first_step = -(work.first_step + (work.steps - 1) * p_.step_stride);
+    }
     return work;
   }
 
@@ -108,10 +117,10 @@ class Scheduler {
 
   // Whether `sums` are now those of the whole tile. Shares are added in a fixed order, and a block
   // waits only for earlier tickets, which resident blocks hold.
-  template <class Sums>
-  __device__ __forceinline__ bool complete(const WorkTile& work, Sums& sums) const {
+  template <int kSums>
+  __device__ __forceinline__ bool complete(const WorkTile& work, float (&sums)[kSums]) const {
     if constexpr (!Row::kStreamK) return true;
-    constexpr int kThreads = 32 * StreamK::kWarps, kVectors = decltype(cute::size(sums))::value / 4;
+    constexpr int kThreads = 32 * StreamK::kWarps, kVectors = kSums / 4;
     const int thread = threadIdx.x % kThreads;
     const auto block_of = [&](uint32_t share) {
       return share * p_.cluster.size() + cute::block_rank_in_cluster();
@@ -129,7 +138,7 @@ class Scheduler {
 #pragma unroll
       for (int i = 0; i < kVectors; ++i) {
         __stcg(own + i * kThreads,
-               {sums(4 * i), sums(4 * i + 1), sums(4 * i + 2), sums(4 * i + 3)});
+               {sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]});
       }
       __syncwarp();
       if (thread % 32 == 0) flag_of(work.share).store(1, cuda::memory_order_release);
@@ -143,10 +152,10 @@ class Scheduler {
 #pragma unroll
       for (int i = 0; i < kVectors; ++i) {
         const float4 part = __ldcg(theirs + i * kThreads);
-        sums(4 * i) += part.x;
-        sums(4 * i + 1) += part.y;
-        sums(4 * i + 2) += part.z;
-        sums(4 * i + 3) += part.w;
+        sums[4 * i] += part.x;
+        sums[4 * i + 1] += part.y;
+        sums[4 * i + 2] += part.z;
+        sums[4 * i + 3] += part.w;
       }
     }
     return true;

@@ -9,7 +9,7 @@ namespace cutlass_ops::sm90 {
 // One block's piece of work. Only the scheduler makes one. With no steps, it ends the work.
 struct alignas(16) WorkTile {
   int m0, n0;
-  int first_step, steps;   // of K
+  int first_step, steps;   // of K. From a negative step, K is summed backward
   int matrix, out_matrix;  // of a and b, and of d
   // For stream-K: the sums go to the scratch of `share` if `partners` is negative. Otherwise those
   // of so many shares before it are added.

@@ -17,7 +17,7 @@ class OutputIterator
   struct Params {
     Output out;
     int matrix;
-    bool vectorized;
+    Vectorized vectorized;
   };
 
   __device__ OutputIterator(const Params& params, Wide<T>*, cutlass::MatrixCoord extent, int thread,

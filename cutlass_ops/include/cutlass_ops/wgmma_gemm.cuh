@@ -32,18 +32,16 @@ class WgmmaGemm {
   static constexpr int kRows = kLegal ? kM : 64, kCols = kLegal ? kN : 64, kMathThreads = 2 * kRows;
   using Element = std::conditional_t<kLegal, T, __half>;
   using Math = detail::WgmmaMath<Element, kRows, kCols, kStageK, kOrderA == Order::row,
-                                 kOrderB == Order::col, kLegal ? kStages : 2, kMathThreads / 128>;
-  using Pipeline = typename Math::MainloopPipeline;
-  using State = typename Math::PipelineState;
-  using LoadA = detail::TmaOperand<Element, typename Math::SmemLayoutAtomA, kRows, kStageK,
-                                   kOrderA == Order::row>;
-  using LoadB = detail::TmaOperand<Element, typename Math::SmemLayoutAtomB, kCols, kStageK,
-                                   kOrderB == Order::col>;
+                                 kOrderB == Order::col, kMathThreads / 128>;
+  static constexpr int kCount = kLegal ? kStages : 2, kStageBytes = Math::A::kBytes + Math::B::kBytes;
+  using Ring = detail::StageRing<kCount>;
+  using LoadA = detail::TmaOperand<Element, kStageK, kOrderA == Order::row>;
+  using LoadB = detail::TmaOperand<Element, kStageK, kOrderB == Order::col>;
 
   struct Shared {
-    typename Math::TensorStorage stages;
+    char stages[kCount * kStageBytes];
     float subtiles[kMathThreads / 32][kSubtileRows][kPitch];
-    typename Pipeline::SharedStorage barriers;
+    typename Ring::Barriers barriers;
   };
 
   template <class Load, int kWhich>
@@ -66,10 +64,10 @@ class WgmmaGemm {
   // On the host. `data` is in device memory, and it and `ld` elements are multiples of 16 bytes.
   // Returns cudaErrorInvalidValue if not, or if an extent is not from 1 to 2^31 - 1024.
   static cudaError_t describe(A& a, const T* data, int64_t m, int64_t k, int64_t ld) {
-    return describe_operand(a, data, m, k, ld, kOrderA == Order::row);
+    return describe_operand(a, kRows, data, m, k, ld, kOrderA == Order::row);
   }
   static cudaError_t describe(B& b, const T* data, int64_t k, int64_t n, int64_t ld) {
-    return describe_operand(b, data, n, k, ld, kOrderB == Order::col);
+    return describe_operand(b, kCols, data, n, k, ld, kOrderB == Order::col);
   }
 
   // Every thread of the block builds it, once. It synchronizes the block, and keeps `shared`.
@@ -77,11 +75,10 @@ class WgmmaGemm {
       : shared_(*reinterpret_cast<Shared*>(static_cast<char*>(shared) +
                                            -cute::cast_smem_ptr_to_uint(shared) % kSwizzleBytes)),
         loads_(cutlass::canonical_warp_idx_sync() == kMathThreads / 32),
-        pipeline_(detail::stage_pipeline<Math>(shared_.barriers, LoadA::kBytes + LoadB::kBytes,
-                                               loads_,
-                                               cute::Shape<cute::_1, cute::_1, cute::_1>{})),
-        state_(loads_ ? cutlass::make_producer_start_state<Pipeline>() : State{}) {
+        ring_(shared_.barriers, shared_.stages, {kCount, kStageBytes}) {
     if (blockDim.x != kThreads || blockDim.y * blockDim.z != 1) __trap();
+    if (threadIdx.x == 0) shared_.barriers.init(kMathThreads / 128);
+    cutlass::arch::fence_barrier_init();
     __syncthreads();
   }
 
@@ -97,11 +94,9 @@ class WgmmaGemm {
       __trap();
     const int steps = (a.k + kStageK - 1) / kStageK;
     if (loads_) return load(a, b, top, left, steps);
-    auto sums = cute::partition_fragment_C(typename Math::TiledMma{},
-                                           cute::Shape<cute::Int<kRows>, cute::Int<kCols>>{});
-    detail::multiply_stages<Math>(pipeline_, state_, steps, threadIdx.x, shared_.stages, sums,
-                                  [] {});
-    hand_out(sums.data(), top, left, a.load.end, b.load.end, finish);
+    float sums[kCols / 2];
+    Math::run(ring_, steps, cutlass::canonical_warp_group_idx(), sums, [](int) {}, [] {});
+    hand_out(sums, top, left, a.load.end(), b.load.end(), finish);
 #else
     __trap();
 #endif
@@ -109,7 +104,7 @@ class WgmmaGemm {
 
  private:
   template <class Own>
-  static cudaError_t describe_operand(Own& operand, const T* data, int64_t extent, int64_t k,
+  static cudaError_t describe_operand(Own& operand, int tile, const T* data, int64_t extent, int64_t k,
                                       int64_t ld, bool major_k) {
     const int64_t rows = major_k ? extent : k, cols = major_k ? k : extent;
     if (!data || std::min(rows, cols) < 1 || std::max(rows, cols) > kMostExtent || ld < cols ||
@@ -117,17 +112,19 @@ class WgmmaGemm {
       return cudaErrorInvalidValue;
     }
     operand.k = k;
-    return operand.load.describe({data, sizeof(T), 1, rows, cols, 0, ld});
+    return operand.load.describe({data, sizeof(T), 1, rows, cols, 0, ld}, tile);
   }
 
   __device__ __forceinline__ void load(const A& a, const B& b, int top, int left, int steps) {
     // TMA is to see what this kernel has written with plain stores.
     asm volatile("fence.proxy.async.global;" ::: "memory");
+    const auto of_a = a.load.part(top);
+    const auto of_b = b.load.part(left);
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
-      detail::fill_stage(pipeline_, state_, [&](int stage, uint64_t* barrier) {
-        a.load.load(shared_.stages.smem_A.data(), stage, barrier, top, step);
-        b.load.load(shared_.stages.smem_B.data(), stage, barrier, left, step);
+      ring_.fill(of_a.arriving_bytes + of_b.arriving_bytes, [&](char* stage, uint64_t* barrier) {
+        a.load.load(of_a, stage, barrier, step);
+        b.load.load(of_b, stage + Math::A::kBytes, barrier, step);
       });
     }
     __syncwarp();
@@ -163,8 +160,7 @@ class WgmmaGemm {
 
   Shared& shared_;
   const bool loads_;
-  Pipeline pipeline_;
-  State state_;
+  Ring ring_;
 };
 
 }  // namespace cutlass_ops

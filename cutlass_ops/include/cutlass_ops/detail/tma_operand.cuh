@@ -2,62 +2,111 @@
 #pragma once
 
 #include "cute/arch/copy_sm90_tma.hpp"
-#include "cute/tensor.hpp"
 #include "cutlass_ops/detail/tensor_map.cuh"
 
 namespace cutlass_ops::detail {
 
-// A stage has kExtent values of M or N by kTileK of K: kBoxes boxes of kRows swizzled rows, as
-// CUTLASS lays it out. The blocks that share it each load some rows of every box, and multicast
-// them.
-template <class T, class Atom, int kExtent, int kTileK, bool kMajorK>
-struct TmaOperand {
-  static constexpr int kCols = cute::size<kMajorK ? 1 : 0>(Atom{});
-  static constexpr int kRows = kMajorK ? kExtent : kTileK;
-  static constexpr int kBoxes = (kMajorK ? kTileK : kExtent) / kCols;
-  static constexpr int kRowBytes = kCols * sizeof(T), kBytes = kBoxes * kRows * kRowBytes;
-  static constexpr int kMostSharers = 4;
-  static_assert(kRows <= 256 && kRows * kRowBytes % (128 * kMostSharers) == 0);
+// A stage has `extent` values of M or N by kTileK of K, as boxes of swizzled rows. The blocks that
+// share it each load some rows of every box, and multicast them.
+//
+// TMA takes about three times as long to fill a row with zeros as to load it. What lies past M or N
+// feeds only sums that are never stored, so it is left out where it can be.
+template <class T, int kTileK, bool kMajorK>
+class TmaOperand {
+  static constexpr int kLineBytes = 128, kLine = kLineBytes / sizeof(T);
+  static constexpr int kDepthBytes = kTileK * sizeof(T);
 
-  cudaError_t describe(const RowMajor& stored, int sharers = 1, bool as_tf32 = false) {
-    own_rows = kRows / sharers;
-    end = kMajorK ? stored.rows : stored.cols;
-    return encode_tensor_map(map, stored, {own_rows, kRowBytes, as_tf32});
+ public:
+  // What one block loads in each step of a tile.
+  struct Part {
+    const CUtensorMap* map;
+    unsigned start;  // along M or N
+    int first_row, boxes;
+    uint32_t arriving_bytes;  // from all the sharers
+  };
+
+  // `row_bytes` is that of a box whose rows run along M or N.
+  cudaError_t describe(const RowMajor& stored, int extent, int row_bytes = kLineBytes,
+                       int sharers = 1, bool as_tf32 = false) {
+    extent_ = extent;
+    end_ = kMajorK ? stored.rows : stored.cols;
+    edge_start_ = ~0u;
+    sharers_ = sharers;
+    own_rows_ = (kMajorK ? extent : kTileK) / sharers;
+    box_log2_ = __builtin_ctz(row_bytes / sizeof(T));
+    return encode_tensor_map(maps_[0], stored,
+                             {own_rows_, kMajorK ? kLineBytes : row_bytes, as_tf32});
   }
 
-  // `start` is along M or N. Unsigned, since the last slice's steps past K can pass 2^31.
-  __device__ __forceinline__ void load(void* stages, int stage, uint64_t* barrier, unsigned start,
-                                       unsigned step, int matrix = 0, int sharer = 0,
-                                       uint16_t sharers = 0) const {
-    constexpr auto kHint = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
-    const int first = sharer * own_rows;
-    char* const target = static_cast<char*>(stages) + stage * kBytes + first * kRowBytes;
-    const unsigned k = step * kTileK, row = kMajorK ? inside(start + first) : k + first;
-    const auto each_box = [&](auto copy) {
-#pragma unroll
-      for (int box = 0; box < kBoxes; ++box) {
-        const unsigned col = kMajorK ? k + box * kCols : inside(start + box * kCols);
-        copy(target + box * kRows * kRowBytes, int(col), int(row), matrix);
-      }
-    };
-    if (own_rows == kRows) {
-      each_box([&](auto... box) { cute::SM90_TMA_LOAD_3D::copy(&map, barrier, kHint, box...); });
+  // For tiles that start on multiples of the extent and end at `covered`. A sharer whose rows are
+  // not all there then loads a shorter box. It never loads nothing: its peers would run ahead.
+  cudaError_t describe_edge(const RowMajor& stored, int64_t covered, bool as_tf32) {
+    if (!kMajorK || covered == end_) return cudaSuccess;
+    const int rest = end_ % extent_;
+    edge_start_ = end_ - rest;
+    whole_at_edge_ = rest / own_rows_;
+    short_rows_ = rest % own_rows_ > 0 ? rest % own_rows_ : 1;
+    return encode_tensor_map(maps_[1], stored, {short_rows_, kLineBytes, as_tf32});
+  }
+
+  __device__ unsigned end() const { return end_; }
+
+  __device__ void prefetch_descriptors() const {
+    cute::prefetch_tma_descriptor(maps_);
+    if (kMajorK && edge_start_ != ~0u) cute::prefetch_tma_descriptor(maps_ + 1);
+  }
+
+  __device__ __forceinline__ Part part(unsigned start, int sharer = 0) const {
+    const int first = sharer * own_rows_;
+    if constexpr (kMajorK) {
+      const int whole = start < edge_start_ ? sharers_ : start == edge_start_ ? whole_at_edge_ : 0;
+      const int rows = whole * own_rows_ + (sharers_ - whole) * short_rows_;
+      return {maps_ + (sharer >= whole), start + first < end_ ? start + first : 0, first,
+              kDepthBytes / kLineBytes, uint32_t(rows * kDepthBytes)};
     } else {
-      each_box([&](auto... box) {
-        cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&map, barrier, sharers, kHint, box...);
-      });
+      const int inside = start < end_ ? min(end_ - start, extent_) : 1;
+      const int boxes = ((inside - 1) >> box_log2_) + 1;
+      return {maps_, start < end_ ? start : 0, first, boxes,
+              uint32_t(boxes * kDepthBytes << box_log2_)};
     }
   }
 
-  // TMA is far slower to fill a box with zeros than to load it. One that starts past M or N feeds
-  // only sums that are never stored, so it loads the first box instead.
-  __device__ __forceinline__ unsigned inside(unsigned index) const {
-    return index < end ? index : 0;
+  // Unsigned, since the last slice's steps past K can pass 2^31.
+  __device__ __forceinline__ void load(const Part& part, char* stage, uint64_t* barrier,
+                                       unsigned step, int matrix = 0, uint16_t sharers = 0) const {
+    const auto copy = [&](char* target, int col, int row) {
+      if (sharers_ == 1) {
+        cute::SM90_TMA_LOAD_3D::copy(part.map, barrier, policy, target, col, row, matrix);
+      } else {
+        cute::SM90_TMA_LOAD_MULTICAST_3D::copy(part.map, barrier, sharers, policy, target, col, row,
+                                               matrix);
+      }
+    };
+    if constexpr (kMajorK) {
+#pragma unroll
+      for (int box = 0; box < kTileK / kLine; ++box) {
+        copy(stage + (box * extent_ + part.first_row) * kLineBytes, step * kTileK + box * kLine,
+             part.start);
+      }
+    } else {
+      char* target = stage + (part.first_row * int(sizeof(T)) << box_log2_);
+      unsigned col = part.start;
+#pragma unroll 1
+      for (int left = part.boxes; left > 0; --left) {
+        copy(target, col, step * kTileK + part.first_row);
+        target += kDepthBytes << box_log2_;
+        col += 1 << box_log2_;
+      }
+    }
   }
 
-  CUtensorMap map;
-  int own_rows;
-  unsigned end;  // of M or N
+ private:
+  CUtensorMap maps_[1 + kMajorK];
+  unsigned extent_, end_, edge_start_;
+  int sharers_, own_rows_, box_log2_, whole_at_edge_ = 0, short_rows_ = 0;
+
+ public:
+  uint64_t policy = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);  // in L2
 };
 
 }  // namespace cutlass_ops::detail

@@ -1,76 +1,131 @@
-// CUTLASS's wgmma main loop, for stages that TmaOperand fills.
+// The wgmma main loop, on CuTe's atoms, for stages that TmaOperand fills: a, and then b.
 #pragma once
 
-// Narrow includes: the umbrella headers bring in every later architecture too.
-// clang-format off
-#include "cute/tensor.hpp"
-#include "cute/atom/mma_atom.hpp"
-#include "cutlass/gemm/collective/builders/sm90_gmma_builder.inl"
-#include "cutlass/gemm/collective/sm90_mma_tma_gmma_rs_warpspecialized.hpp"
-#include "cutlass/gemm/collective/sm90_mma_tma_gmma_ss_warpspecialized.hpp"
-// clang-format on
+#include <numeric>
+#include <utility>
 
+#include "cute/arch/mma_sm90.hpp"
 #include "cutlass_ops/detail/cutlass_element.cuh"
+#include "cutlass_ops/detail/stage_ring.cuh"
 #include "cutlass_ops/detail/tma_operand.cuh"
 
 namespace cutlass_ops::detail {
 
-// The math of one warp group, or of two that are stacked along M.
-template <class T, int kM, int kN, int kK, bool kMajorKOfA, bool kMajorKOfB, int kStages,
-          int kGroups>
-using WgmmaMath = typename cutlass::gemm::collective::CollectiveBuilder<
-    cutlass::arch::Sm90, cutlass::arch::OpClassTensorOp, CutlassElement<T>,
-    std::conditional_t<kMajorKOfA, cutlass::layout::RowMajor, cutlass::layout::ColumnMajor>,
-    16 / sizeof(T), CutlassElement<T>,
-    std::conditional_t<kMajorKOfB, cutlass::layout::ColumnMajor, cutlass::layout::RowMajor>,
-    16 / sizeof(T), float, cute::Shape<cute::Int<kM>, cute::Int<kN>, cute::Int<kK>>,
-    cute::Shape<cute::_1, cute::_1, cute::_1>,
-    // The register-fed builder takes no stage count, only the room left for stages.
-    cutlass::gemm::collective::StageCountAutoCarveout<
-        cutlass::gemm::collective::detail::sm90_smem_capacity_bytes - 1024 -
-        kStages*(kM + kN) * kK* int(sizeof(T))>,
-    std::conditional_t<kGroups == 1, cutlass::gemm::KernelTmaWarpSpecializedPingpong,
-                       cutlass::gemm::KernelTmaWarpSpecializedCooperative>>::CollectiveOp;
+constexpr int kStripRows = 64;  // of one wgmma
 
-// The pipeline of stages between one loading warp, which must be the first of a warp group, and the
-// warp groups of `Math`. Every thread of the cluster builds it, before they synchronize.
-template <class Math, class ClusterShape>
-__device__ __forceinline__ typename Math::MainloopPipeline stage_pipeline(
-    typename Math::MainloopPipeline::SharedStorage& barriers, uint32_t stage_bytes, bool loads,
-    ClusterShape cluster) {
-  using Pipeline = typename Math::MainloopPipeline;
-  typename Pipeline::Params params;
-  params.transaction_bytes = stage_bytes;
-  params.role = loads ? Pipeline::ThreadCategory::Producer : Pipeline::ThreadCategory::Consumer;
-  params.is_leader = threadIdx.x % 128 == 0;
-  params.num_consumers = cute::size(typename Math::TiledMma{});
-  return Pipeline(barriers, params, cluster);
+// Of the boxes whose rows run along M or N: the longest that divide what one wgmma reads.
+constexpr int box_row_bytes(int width, int element_bytes) {
+  return std::gcd(width * element_bytes, 128);
 }
 
-// Has one lane call load(stage, barrier) once the next stage is free. The whole warp runs the loop
-// around it, which keeps its values in uniform registers.
-template <class Pipeline, class State, class Load>
-__device__ __forceinline__ void fill_stage(Pipeline& pipeline, State& state, Load load) {
-  pipeline.producer_acquire(state);
-  __syncwarp();
-  if (cute::elect_one_sync()) load(state.index(), pipeline.producer_get_barrier(state));
-  ++state;
+// kExtent values of M or N in a stage, of which one wgmma reads kWidth.
+template <class T, int kExtent, int kWidth, int kTileK, bool kMajorK>
+class StagedOperand {
+  static constexpr int kSize = sizeof(T), kRowBytes = kMajorK ? 128 : box_row_bytes(kWidth, kSize);
+  static constexpr int kSwizzle = kRowBytes == 128 ? 1 : kRowBytes == 64 ? 2 : 3;
+
+ public:
+  static constexpr int kBytes = kExtent * kTileK * kSize;
+
+  // From value `first` of M or N on.
+  __device__ StagedOperand(const char* data, int first) {
+    constexpr uint32_t kBetweenBoxes = kMajorK ? 16 : kTileK * kRowBytes;
+    low_ = (cute::cast_smem_ptr_to_uint(data) + offset(first, 0)) / 16 % (1 << 14) |
+           kBetweenBoxes / 16 << 16;
+  }
+
+  __device__ uint64_t descriptor(int further, int k) const {
+    constexpr uint64_t kHigh = uint32_t(8 * kRowBytes / 16 | kSwizzle << 30);
+    return kHigh << 32 | (low_ + offset(further, k) / 16);
+  }
+
+ private:
+  __device__ static constexpr uint32_t offset(int index, int k) {
+    return kMajorK ? (k * kSize / 128 * kExtent + index) * 128 + k * kSize % 128
+                   : index * kTileK * kSize + k * kRowBytes;
+  }
+
+  uint32_t low_;
+};
+
+// Calls Atom::fma(operands..., sums..., scale).
+template <class Atom, size_t... kIndices, class... Operands>
+__device__ __forceinline__ void wgmma(float* sums, std::index_sequence<kIndices...>, bool adds,
+                                      const Operands&... operands) {
+  Atom::fma(operands..., sums[kIndices]..., cute::SM90::GMMA::ScaleOut(adds));
 }
 
-// Multiplies the next `steps` stages into `sums`. on_issued() runs before the last wgmma is
-// awaited.
-template <class Math, class State, class Sums, class Issued>
-__device__ __forceinline__ void multiply_stages(typename Math::MainloopPipeline& pipeline,
-                                                State& state, int steps, int thread,
-                                                typename Math::TensorStorage& stages, Sums& sums,
-                                                Issued on_issued) {
-  Math math;
-  // It takes the parameters of CUTLASS's own loads, but reads none of them.
-  math.mma(pipeline, state, sums, steps, thread, stages,
-           reinterpret_cast<const typename Math::Params&>(stages));
-  on_issued();
-  math.mma_tail(pipeline, state, steps);
-  state.advance(steps);
-}
+// A tile whose kDown x kAcross warp groups take its strips of rows in turn, and each one part of
+// its columns. A group's sums are its strips one after another, kPitch values apart.
+template <class T, int kTileM, int kTileN, int kTileK, bool kMajorKOfA, bool kMajorKOfB, int kDown,
+          int kAcross = 1, int kPitch = kTileN / kAcross / 2>
+struct WgmmaMath {
+  using Element = std::conditional_t<sizeof(T) == 4, cutlass::tfloat32_t, CutlassElement<T>>;
+  static constexpr int kWidth = kTileN / kAcross, kStrips = kTileM / kStripRows / kDown;
+  static constexpr int kDepth = 32 / sizeof(T);
+  using AtomShape = cute::Shape<cute::_64, cute::Int<kWidth>, cute::Int<kDepth>>;
+  using Registers = std::make_index_sequence<kWidth / 2>;
+  using A = StagedOperand<T, kTileM, kStripRows, kTileK, kMajorKOfA>;
+  using B = StagedOperand<T, kTileN, kWidth, kTileK, kMajorKOfB>;
+
+  __device__ static int first_row(int group) { return kDown > 1 ? group * kStripRows : 0; }
+  __device__ static int first_col(int group) { return kAcross > 1 ? group * kWidth : 0; }
+
+  // Starts the products of one stage, or of two that hold a and b.
+  __device__ __forceinline__ static void issue(const char* with_a, const char* with_b, int group,
+                                               float* sums, bool adds) {
+    using cute::SM90::GMMA::Major;
+    using Atom = decltype(cute::SM90::GMMA::ss_op_selector<Element, Element, float, AtomShape,
+                                                     kMajorKOfA ? Major::K : Major::MN,
+                                                     kMajorKOfB ? Major::K : Major::MN>());
+    const A a(with_a, first_row(group));
+    const B b(with_b + A::kBytes, first_col(group));
+#pragma unroll
+    for (int k = 0; k < kTileK; k += kDepth) {
+#pragma unroll
+      for (int strip = 0; strip < kStrips; ++strip) {
+        wgmma<Atom>(sums + strip * kPitch, Registers{}, adds || k > 0,
+                    a.descriptor(strip * kDown * kStripRows, k), b.descriptor(0, k));
+      }
+    }
+  }
+
+  // Keeps the compiler from moving a use of the sums across a wait.
+  __device__ __forceinline__ static void fence(float* sums) {
+#pragma unroll
+    for (int i = 0; i < kStrips * kWidth / 2; ++i) {
+      cute::warpgroup_fence_operand(sums[i / (kWidth / 2) * kPitch + i % (kWidth / 2)]);
+    }
+  }
+
+  // Multiplies the next `steps` stages. meanwhile(step) runs while that step's products do, and
+  // on_issued() before the last are awaited.
+  template <class Ring, class Meanwhile, class Issued>
+  __device__ __forceinline__ static void run(Ring& ring, int steps, int group, float* sums,
+                                             Meanwhile meanwhile, Issued on_issued) {
+    // Where the other group's step is long enough to cover a wait, stages are freed sooner.
+    constexpr int kAhead = kDown * kAcross == 1 || kStrips * kWidth < 256;
+    typename Ring::Taken last{};
+    int step = 0;
+#pragma unroll 1
+    do {
+      const auto stage = ring.take();
+      cute::warpgroup_arrive();
+      issue(stage.data, stage.data, group, sums, step > 0);
+      cute::warpgroup_commit_batch();
+      meanwhile(step);
+      cute::warpgroup_wait<kAhead>();
+      if (!kAhead || step > 0) ring.release(kAhead ? last : stage);
+      last = stage;
+    } while (++step < steps);
+    on_issued();
+    if constexpr (kAhead) {
+      cute::warpgroup_wait<0>();
+      ring.release(last);
+    }
+    __syncwarp();
+    fence(sums);
+  }
+};
 
 }  // namespace cutlass_ops::detail
