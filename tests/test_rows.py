@@ -75,6 +75,20 @@ def test_every_width_of_its_tile(kernel):
     assert run == set(kernel.widths)
 
 
+@each_of(*(row for row in cutlass_ops.kernels() if row.kind in ("pingpong", "cooperative")))
+def test_slices_that_a_cluster_joins(kernel):
+    m, n, k = kernel.tile
+    for cols in (kernel.widths[0] - 3, 2 * n):
+        a, b = operands(kernel, m + 24, cols, 8 * k - 8, batch=(2,))
+        c = integers(2, m + 24, cols, dtype=kernel.dtype)
+        plans = call_of(a, b, kernel=kernel.name, split_k=2).candidates_on_gpu(0)
+        assert any(plan.fields()["joined"] for plan in plans)
+        for split_k in (2, 4):
+            check_each_plan(a, b, kernel=kernel.name, split_k=split_k)
+            check_each_plan(a, b, c, 2, -3, kernel=kernel.name, split_k=split_k)
+            check_each_plan(b.mT, a.mT, c[0, :, 0], kernel=kernel.name, split_k=split_k)
+
+
 @for_rows()
 def test_random_real_data(kernel):
     """Small integers would not show an operand or a sum that has lost bits."""
@@ -120,7 +134,14 @@ def test_each_kind_of_c(kernel):
     for out_dtype in result_dtypes(kernel):
         make = functools.partial(integers, dtype=out_dtype)
         whole = [make(m, n), make(m, n, order="col"), make(m, n, offset=1, pad=3)]
-        for c in [*whole, make(n), make(n + 1)[1:], make(m, 1), make(), integers(m, n, dtype=kernel.dtype)]:
+        for c in [
+            *whole,
+            make(n),
+            make(n + 1)[1:],
+            make(m, 1),
+            make(),
+            integers(m, n, dtype=kernel.dtype),
+        ]:
             check_each_plan(a, b, c, 2, -3, out_dtype=out_dtype, kernel=kernel.name, split_k=1)
 
 

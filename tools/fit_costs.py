@@ -35,6 +35,7 @@ FIELDS = ("gpu", "dtype", "out", "batch", "m", "n", "k", "a", "b", "c", "conditi
 DEFINITION = re.compile(r"(constexpr double (k\w+) = )[^;]*")
 DTYPES = {"fp16": 0, "bf16": 1, "fp32": 2, "tf32": 2, "tf32x3": 2, "fp64": 3}
 PRECISIONS = {"tf32": 1, "tf32x3": 2}
+PEAK_DRAM_BYTES_PER_US = {"NVIDIA H100 80GB HBM3": 3.352e6, "NVIDIA H200": 4.814e6}
 SLOWEST_THAT_MATTERS = 2.5
 # Of each step: how far a constant may move, and the softness of the choice. A plan whose estimate
 # is higher by the softness is chosen 1/e as often.
@@ -51,7 +52,9 @@ def read_records(paths: list[Path]) -> list[dict[str, Any]]:
             for *fields, key, us in csv.reader(file):
                 times[tuple(fields)][key] = float(us)
     return [
-        dict(zip(FIELDS, fields, strict=True), plans=[{"key": k, "us": us} for k, us in own.items()])
+        dict(
+            zip(FIELDS, fields, strict=True), plans=[{"key": k, "us": us} for k, us in own.items()]
+        )
         for fields, own in times.items()
     ]
 
@@ -87,6 +90,7 @@ class Model:
 
     def keep_plans(self, record: dict[str, Any]) -> list[dict[str, Any]]:
         """Those of the record's plans that selection would weigh today."""
+        self.native.use_card(ctypes.c_double(PEAK_DRAM_BYTES_PER_US[record["gpu"]]))
         count = self.native.list_plans(
             *(ctypes.c_int64(int(record[extent])) for extent in ("batch", "m", "n", "k")),
             DTYPES[record["dtype"]], DTYPES[record["out"]], PRECISIONS.get(record["dtype"], 0),

@@ -2,14 +2,15 @@
 
     python tools/time_plans.py --count 100 --seed 1
 
-Of each shape it takes the fastest plans, the likeliest, and the best of other kernels. The
-benchmark's shapes are left out. fit_costs.py reads the file.
+Of each shape it takes the plans that the model likes best, so rounds of timing and fitting find its
+mistakes. The benchmark's shapes are left out. fit_costs.py reads the file.
 """
 
 import argparse
 import csv
 import gzip
 import random
+import time
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict, replace
@@ -20,13 +21,13 @@ import torch
 
 from cutlass_ops._bench import cases
 from cutlass_ops._case import Case
-from cutlass_ops._planning.search import MOST_INPUTS, Entrant, Search
+from cutlass_ops._planning.search import COOLING_SECONDS, MOST_INPUTS, Entrant, Search
 from cutlass_ops._timing import GRAPH_US
 
 DATA = Path(__file__).with_name("timings.csv.gz")
 SHAPE = ("dtype", "out", "batch", "m", "n", "k", "a", "b", "c")
-FASTEST, LIKELIEST, OTHER_KERNELS, FINALISTS = 9, 6, 8, 3
-SINGLE_RUNS_SECONDS, SLOWEST_TRIED = 0.06, 2.5
+LIKELIEST, OTHERS, FINALISTS = 5, 19, 3
+WEIGHED, SLOWEST_TRIED = 500, 1.8
 
 
 def batch_cases(count: int, seed: int) -> Iterator[Case]:
@@ -44,37 +45,37 @@ DRAWS = {"batches": batch_cases, "layers": cases.layer_cases, "random": cases.ra
 
 def plan_key(plan: dict[str, Any]) -> str:
     numbers = [plan["swap"], *plan["tile"], plan["matrices"], *plan["cluster"]]
-    numbers += [plan["split_k"], plan["stream_k"], len(plan["repack"])]
+    numbers += [plan["split_k"], plan["stream_k"], len(plan["repack"]), plan["joined"]]
     return " ".join([plan["kernel"], *(str(int(number)) for number in numbers)])
 
 
-def places_among_their_kernels(entrants: list[Entrant]) -> dict[Entrant, int]:
-    seen: Counter[tuple[str, bool]] = Counter()
-    places = {}
-    for entrant in entrants:
-        seen[own := (entrant.fields["kernel"], entrant.fields["swap"])] += 1
-        places[entrant] = seen[own]
-    return places
+def sampled(entrants: list[Entrant], rng: random.Random) -> list[Entrant]:
+    """The likeliest plans, and then others that are near them, of many kernels. In any order."""
+    places: Counter[tuple[str, bool]] = Counter()
+
+    def score(entrant: Entrant) -> float:
+        places[own := (entrant.fields["kernel"], entrant.fields["swap"])] += 1
+        return float(
+            entrant.fields["estimated_us"] * places[own] ** 0.1 * rng.lognormvariate(0, 0.07)
+        )
+
+    limit = SLOWEST_TRIED * entrants[0].fields["estimated_us"]
+    others = [e for e in entrants[LIKELIEST:WEIGHED] if e.fields["estimated_us"] < limit]
+    chosen = entrants[:LIKELIEST] + sorted(others, key=score)[:OTHERS]
+    return rng.sample(chosen, len(chosen))
 
 
 def timed_plans(case: Case, sustained: bool) -> Iterator[tuple[str, str, float]]:
     """Each plan's condition, key and microseconds."""
     search = Search(case.rotation(MOST_INPUTS), case.options)
-    likeliest = search.entrants[:LIKELIEST]
-    limit = SLOWEST_TRIED * likeliest[0].fields["estimated_us"]
-    tried = [e for e in search.entrants if e.fields["estimated_us"] <= limit]
-    places = places_among_their_kernels(tried)
-    search.entrants = sorted(tried, key=lambda e: e.fields["estimated_us"] * places[e] ** 0.15)
-    search.keep_plans_for(SINGLE_RUNS_SECONDS)
-    ranked = search.by_single_runs()
-    others = [e for e, place in places_among_their_kernels(ranked).items() if place == 1]
-    search.screen(list(dict.fromkeys(likeliest + ranked[:FASTEST] + others[:OTHER_KERNELS])))
+    search.screen(sampled(search.entrants, random.Random(case.shape)))
     yield from (("burst", plan_key(e.fields), e.us) for e in search.ranking() if e.us)
     if sustained and search.condition == "sustained":
         search.final(FINALISTS, GRAPH_US, quick=True)
         for entrant in search.ranking():
             if entrant.final_us:
                 yield "sustained", plan_key(entrant.fields), entrant.final_us
+        time.sleep(COOLING_SECONDS)
 
 
 def main() -> None:

@@ -51,8 +51,8 @@ Tensor folded_into_rows(const Tensor& tensor, at::IntArrayRef dims, int64_t rank
   std::iota(places.begin(), places.end(), first);
   Tensor folded = tensor.movedim(dims, places).flatten(first, -2);
   for (auto dim = dims.rbegin(); dim != dims.rend() && -*dim <= rank; ++dim) {
- folded = folded.unsqueeze(*dim);
-}
+    folded = folded.unsqueeze(*dim);
+  }
   return folded;
 }
 

@@ -63,8 +63,7 @@ std::vector<Candidate> candidates_on(const Call& call, const Menu& menu, const D
                                      int slot) {
   const auto [problem, request] = posed(call, menu, slot);
   const char* kept_because =
-      call.activation ? nullptr
-                      : reason_to_keep(call.arguments(), problem, menu, device, slot);
+      call.activation ? nullptr : reason_to_keep(call.arguments(), problem, menu, device, slot);
   std::vector<Candidate> found;
   for (const Plan& plan : candidates(menu, problem, device, request)) {
     found.push_back({problem, plan, device, &menu, kept_because, request.whole_k});
@@ -133,7 +132,8 @@ py::dict fields_of(const Kernel& kernel) {
                   "tile"_a = py::make_tuple(kernel.tile.m, kernel.tile.n, kernel.tile.k),
                   "cluster"_a = py::make_tuple(side, side), "stages"_a = kernel.stages,
                   "alignment"_a = kernel.alignment, "shared_bytes"_a = kernel.shared_bytes,
-                  "fuses"_a = kernel.fuses(), "built"_a = kernel.built, "widths"_a = py::tuple(widths));
+                  "fuses"_a = kernel.fuses(), "built"_a = kernel.built,
+                  "widths"_a = py::tuple(widths));
 }
 
 py::dict fields_of(const Candidate& candidate) {
@@ -153,7 +153,7 @@ py::dict fields_of(const Candidate& candidate) {
                   "swizzle"_a = plan.swizzle, "workspace_bytes"_a = plan.workspace_bytes,
                   "estimated_us"_a = plan.microseconds, "tile_share"_a = usage.tile_share,
                   "sm_share"_a = usage.sm_share, "limit"_a = usage.limit, "fused"_a = plan.fused,
-                  "drawn"_a = plan.drawn, "passes"_a = plan.passes);
+                  "drawn"_a = plan.drawn, "passes"_a = plan.passes, "joined"_a = plan.joined);
 }
 
 }  // namespace
@@ -187,11 +187,14 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   py::class_<Candidate>(module, "Candidate", py::module_local())
       .def("fields", py::overload_cast<const Candidate&>(fields_of))
       .def("obstacles", obstacles_of)
-      .def("TWEAK", [](Candidate c, int along_m, int swizzle, int knobs, bool alternates) {
-        if (along_m >= 0) c.plan.raster = along_m ? Raster::along_m : Raster::along_n;
-        if (swizzle > 0) c.plan.swizzle = swizzle;
-        c.plan.knobs = knobs; c.plan.alternates_k = alternates;
-        return c; })
+      .def("TWEAK",
+           [](Candidate c, int along_m, int swizzle, int knobs, bool alternates) {
+             if (along_m >= 0) c.plan.raster = along_m ? Raster::along_m : Raster::along_n;
+             if (swizzle > 0) c.plan.swizzle = swizzle;
+             c.plan.knobs = knobs;
+             c.plan.alternates_k &= alternates;
+             return c;
+           })
       .def("tuning_key", [](const Candidate& candidate) { return key_of(candidate.problem); })
       .def_property_readonly("tuned",
                              [](const Candidate& candidate) { return candidate.plan.tuned; })

@@ -27,8 +27,7 @@ double pass_microseconds(const Plan& plan, const Problem& problem, const Device&
     time += kReduceStart + kReduceLevel * std::log2(plan.slices) +
             (plan.partials.bytes + result) / device.dram_bytes_per_us;
   }
-  // Where the model sees no difference, rows are better written as rows.
-  return plan.swap ? 1.005 * time : time;
+  return plan.swap ? (1 + kAddedBySwapping) * time : time;
 }
 
 }  // namespace
@@ -49,7 +48,7 @@ Usage usage_of(const Plan& plan, const Problem& problem, const Device& device) {
   const Tile& tile = plan.tile;
   const double elements = double(problem.batch) * problem.m * problem.n * plan.slices;
   const double blocks = std::ceil(work.tiles / plan.kernel->family->tiles_per_block(tile));
-  const double rounds = std::ceil(blocks / plan.cluster.size() / plan.resident_clusters);
+  const double rounds = std::ceil(blocks / plan.blocks_per_cluster() / plan.resident_clusters);
   const double shared = (plan.stream_k.shares - plan.stream_k.tiles) * plan.cluster.size();
   return {elements / (work.tiles * tile.matrices * tile.m * tile.n),
           (blocks + shared) / (rounds * device.sm_count),

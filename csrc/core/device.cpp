@@ -6,6 +6,7 @@ namespace cutlass_ops {
 namespace {
 
 constexpr int kKB = 1 << 10, kMB = 1 << 20;
+constexpr double kShareOfPeak = 0.907;  // of its memory's rate, that an H100 reaches
 
 // The H100's memory rate is measured; the others are about nine tenths of the datasheet's. Its
 // tensor rate is scaled to the lower clock at which the datasheet quotes it.
@@ -44,7 +45,7 @@ std::vector<int> typical_archs() {
 }
 
 Device real_device(std::string_view name, int arch, int sm_count, int shared_bytes,
-                   int64_t l2_bytes) {
+                   int64_t l2_bytes, std::optional<double> peak_dram_bytes_per_us) {
   Device device = kTypical[0];
   for (const Device& typical : kTypical) {
     if (typical.arch <= arch) device = typical;
@@ -53,6 +54,8 @@ Device real_device(std::string_view name, int arch, int sm_count, int shared_byt
   device.sm_count = sm_count;
   device.shared_bytes = shared_bytes;
   device.l2_bytes = l2_bytes;
+  device.peak_dram_bytes_per_us = peak_dram_bytes_per_us;
+  if (peak_dram_bytes_per_us) device.dram_bytes_per_us = kShareOfPeak * *peak_dram_bytes_per_us;
   if (arch == 90 && !is_known_for_float64(name)) {
     device.f64_rate = 1;
     device.f64_mma_rate = 2;

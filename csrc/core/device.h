@@ -23,7 +23,7 @@ struct Device {
   // A cluster lies within one group of SMs, so larger ones leave some SMs out.
   int sms_in_fours = 0, sms_in_eights = 0;
   int largest_cluster = kMaxClusterSize;
-  // Of a real card. Estimates keep to the typical card's rate, which their prices were fitted with.
+  // Of a real card.
   std::optional<double> peak_dram_bytes_per_us;
 
   // The part of L2 that can be counted on to keep operands from one wave to the next.
@@ -44,7 +44,7 @@ std::vector<int> typical_archs();
 
 // A real card, with the rates of the nearest typical one.
 Device real_device(std::string_view name, int arch, int sm_count, int shared_bytes,
-                   int64_t l2_bytes);
+                   int64_t l2_bytes, std::optional<double> peak_dram_bytes_per_us = {});
 
 // Some of the SMs of `whole`, in groups of `largest_cluster`, as a green context has them.
 Device share_of(const Device& whole, int sm_count, int largest_cluster);

@@ -24,9 +24,9 @@ struct Kernel {
   Layout layout_a, layout_b;
   Tile tile;
   int least_n, step_n;  // of the widths that a wgmma tile can take, up to its own
-  Tile warp;  // or one wgmma
+  Tile warp;            // or one wgmma
   int alignment;
-  int stages, stage_room;
+  int stages, stage_room, most_joined;
   int shared_bytes;
   int blocks_per_sm;
   Epilogue::Op fused_op;  // which it has besides `linear`

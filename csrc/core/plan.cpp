@@ -111,14 +111,19 @@ Plan whole_plan(const Plan& sourced, const Tile& tile, const Cluster& cluster,
   return plan;
 }
 
-Plan split_plan(const Plan& whole, const Problem& problem, int64_t slices) {
+Plan sliced_plan(const Plan& whole, int64_t slices) {
   slices = std::min(slices, whole.padded_k);
   const int64_t slice_k = round_up(ceil_div(whole.padded_k, slices), whole.tile.k);
   if (slice_k >= whole.padded_k) return whole;
   Plan plan = whole;
   plan.slice_k = slice_k;
   plan.slices = ceil_div(whole.padded_k, slice_k);
-  return with_partials(plan, problem);
+  return plan;
+}
+
+Plan split_plan(const Plan& whole, const Problem& problem, int64_t slices) {
+  const Plan plan = sliced_plan(whole, slices);
+  return plan.slices > 1 ? with_partials(plan, problem) : plan;
 }
 
 Plan with_partials(Plan plan, const Problem& problem) {

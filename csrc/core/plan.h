@@ -45,6 +45,9 @@ Plan whole_plan(const Plan& sourced, const Tile& tile, const Cluster& cluster,
                 const Problem& problem, const Device& device);
 
 // `whole` with K in at most `slices` slices, each a whole number of tiles and none empty.
+Plan sliced_plan(const Plan& whole, int64_t slices);
+
+// The same, with the sums of several slices going through the workspace.
 Plan split_plan(const Plan& whole, const Problem& problem, int64_t slices);
 
 // `plan` with its sums going through the workspace.

@@ -27,7 +27,8 @@ struct Matrix {
   int64_t row_stride = 0, col_stride = 0, batch_stride = 0;
   int alignment = kVectorBytes;  // of the pointer, in bytes
   DType dtype = DType::f32;
-  // No single stride steps through its batch, its rows or its columns. It is described as the contiguous copy it needs.
+  // No single stride steps through its batch, its rows or its columns. It is described as the
+  // contiguous copy it needs.
   bool scattered = false;
 };
 

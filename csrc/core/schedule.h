@@ -25,6 +25,7 @@ struct Schedule {
   // Slice s of matrix i covers slice_k values of K and goes to matrix i * slices + s of the output.
   int slices = 1;
   int64_t slice_k = 0;
+  bool joined = false;  // whether the slices of a tile form a cluster instead, which adds them up
   StreamK stream_k;
   int stages = 0;  // of the Hopper kernel
   int knobs = 0;
@@ -33,6 +34,9 @@ struct Schedule {
   Raster raster = Raster::along_n;
   int swizzle = 1;
   bool streams_result = false;  // whether L2 is to drop the result before anything else
+
+  constexpr int stored_slices() const { return joined ? 1 : slices; }
+  constexpr int blocks_per_cluster() const { return cluster.size() * (joined ? slices : 1); }
 };
 
 }  // namespace cutlass_ops

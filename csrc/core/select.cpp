@@ -193,11 +193,12 @@ class Search {
     if (request_.whole_k || whole.fused) {
       splits_.push_back(whole);
     } else {
-      family.add_splits(whole, problem, request_.slices, splits_);
+      family.add_splits(whole, problem, device_, request_.slices, splits_);
     }
     for (Plan& plan : splits_) {
       if (!family.fits_grid(plan, problem)) continue;
-      family.finish(plan, problem);
+      family.finish(plan, problem, device_,
+                    !request_.whole_k && !request_.kernel && request_.slices == 0);
       plan.microseconds = estimate_microseconds(plan, problem, device_) +
                           (needs_pass ? pointwise_microseconds(problem, device_) : 0);
       visit(plan);

@@ -36,7 +36,7 @@ double Work::dram() const {
   const double again =
       reread(along_m ? a : b, (length + band) * k_bytes, breadth / band) +
       reread(along_m ? b : a, (std::min(band, breadth) + wave) * k_bytes, length / wave);
-  const double written = batch * plan.slices * m * n * size_of(out.dtype);
+  const double written = batch * plan.stored_slices() * m * n * size_of(out.dtype);
   const double c = has_c ? bytes_of(problem.c, batch, m, n) : 0;
   return (a + b + c + again + written) / device.dram_bytes_per_us;
 }

@@ -17,11 +17,20 @@ double slowest(Times... times) {
   return std::cbrt(((times * times * times) + ...));
 }
 
+// The same for a deep pipeline, which overlaps them better.
+template <class... Times>
+double sharply_slowest(Times... times) {
+  return std::sqrt(slowest((times * times)...));
+}
+
 // In microseconds. All but the start overlap.
 struct Times {
   double start = 0, math = 0, latency = 0, dram = 0, l2 = 0;
+  bool pipelined = false;
 
-  double total() const { return start + slowest(math, latency, dram, l2); }
+  double total() const {
+    return start + (pipelined ? sharply_slowest(math, dram, l2) : slowest(math, latency, dram, l2));
+  }
 };
 
 // Multiply-adds per SM and cycle, of 16-bit or TF32 tensor cores.
@@ -54,7 +63,7 @@ struct Work {
   const double size = size_of(problem.dtype()), cycle = 1 / device.cycles_per_us;
   const double tiles = double(tile_count(plan, problem)) * plan.slices;
   // Of the busiest SM.
-  const double turns = std::ceil(tiles / plan.cluster.size() / plan.resident_clusters);
+  const double turns = std::ceil(tiles / plan.blocks_per_cluster() / plan.resident_clusters);
   const double rows = std::min<double>(tile.m, problem.m);
   const double cols = std::min<double>(tile.n, problem.n);
   const double steps = ceil_div(plan.slice_k, tile.k), step_k = std::min<double>(tile.k, problem.k);

@@ -86,7 +86,7 @@ def _traits(row: Row) -> str:
         values |= {"Width": row.instruction[1], "ThreeProducts": str(row.math == "tf32x3").lower()}
         values |= {"Pingpong": str(row.kind == "pingpong").lower(), "Ring": row.ring}
         values |= {"LeastN": row.widths.start, "StepN": row.widths.step}
-        values |= {"StageRoom": row.stage_room}
+        values |= {"StageRoom": row.stage_room, "Joins": str(row.most_joined > 1).lower()}
         values |= {"StreamK": str(row.kind == "streamk").lower()}
         values |= {"FusedOp": f"Epilogue::Op::{row.fused_op}"}
     if row.family in (SLICED, SHALLOW):
@@ -122,6 +122,7 @@ def _entry(row: Row, built: bool) -> str:
             row.alignment,
             row.stages,
             row.stage_room,
+            row.most_joined,
             row.shared_bytes,
             row.blocks_per_sm,
             f"Epilogue::Op::{row.fused_op}",

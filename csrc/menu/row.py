@@ -119,6 +119,14 @@ class Row:
         return range(n - (n - (self.narrowest or n)) // step * step, n + 1, step)
 
     @property
+    def most_joined(self) -> int:
+        """How many slices of K a cluster can add up, in its stages."""
+        sums = self.tile[0] * self.tile[1] // (1 if self.kind == "pingpong" else 2)
+        if self.kind not in ("pingpong", "cooperative"):
+            return 1
+        return 1 + self.stage_room // (4 * sums)
+
+    @property
     def has_rare_width(self) -> bool:
         """Whether it needs a wgmma that CUTLASS leaves out by default."""
         shares = (width * self.instruction[1] // self.tile[1] for width in self.widths)

@@ -28,6 +28,8 @@ class Plan:
     passes: int = 1
     """How many parts of K are copied and multiplied in turn, which keeps the copy small."""
     split_k: int = 1
+    joined: bool = False
+    """Whether a cluster adds up the slices of K, where otherwise a second kernel does."""
     stream_k: int = 0
     """How many blocks share the K steps of the last wave's tiles."""
     tile: tuple[int, int, int] = (1, 1, 1)
@@ -64,6 +66,7 @@ class Plan:
             f"K in {self.passes} passes" * (self.passes > 1),
             "clusters of {}x{}".format(*self.cluster) * (self.cluster != (1, 1)),
             f"K in {self.split_k} slices" * (self.split_k > 1),
+            "joined in clusters" * self.joined,
             f"last wave shared by {self.stream_k} blocks" * (self.stream_k > 0),
             "activation fused" * self.fused,
         ]
@@ -189,7 +192,7 @@ def _why_it_lost(plan: Plan, best: Plan, tuned: bool, widens: bool) -> str:
         f"copies {' and '.join(copies)} first" * bool(copies),
         f"uses {plan.tile_share:.0%} of each tile" * (plan.tile_share < 0.97 * best.tile_share),
         f"uses {plan.sm_share:.0%} of the SMs" * (plan.sm_share < 0.97 * best.sm_share),
-        "needs a pass to add its slices" * (plan.split_k > 1 and best.split_k == 1),
+        "needs a pass to add its slices" * (_has_pass(plan) and not _has_pass(best)),
         "needs a pass for the activation" * (best.fused and not plan.fused),
         "writes its result by columns" * (plan.swap and not best.swap),
     ]
@@ -198,6 +201,10 @@ def _why_it_lost(plan: Plan, best: Plan, tuned: bool, widens: bool) -> str:
     if gap < 0:
         return "the kernel was too slow without clusters to be weighed with them"
     return f"it is {gap:.1%} slower, and most of its time is for {plan.limit}"
+
+
+def _has_pass(plan: Plan) -> bool:
+    return plan.split_k > 1 and not plan.joined
 
 
 def _weigh(call: Any, a: Tensor, arch: int | None) -> tuple[str, list[Any]]:

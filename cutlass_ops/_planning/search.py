@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from itertools import accumulate, chain, cycle, zip_longest
 from typing import Any
 
@@ -25,6 +25,8 @@ _HEAD_START_US = 1500
 _LAUNCH_US = 60
 """What a single run costs the host."""
 _FEWEST = 8
+COOLING_SECONDS = 0.2
+"""After a long spell of work, the card's clock stays low for a while."""
 _UNLIKELY = 10
 """A slow plan whose estimate is over this many times the lowest runs only once."""
 _LARGE_US = 15
@@ -34,11 +36,14 @@ _LARGE_US = 15
 @dataclass(eq=False)
 class Entrant:
     candidate: Any
-    fields: dict[str, Any]
     us: float | None = None
     """From one burst."""
     final_us: float | None = None
     """Of a finalist, under the search's `condition`."""
+
+    @cached_property
+    def fields(self) -> dict[str, Any]:
+        return dict(self.candidate.fields())
 
 
 class Search:
@@ -50,9 +55,9 @@ class Search:
         (call,) = self._calls[0]
         self._out = inputs[0][0].new_empty(call.result_shape(), dtype=options.get("out_dtype"))
         candidates = call.candidates_on_gpu(self._out.device.index)
-        self.entrants = [Entrant(candidate, candidate.fields()) for candidate in candidates]
+        self.entrants = [Entrant(candidate) for candidate in candidates]
         """The plan that `gemm` runs, and then the others by their estimates."""
-        self._lowest_estimate = min(entrant.fields["estimated_us"] for entrant in self.entrants)
+        self._lowest_estimate = min(entrant.fields["estimated_us"] for entrant in self.entrants[:2])
         memory_us, math_us = candidates[0].floors()
         self.condition = "sustained" if math_us >= max(memory_us, _LARGE_US) else "burst"
         self.rival_us: float | None = None
@@ -97,7 +102,7 @@ class Search:
 
     def by_single_runs(self) -> list[Entrant]:
         """All that fit in memory, the fastest first. It is rough, but far quicker than `screen`."""
-        chosen = self.entrants[0]
+        chosen, start = self.entrants[0], time.monotonic()
         calls = timing.calls_in(_HEAD_START_US, chosen.fields["estimated_us"])
         head_start = timing.captured(self._runner(chosen), self._calls, calls)
         # A first run may also wait for its code to load, or for memory.
@@ -111,6 +116,7 @@ class Search:
                     timers.append((entrant, timing.start(partial(self._runner(entrant), *call))))
             for entrant, microseconds in timers:
                 times[entrant] = min(microseconds(), times.get(entrant, math.inf))
+        time.sleep(min(time.monotonic() - start, COOLING_SECONDS))
         return sorted(times, key=times.__getitem__)
 
     def ranking(self) -> list[Entrant]:

@@ -15,12 +15,13 @@ namespace {
 Device described(int index) {
   cudaDeviceProp card;
   C10_CUDA_CHECK(cudaGetDeviceProperties(&card, index));
-  Device device = real_device(card.name, 10 * card.major + card.minor, card.multiProcessorCount,
-                              card.sharedMemPerBlockOptin, card.l2CacheSize);
   int kilohertz = 0;
   C10_CUDA_CHECK(cudaDeviceGetAttribute(&kilohertz, cudaDevAttrMemoryClockRate, index));
   // Two transfers in each cycle.
-  if (kilohertz > 0) device.peak_dram_bytes_per_us = 2e-3 * kilohertz * card.memoryBusWidth / 8;
+  const double peak = 2e-3 * kilohertz * card.memoryBusWidth / 8;
+  Device device = real_device(card.name, 10 * card.major + card.minor, card.multiProcessorCount,
+                              card.sharedMemPerBlockOptin, card.l2CacheSize,
+                              peak > 0 ? std::optional(peak) : std::nullopt);
   if (device.arch == 90) {
     device.sms_in_fours = clustered_sms(index, 4, device.sm_count, device.shared_bytes);
     device.sms_in_eights = clustered_sms(index, 8, device.sm_count, device.shared_bytes);

@@ -59,8 +59,10 @@ Tensor run(const Plan& plan, const Problem& problem, const Arguments& arguments,
       gather(laid_out(bytes.view(operand.scalar_type()), matrix, problem, out, operand, lacks),
              operand);
     };
-    if (problem.a.scattered) gather_operand(arguments.a, plan.swap ? plan.b : plan.a, Folding::cols);
-    if (problem.b.scattered) gather_operand(arguments.b, plan.swap ? plan.a : plan.b, Folding::rows);
+    if (problem.a.scattered)
+      gather_operand(arguments.a, plan.swap ? plan.b : plan.a, Folding::cols);
+    if (problem.b.scattered)
+      gather_operand(arguments.b, plan.swap ? plan.a : plan.b, Folding::rows);
   }
   const auto stand_in = [&](const Tensor& tensor, const Matrix& matrix) {
     const Tensor memory = empty({out.numel()}, tensor.scalar_type(), device);
@@ -79,10 +81,10 @@ Tensor run(const Plan& plan, const Problem& problem, const Arguments& arguments,
   };
   const cudaError_t status =
       execute(plan, problem,
-              {read(arguments.a), read(arguments.b), c,
-               written, write(kept_inputs), arguments.alpha.toDouble(),
-               problem.has_c ? arguments.beta.toDouble() : 0, static_cast<char*>(write(workspace)),
-               device.index(), c10::cuda::getCurrentCUDAStream(device.index())});
+              {read(arguments.a), read(arguments.b), c, written, write(kept_inputs),
+               arguments.alpha.toDouble(), problem.has_c ? arguments.beta.toDouble() : 0,
+               static_cast<char*>(write(workspace)), device.index(),
+               c10::cuda::getCurrentCUDAStream(device.index())});
   if (status != cudaSuccess) {
     // Clears the error, which torch would otherwise report from its next launch.
     cudaGetLastError();

@@ -24,7 +24,7 @@ void Family::set_bands(Plan& plan, const Problem& problem, const Device& device,
 }
 
 // Splitting K pays only by filling the GPU, so the counts worth a look are those that fill waves.
-void Family::add_splits(const Plan& whole, const Problem& problem, int64_t forced,
+void Family::add_splits(const Plan& whole, const Problem& problem, const Device&, int64_t forced,
                         std::vector<Plan>& plans) const {
   plans.push_back(split_plan(whole, problem, std::max<int64_t>(forced, 1)));
   if (forced > 0) return;

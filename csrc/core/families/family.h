@@ -46,10 +46,10 @@ class Family {
   // Sets what follows from the tile and the cluster.
   virtual void arrange(Plan& plan, const Problem& problem, const Device& device) const;
   // Appends the ways to divide the K of `whole`: into `slices` or, if that is 0, any worth a look.
-  virtual void add_splits(const Plan& whole, const Problem& problem, int64_t slices,
+  virtual void add_splits(const Plan& whole, const Problem& problem, const Device&, int64_t slices,
                           std::vector<Plan>& plans) const;
-  // Sets what follows from the whole plan.
-  virtual void finish(Plan&, const Problem&) const {}
+  // Sets what follows from the whole plan. `any_order` lets tiles sum K in different orders.
+  virtual void finish(Plan&, const Problem&, const Device&, bool /*any_order*/) const {}
   virtual int tiles_per_block(const Tile&) const { return 1; }
   virtual int tiles_per_sm(const Plan& plan) const { return plan.kernel->blocks_per_sm; }
 

@@ -8,6 +8,7 @@ namespace {
 constexpr int64_t kMaxTmaStrideBytes = int64_t{1} << 40;
 // With so many, what the last one wastes does not matter.
 constexpr int kManyWaves = 32;
+constexpr int kJoinedSlices[] = {2, 4};
 
 struct Wgmma : Family {
   bool can_load(const Kernel&, const Matrix& matrix, int64_t) const override {
@@ -40,19 +41,21 @@ struct Cooperative : Wgmma {
     const auto add = [&](int64_t count, int step) {
       if (count < 1) return;
       Tile tile = kernel.tile;
-      tile.n = std::clamp<int64_t>(round_up(ceil_div(problem.n, count), step), kernel.least_n, tile.n);
+      tile.n =
+          std::clamp<int64_t>(round_up(ceil_div(problem.n, count), step), kernel.least_n, tile.n);
       if (std::find(tiles.begin(), tiles.end(), tile) == tiles.end()) tiles.push_back(tile);
     };
     const int64_t down = problem.batch * ceil_div(problem.m, kernel.tile.m);
     const int64_t fewest = ceil_div(problem.n, kernel.tile.n);
     add(fewest, std::max<int>(kernel.step_n, kCacheLineBytes / size_of(problem.d.dtype)));
     add(fewest, kernel.step_n);
-    if (down < kManyWaves * device.sm_count / fewest) {
-      const int64_t room = round_up(down * fewest, device.sm_count) / down;
-      add(room, kernel.step_n);
-      add(room / 2 * 2, kernel.step_n);
-      // With room for more, a few tiles across leave the rest to the slices of K.
-      if (room > 2 * fewest) add(2 * fewest, kernel.step_n);
+    if (down >= kManyWaves * device.sm_count / fewest) return tiles;
+    const int64_t room = round_up(down * fewest, device.sm_count) / down;
+    add(room, kernel.step_n);
+    add(room / 2 * 2, kernel.step_n);
+    for (const int slices : kJoinedSlices) {
+      const int64_t count = device.resident_clusters(slices) / down;
+      if (count >= fewest && slices <= kernel.most_joined) add(count, kernel.step_n);
     }
     return tiles;
   }
@@ -86,10 +89,35 @@ struct Cooperative : Wgmma {
     set_bands(plan, problem, device, along_m, std::max(run * step, cached));
   }
 
-  // In one wave each cluster has one tile, and the GPU itself deals the clusters out.
-  void finish(Plan& plan, const Problem& problem) const override {
-    const int64_t tiles = tile_count(plan, problem) / plan.cluster.size() * plan.slices;
+  // Slices that fit in one wave are joined.
+  void add_splits(const Plan& whole, const Problem& problem, const Device& device, int64_t forced,
+                  std::vector<Plan>& plans) const override {
+    Family::add_splits(whole, problem, device, forced, plans);
+    for (const int slices : kJoinedSlices) {
+      if (slices > whole.kernel->most_joined || whole.cluster.size() > 1 ||
+          tile_count(whole, problem) > device.resident_clusters(slices)) {
+        continue;
+      }
+      const auto same = [&](const Plan& plan) { return plan.slices == slices; };
+      const auto listed = std::find_if(plans.begin(), plans.end(), same);
+      if (listed == plans.end() && forced > 0) continue;
+      Plan plan = sliced_plan(whole, slices);
+      if (plan.slices != slices) continue;
+      plan.joined = true;
+      plan.resident_clusters = device.resident_clusters(slices);
+      (listed == plans.end() ? plans.emplace_back() : *listed) = plan;
+    }
+  }
+
+  // In one wave each cluster has one tile, and the GPU itself deals the clusters out. If every
+  // other wave sums K backward, it starts on what L2 still holds from the one before.
+  void finish(Plan& plan, const Problem& problem, const Device& device,
+              bool any_order) const override {
+    const int64_t tiles = tile_count(plan, problem) / plan.cluster.size() * plan.stored_slices();
     plan.drawn = tiles - plan.stream_k.tiles + plan.stream_k.shares > plan.resident_clusters;
+    const double side = std::sqrt(device.sm_count * plan.tile.m * plan.tile.n);
+    const double in_use = 2 * side * plan.slice_k * size_of(problem.dtype());
+    plan.alternates_k = any_order && plan.drawn && in_use > 2 * device.operand_cache_bytes();
   }
 
   cost::Times times(const cost::Work& work) const override { return wgmma_times(work, false); }
@@ -102,7 +130,7 @@ struct Pingpong : Cooperative {
 class StreamKCooperative : public Cooperative {
   bool divides_k(const Kernel&) const override { return true; }
 
-  void add_splits(const Plan& whole, const Problem& problem, int64_t slices,
+  void add_splits(const Plan& whole, const Problem& problem, const Device&, int64_t slices,
                   std::vector<Plan>& plans) const override {
     const Plan asked = split_plan(whole, problem, std::max<int64_t>(slices, 1));
     if (!fits_grid(asked, problem)) return;
@@ -130,7 +158,7 @@ class StreamKCooperative : public Cooperative {
 struct Stock : Wgmma {
   bool runs_unforced() const override { return false; }
 
-  void finish(Plan& plan, const Problem& problem) const override {
+  void finish(Plan& plan, const Problem& problem, const Device&, bool) const override {
     const auto suits = [&](const Matrix& matrix) {
       return matrix.dtype == problem.dtype() && matrix.col_stride == 1 &&
              matrix.row_stride >= problem.n && strides_aligned(matrix, kVectorBytes) &&

@@ -23,9 +23,9 @@ cudaError_t DeviceFunction::launch(const Grid& grid, const void* params, int dev
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
   }
-  if (grid.cluster.x * grid.cluster.y > 1) {
+  if (grid.cluster.x * grid.cluster.y * grid.cluster.z > 1) {
     attributes[count].id = cudaLaunchAttributeClusterDimension;
-    attributes[count++].val.clusterDim = {grid.cluster.x, grid.cluster.y, 1};
+    attributes[count++].val.clusterDim = {grid.cluster.x, grid.cluster.y, grid.cluster.z};
   }
   const cudaLaunchConfig_t config{grid.blocks, grid.threads, size_t(grid.shared_bytes),
                                   stream,      attributes,   count};

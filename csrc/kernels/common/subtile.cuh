@@ -99,16 +99,18 @@ struct Subtile {
 
   // From a view of Out that has one contiguous row, or one value for each row.
   __device__ void fetch_repeated(const View& view) const {
-    const int c = lane % 8 * kVector, step = view.col_stride;
-    const Out* source = address_of<Out>(view, matrix, row + lane / 8, col);
-    Vector<Out, kVector> vector;
-#pragma unroll 1
-    for (int r = lane / 8; r < rows; r += 4, source += 4 * view.row_stride) {
-      if (r < 4 || view.row_stride != 0) {
+    constexpr int kCount = 4 / sizeof(Out);
+    const int c = lane * kCount, next = (c + 1 < cols) * view.col_stride;
+    const Out* source = address_of<Out>(view, matrix, row, col + c);
+    if (c >= cols) return;
+    Vector<Out, kCount> word;
+#pragma unroll 2
+    for (int r = 0; r < rows; ++r, source += view.row_stride) {
+      if (r == 0 || view.row_stride != 0) {
 #pragma unroll
-        for (int e = 0; e < kVector; ++e) vector.values[e] = source[min(c + e, cols - 1) * step];
+        for (int e = 0; e < kCount; ++e) word.values[e] = source[e * next];
       }
-      vector_at(r, c) = reinterpret_cast<const uint4&>(vector);
+      *reinterpret_cast<Vector<Out, kCount>*>(at(r, c)) = word;
     }
   }
 
@@ -239,7 +241,8 @@ struct Subtile {
     } else {
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
-        at(lane % 4 * 2 + i % 2, c + lane / 4 + i / 2 % 2 * 8)[(r + i / 4 * 8) * kCols] = sums.values[i];
+        at(lane % 4 * 2 + i % 2, c + lane / 4 + i / 2 % 2 * 8)[(r + i / 4 * 8) * kCols] =
+            sums.values[i];
       }
     }
   }

@@ -24,7 +24,7 @@ class TileOrder {
     const int breadth = along_m_ ? tiles_n : tiles_m, width = std::min(launch.swizzle, breadth);
     length_ = along_m_ ? tiles_m : tiles_n;
     last_band_ = (breadth - 1) / width;
-    count_ = tiles_m * tiles_n * launch.batch * launch.slices;
+    count_ = tiles_m * tiles_n * launch.batch * launch.stored_slices();
     per_matrix_ = tiles_m * tiles_n;
     per_band_ = length_ * width;
     width_ = width;

@@ -32,8 +32,18 @@ struct Gemm {
   static_assert(kSharedBytes <= Row::kSharedBytes);
 
   // The usual case, straight from registers: a tensor core leaves each lane pairs of neighbours.
+  // c has one row at most.
   __device__ __forceinline__ static void store_pairs(const Params& p, const TileIndex& tile,
                                                      const Math& math) {
+    // With no c, a zero that leaves the sign of any other.
+    const T alpha = p.out.alpha, beta = p.out.c.data ? p.out.beta : -0.0;
+    T c[Math::kCols] = {};
+    if (p.out.c.data) {
+#pragma unroll
+      for (int j = 0; j < Math::kCols; ++j) {
+        c[j] = *address_of<T>(p.out.c, tile.matrix, 0, tile.n * Row::kTileN + math.col(j));
+      }
+    }
 #pragma unroll
     for (int i = 0; i < Math::kRows; ++i) {
       const int row = tile.m * Row::kTileM + math.row(i);
@@ -43,8 +53,30 @@ struct Gemm {
 #pragma unroll
       for (int j = 0; j < Math::kCols; j += 2) {
         *reinterpret_cast<Vector<T, 2>*>(d_row + math.col(j)) = {
-            T(p.out.alpha) * T(math.sums[i][j]), T(p.out.alpha) * T(math.sums[i][j + 1])};
+            plus_c(alpha * T(math.sums[i][j]), beta, c[j]),
+            plus_c(alpha * T(math.sums[i][j + 1]), beta, c[j + 1])};
       }
+    }
+  }
+
+  // To rows that are not aligned: neighbouring lanes take neighbouring elements.
+  __device__ __forceinline__ static void store_elements(const Params& p, const TileIndex& tile,
+                                                        const T* shared) {
+    constexpr int kDown = kThreads / Row::kTileN;
+    static_assert(kDown * Row::kTileN == kThreads);
+    const int col = threadIdx.x % Row::kTileN, first = threadIdx.x / Row::kTileN;
+    const int top = tile.m * Row::kTileM, left = tile.n * Row::kTileN;
+    const int rows = left + col < p.n ? min(Row::kTileM, p.m - top) : 0;
+    const T alpha = p.out.alpha;
+    T* target = address_of<T>(p.out.d, tile.matrix, top + first, left + col);
+#pragma unroll 4
+    for (int row = first; row < rows; row += kDown, target += kDown * p.out.d.row_stride) {
+      T total = 0;
+#pragma unroll
+      for (int other = 0; other < kGroups; ++other) {
+        total += shared[(other * Row::kTileM + row) * kSumsPitch + col];
+      }
+      *target = alpha * total;
     }
   }
 
@@ -57,8 +89,9 @@ struct Gemm {
       for (int j = 0; j < Math::kCols; ++j) smem_row[math.col(j)] = math.sums[i][j];
     }
     __syncthreads();
+    if (!p.vectorized.d && !p.out.c.data) return store_elements(p, tile, shared);
     // Many blocks on an SM leave no registers for unrolling.
-#pragma unroll(Row::kBlocksPerSm > 4 ? 1 : 4)
+#pragma unroll(Row::kBlocksPerSm > 4 ? 1 : 2)
     for (int at = threadIdx.x * kRun; at < Row::kTileM * Row::kTileN; at += kThreads * kRun) {
       const int row = at / Row::kTileN, col = at % Row::kTileN;
       Vector<T, kRun> total{};
@@ -92,7 +125,8 @@ __global__ void __launch_bounds__(Row::kThreads, Row::kBlocksPerSm)
                                                 group * Row::kWarpK);
   launch_dependents();
   if constexpr (Row::kTensor && G::kGroups == 1) {
-    if (p.vectorized.d && !p.out.c.data && work.left + Row::kTileN <= p.n)
+    if (p.vectorized.d && (!p.out.c.data || p.out.c.row_stride == 0) &&
+        work.left + Row::kTileN <= p.n)
       return G::store_pairs(p, work.tile, math);
   }
   __syncthreads();

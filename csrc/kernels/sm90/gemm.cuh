@@ -26,8 +26,9 @@ cudaError_t launch(const Launch& launch) {
   params.scheduler = typename Scheduler<Row>::Params(launch);
 
   const auto [m, n] = launch.cluster;
-  const Grid grid{dim3(params.scheduler.clusters * m, n), Gemm::MaxThreadsPerBlock, kSharedBytes,
-                  dim3(m, n)};
+  const int joined = launch.slices / launch.stored_slices();
+  const Grid grid{dim3(params.scheduler.clusters * m, n, joined), Gemm::MaxThreadsPerBlock,
+                  kSharedBytes, dim3(m, n, joined)};
   static DeviceFunction function(cutlass::device_kernel<Gemm>, kSharedBytes);
   return function.launch(grid, &params, launch.device, launch.stream);
 }

@@ -21,6 +21,7 @@ class Kernel {
   // By then the first stores of the tile before have left their memory.
   static constexpr int kStepsBeforeLeftover = 4;
   using Ring = typename Mainloop::Ring;
+  using Join = typename Scheduler::Join;
 
  public:
   static constexpr int MaxThreadsPerBlock = 384, MinBlocksPerMultiprocessor = 1;
@@ -36,6 +37,7 @@ class Kernel {
     typename Mainloop::Stages stages;
     typename Ring::Barriers barriers;
     WorkQueue::Storage queue;
+    typename Join::Barriers join;
     cutlass::arch::ClusterBarrier stored;  // a phase for each tile of a ping-pong kernel
   };
 
@@ -48,11 +50,13 @@ class Kernel {
     if (warp == kSpareWarp && cute::elect_one_sync()) {
       shared.queue.init(1 + kMathWarps + params.store.c_prefetched, scheduler.blocks());
       if (kPingpong) shared.stored.init(128);
+      shared.join.init();
     } else if (warp == kPrefetchingWarp && cute::elect_one_sync()) {
       Mainloop::prefetch_descriptors(params.mainloop);
       Store::prefetch_descriptors(params.store);
     }
-    if (warp == kLoadingWarp && cute::elect_one_sync()) Mainloop::init(params.mainloop, shared.barriers);
+    if (warp == kLoadingWarp && cute::elect_one_sync())
+      Mainloop::init(params.mainloop, shared.barriers);
     __syncwarp();
     cutlass::arch::fence_barrier_init();
     cute::cluster_arrive_relaxed();
@@ -64,6 +68,7 @@ class Kernel {
     const WorkTile first = schedules || knows_first ? scheduler.decode() : WorkTile{};
     cute::cluster_wait();
 
+    if (params.mainloop.knobs % 2) launch_dependents();
     if (group < 0) {
       cutlass::arch::warpgroup_reg_dealloc<kLoadRegisters>();
       if (schedules) {
@@ -87,8 +92,11 @@ class Kernel {
   // The last is a pair, one for each group of a ping-pong kernel.
   static constexpr uint32_t kFirstTileLoaded = 0, kStoreBegins = 1, kMayMultiply = 2;
 
-  __device__ __forceinline__ static void load(const Params& params, Ring& ring, WorkQueue& queue, HeldTile first) {
+  __device__ __forceinline__ static void load(const Params& params, Ring& ring, WorkQueue& queue,
+                                              HeldTile first) {
     WorkTile work = first.unpacked();
+    if (params.mainloop.knobs / 2 && work.steps > 0)
+      Mainloop::prefetch(params.mainloop, work, params.scheduler.step_stride);
     wait_for_earlier_kernels();
     for (; work.steps > 0; work = queue.pop().unpacked()) {
       Mainloop::template load<kStepsBeforeNext>(params.mainloop, work, params.scheduler.step_stride,
@@ -144,10 +152,15 @@ class Kernel {
       const auto meanwhile = [&](int step) {
         if (step == min(steps - 1, kStepsBeforeLeftover)) store_leftover();
       };
-      Mainloop::template multiply<kFused>(params.mainloop, shared.stages, ring, steps, group ^ 1, sums, meanwhile, pass_turn);
+      Mainloop::template multiply<kFused>(params.mainloop, shared.stages, ring, steps, group ^ 1,
+                                          sums, meanwhile, pass_turn);
       if (queue.ends_next()) launch_dependents();
       const WorkTile work = held.unpacked();
       if (!Scheduler(params.scheduler).complete(work, sums)) continue;
+      if (!kFused && Join::in_use() &&
+          !Join::complete(shared.join, shared.stages.bytes, params.mainloop.tile_n, group, sums)) {
+        continue;
+      }
       // Both groups of a ping-pong kernel stage their results in the same memory.
       if (kPingpong) shared.stored.wait(queue.count() % 2);
       if (params.store.c_prefetched) Barrier::sync(Mainloop::kMathThreads + 32, kStoreBegins);

@@ -19,7 +19,8 @@ class Mainloop {
   static constexpr bool kMajorKOfB = Row::kLayoutB == Layout::col;
   static constexpr int kGroups = Row::kPingpong ? 1 : 2, kAcross = Row::kTileN / Row::kWidth;
   static constexpr int kDepthBytes = Row::kTileK * sizeof(T), kBytesOfA = Row::kTileM * kDepthBytes;
-  static constexpr int kLowBytes = Row::kThreeProducts * 2 * (Row::kTileM + Row::kTileN) * kDepthBytes;
+  static constexpr int kLowBytes =
+      Row::kThreeProducts * 2 * (Row::kTileM + Row::kTileN) * kDepthBytes;
 
   template <int kTileN>
   using Math = detail::WgmmaMath<T, Row::kTileM, kTileN, Row::kTileK, kMajorKOfA, kMajorKOfB,
@@ -42,7 +43,7 @@ class Mainloop {
     detail::TmaOperand<T, Row::kTileK, kMajorKOfA> a;
     detail::TmaOperand<T, Row::kTileK, kMajorKOfB> b;
     detail::StageSizes stages;
-    int tile_n;
+    int tile_n, knobs;
     Cluster cluster;
     uint32_t first_row;  // the blocks of a cluster whose place along M is 0, as a mask of ranks
   };
@@ -55,17 +56,14 @@ class Mainloop {
     params.cluster = cluster;
     params.first_row = 0;
     for (int n = 0; n < cluster.n; ++n) params.first_row |= 1 << n * cluster.m;
-
-    using Policy = cute::TMA::CacheHintSm90;
-    const Policy policies[] = {Policy::EVICT_NORMAL, Policy::EVICT_FIRST, Policy::EVICT_LAST};
-    params.a.policy = uint64_t(policies[launch.knobs % 4]);
-    params.b.policy = uint64_t(policies[launch.knobs / 4 % 4]);
+    params.knobs = launch.knobs;
 
     constexpr bool kRounds = sizeof(T) == 4 && !Row::kThreeProducts;
     const auto a = row_major(launch.a, Row::kLayoutA, launch.batch, launch.m, launch.k);
     const auto b = row_major(launch.b, Row::kLayoutB, launch.batch, launch.k, launch.n);
     const int row_bytes = detail::box_row_bytes(tile.n / kAcross, sizeof(T));
-    if (auto error = params.a.describe(a, tile.m, kCacheLineBytes, cluster.n, kRounds)) return error;
+    if (auto error = params.a.describe(a, tile.m, kCacheLineBytes, cluster.n, kRounds))
+      return error;
     if (auto error = params.b.describe(b, tile.n, row_bytes, cluster.m, kRounds)) return error;
     if (auto error = params.a.describe_edge(a, round_up(launch.m, tile.m * cluster.m), kRounds)) {
       return error;
@@ -78,7 +76,8 @@ class Mainloop {
     params.b.prefetch_descriptors();
   }
 
-  __device__ static Ring ring(const Params& params, typename Ring::Barriers& barriers, Stages& stages) {
+  __device__ static Ring ring(const Params& params, typename Ring::Barriers& barriers,
+                              Stages& stages) {
     return Ring(barriers, stages.bytes, params.stages, params.cluster.m, params.cluster.n);
   }
 
@@ -86,12 +85,28 @@ class Mainloop {
     barriers.init(kGroups, params.cluster.m, params.cluster.n);
   }
 
+  __device__ __forceinline__ static void prefetch(const Params& params, const WorkTile& work,
+                                                  int step_stride) {
+    const int rank = cute::block_rank_in_cluster() & (params.cluster.size() - 1);
+    const auto a = params.a.part(work.m0, rank >> params.cluster.m / 2);
+    const auto b = params.b.part(work.n0, rank & (params.cluster.m - 1));
+#pragma unroll 1
+    for (int left = min(work.steps, params.knobs / 2), step = work.first_step; left > 0;
+         --left, step += step_stride) {
+      if (cute::elect_one_sync()) {
+        params.a.prefetch(a, abs(step), work.matrix);
+        params.b.prefetch(b, abs(step), work.matrix);
+      }
+    }
+  }
+
   // Calls near_end() once, when at most kLastSteps are left. Small tiles are bound by this loop.
   template <int kLastSteps, class NearEnd>
   __device__ __forceinline__ static void load(const Params& params, const WorkTile& work,
                                               int step_stride, Ring& ring, NearEnd near_end) {
     // The shuffle keeps the compiler from reading the rank again in each step.
-    const int rank = __shfl_sync(~0u, cute::block_rank_in_cluster(), 0);
+    const int rank =
+        __shfl_sync(~0u, cute::block_rank_in_cluster() & (params.cluster.size() - 1), 0);
     const int m = rank & (params.cluster.m - 1), n = rank >> params.cluster.m / 2;
     const uint16_t same_a = params.first_row << m;
     const uint16_t same_b = ((1 << params.cluster.m) - 1) << n * params.cluster.m;
@@ -113,18 +128,19 @@ class Mainloop {
   __device__ __forceinline__ static void multiply(const Params& params, Stages& stages, Ring& ring,
                                                   int steps, int group, Sums& sums,
                                                   Meanwhile meanwhile, Issued on_issued) {
-    with_width<kFullWidth ? Row::kTileN : Row::kLeastN, Row::kTileN>(params.tile_n, [&](auto tile_n) {
-      using Own = Math<tile_n>;
-      if constexpr (Row::kThreeProducts) {
-        ThreeProducts<Own>::run(ring, steps, group, sums, stages.bytes + Row::kStageRoom);
-      } else if constexpr (sizeof(T) == 4 && !kMajorKOfA) {
-        RegisterFed<Own, Row::kTileK>::run(ring, steps, group, sums, on_issued);
-      } else if constexpr (tile_n == Row::kTileN) {
-        Own::run(ring, steps, group, sums, meanwhile, on_issued);
-      } else {
-        Own::run(ring, steps, group, sums, [](int) {}, on_issued);
-      }
-    });
+    with_width<kFullWidth ? Row::kTileN : Row::kLeastN, Row::kTileN>(
+        params.tile_n, [&](auto tile_n) {
+          using Own = Math<tile_n>;
+          if constexpr (Row::kThreeProducts) {
+            ThreeProducts<Own>::run(ring, steps, group, sums, stages.bytes + Row::kStageRoom);
+          } else if constexpr (sizeof(T) == 4 && !kMajorKOfA) {
+            RegisterFed<Own, Row::kTileK>::run(ring, steps, group, sums, on_issued);
+          } else if constexpr (tile_n == Row::kTileN) {
+            Own::run(ring, steps, group, sums, meanwhile, on_issued);
+          } else {
+            Own::run(ring, steps, group, sums, [](int) {}, on_issued);
+          }
+        });
   }
 
  private:

@@ -14,8 +14,8 @@ struct RegisterFed {
   __device__ __forceinline__ static void run(Ring& ring, int steps, int group, float* sums,
                                              Issued on_issued) {
     using Element = typename Math::Element;
-    using Atom =
-        decltype(cute::SM90::GMMA::rs_op_selector<Element, Element, float, typename Math::AtomShape>());
+    using Atom = decltype(cute::SM90::GMMA::rs_op_selector<Element, Element, float,
+                                                           typename Math::AtomShape>());
     constexpr int kDepth = Math::kDepth, kLine = 32;
     // A lane needs rows r and r + 8 at k and k + 4. The upper half of the warp reads its two values
     // of K in the other order, which avoids bank conflicts.

@@ -8,6 +8,7 @@
 #include <cuda/atomic>
 
 #include "kernels/common/tile_order.cuh"
+#include "kernels/sm90/joined_slices.cuh"
 #include "kernels/sm90/work_queue.cuh"
 
 namespace cutlass_ops::sm90 {
@@ -15,15 +16,19 @@ namespace cutlass_ops::sm90 {
 template <class Row>
 class Scheduler {
  public:
-  // The grid is (clusters * cluster.m, cluster.n).
+  using Join = JoinedSlices<Row>;
+
+  // The grid is (clusters * cluster.m, cluster.n, joined slices).
   struct Params {
     Params() = default;
     explicit Params(const Launch& launch)
         : order(launch, Row::kTileM * launch.cluster.m, launch.tile.n * launch.cluster.n),
           cluster(launch.cluster),
           tile_n(launch.tile.n),
-          slices(launch.slices),
-          steps(ceil_div(launch.slice_k, Row::kTileK)),
+          slices(launch.stored_slices()),
+          all_steps(ceil_div(launch.k, Row::kTileK)),
+          steps(Row::kStreamK ? ceil_div(launch.slice_k, Row::kTileK)
+                              : ceil_div(all_steps, launch.slices)),
           whole_tiles(order.count() - launch.stream_k.tiles),
           tickets(whole_tiles + launch.stream_k.shares),
           clusters(std::min<uint32_t>(launch.resident_clusters, tickets)),
@@ -48,7 +53,7 @@ class Scheduler {
     Cluster cluster;
     int tile_n;
     cutlass::FastDivmod slices;
-    uint32_t steps, whole_tiles, tickets, clusters;
+    uint32_t all_steps, steps, whole_tiles, tickets, clusters;
     uint32_t alternating;  // the tickets that may run backward
     cutlass::FastDivmod wave;
     uint32_t* counter;
@@ -91,13 +96,17 @@ class Scheduler {
       if (end < p_.steps) work.partners = -1;
     }
     const TileIndex tile = p_.order[index];
-    const int block = draws() ? threadIdx.x % 32 : cute::block_rank_in_cluster();
+    const int block =
+        draws() ? threadIdx.x % 32 : cute::block_rank_in_cluster() & (p_.cluster.size() - 1);
     work.m0 = (tile.m * p_.cluster.m + (block & (p_.cluster.m - 1))) * Row::kTileM;
     work.n0 = (tile.n * p_.cluster.n + (block >> p_.cluster.m / 2)) * p_.tile_n;
     int slice;
     p_.slices(work.matrix, slice, work.out_matrix = tile.matrix);
-    work.first_step = slice * p_.slice_stride + first * p_.step_stride;
+    work.first_step = (slice + blockIdx.z) * p_.slice_stride + first * p_.step_stride;
     work.steps = end - first;
+    // TMA is slow to fill the steps past K with zeros.
+    const int past = work.first_step + (work.steps - 1) * p_.step_stride - (p_.all_steps - 1);
+    if (past > 0) work.steps = max(1, work.steps - (p_.step_stride > 1 ? 1 : past));
     if (ticket_ < p_.alternating && p_.wave.div(ticket_) % 2) {
       work.first_step = -(work.first_step + (work.steps - 1) * p_.step_stride);
     }

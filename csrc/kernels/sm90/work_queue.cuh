@@ -1,8 +1,7 @@
 // How tiles get from the warp that schedules them to the warps that work on them.
 #pragma once
 
-#include "cute/arch/cluster_sm90.hpp"
-#include "cutlass/pipeline/sm90_pipeline.hpp"
+#include "kernels/sm90/remote_store.cuh"
 
 namespace cutlass_ops::sm90 {
 
@@ -100,8 +99,9 @@ class WorkQueue {
       storage_.full[slot()].arrive();
     } else if (lane < blocks) {
       storage_.full[slot()].arrive_and_expect_tx(sizeof(WorkTile), lane);
-      send(lane, 0, tile.m0, tile.n0, tile.first_step, tile.steps);
-      send(lane, 16, tile.matrix, tile.out_matrix, tile.share, tile.partners);
+      const RemoteStore remote(&storage_.slots[slot()], storage_.full[slot()], lane);
+      remote.send(0, {tile.m0, tile.n0, tile.first_step, tile.steps});
+      remote.send(1, {tile.matrix, tile.out_matrix, tile.share, tile.partners});
     }
     __syncwarp();
     ++count_;
@@ -119,18 +119,6 @@ class WorkQueue {
  private:
   __device__ uint32_t slot() const { return count_ % kSlots; }
   __device__ uint32_t phase() const { return count_ / kSlots % 2; }
-
-  // Counted by the receiver's barrier, so that it needs no fence across the cluster.
-  __device__ void send(int block, int offset, int x, int y, int z, int w) const {
-    const auto remote = [&](const void* own) {
-      return cute::set_block_rank(cute::cast_smem_ptr_to_uint(own), block);
-    };
-    asm volatile(
-        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32"
-        " [%0], {%2, %3, %4, %5}, [%1];" ::"r"(remote(&storage_.slots[slot()]) + offset),
-        "r"(remote(&storage_.full[slot()])), "r"(x), "r"(y), "r"(z), "r"(w)
-        : "memory");
-  }
 
   Storage& storage_;
   const bool drawn_;

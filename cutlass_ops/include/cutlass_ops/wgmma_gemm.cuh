@@ -33,7 +33,8 @@ class WgmmaGemm {
   using Element = std::conditional_t<kLegal, T, __half>;
   using Math = detail::WgmmaMath<Element, kRows, kCols, kStageK, kOrderA == Order::row,
                                  kOrderB == Order::col, kMathThreads / 128>;
-  static constexpr int kCount = kLegal ? kStages : 2, kStageBytes = Math::A::kBytes + Math::B::kBytes;
+  static constexpr int kCount = kLegal ? kStages : 2,
+                       kStageBytes = Math::A::kBytes + Math::B::kBytes;
   using Ring = detail::StageRing<kCount>;
   using LoadA = detail::TmaOperand<Element, kStageK, kOrderA == Order::row>;
   using LoadB = detail::TmaOperand<Element, kStageK, kOrderB == Order::col>;
@@ -104,8 +105,8 @@ class WgmmaGemm {
 
  private:
   template <class Own>
-  static cudaError_t describe_operand(Own& operand, int tile, const T* data, int64_t extent, int64_t k,
-                                      int64_t ld, bool major_k) {
+  static cudaError_t describe_operand(Own& operand, int tile, const T* data, int64_t extent,
+                                      int64_t k, int64_t ld, bool major_k) {
     const int64_t rows = major_k ? extent : k, cols = major_k ? k : extent;
     if (!data || std::min(rows, cols) < 1 || std::max(rows, cols) > kMostExtent || ld < cols ||
         ld > INT64_MAX / 2) {

@@ -32,11 +32,14 @@ class StageRing {
   };
 
   // `m` is a power of two, and the cluster has 8 blocks at most.
-  __device__ StageRing(Barriers& barriers, char* memory, const StageSizes& sizes, int m = 1, int n = 1)
+  __device__ StageRing(Barriers& barriers, char* memory, const StageSizes& sizes, int m = 1,
+                       int n = 1)
       : barriers_(barriers), memory_(memory), sizes_(sizes) {
     const int other = threadIdx.x % 128 / 16, apart = other ^ cute::block_rank_in_cluster();
     const bool in_line = other < m * n && (apart < m || (apart & (m - 1)) == 0);
-    peer_ = m * n == 1 ? cute::block_rank_in_cluster() : in_line && threadIdx.x % 16 == 0 ? other : -1;
+    peer_ = m * n == 1                         ? cute::block_rank_in_cluster()
+            : in_line && threadIdx.x % 16 == 0 ? other
+                                               : -1;
   }
 
   // Has one lane call load(stage, barrier) once the next stage is free. The whole warp runs the

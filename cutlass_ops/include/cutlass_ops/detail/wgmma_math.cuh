@@ -76,8 +76,8 @@ struct WgmmaMath {
                                                float* sums, bool adds) {
     using cute::SM90::GMMA::Major;
     using Atom = decltype(cute::SM90::GMMA::ss_op_selector<Element, Element, float, AtomShape,
-                                                     kMajorKOfA ? Major::K : Major::MN,
-                                                     kMajorKOfB ? Major::K : Major::MN>());
+                                                           kMajorKOfA ? Major::K : Major::MN,
+                                                           kMajorKOfB ? Major::K : Major::MN>());
     const A a(with_a, first_row(group));
     const B b(with_b + A::kBytes, first_col(group));
 #pragma unroll

@@ -1,0 +1,121 @@
+// A warp's part of a result tile: where its subtiles lie, the ring in which it stages them, and how
+// they leave by TMA.
+#pragma once
+
+#include "cute/arch/copy_sm90_tma.hpp"
+#include "kernels/common/subtile.cuh"
+#include "kernels/sm90/work_queue.cuh"
+
+namespace cutlass_ops::sm90 {
+
+template <class Row>
+class StagedTile {
+ public:
+  using Policy = cute::TMA::CacheHintSm90;
+  static constexpr int kTileM = Row::kTileM, kTileN = Row::kTileN, kRing = Row::kRing;
+  static constexpr int kWarps = Row::kPingpong ? 4 : 8;
+  // A warp has up to kWidth columns of every strip of rows.
+  static constexpr int kWidth = Row::kWidth, kWarpsDown = kWarps * kWidth / kTileN;
+  static constexpr int kLeastWidth = Row::kLeastN * kWidth / kTileN;
+  static constexpr int kStripRows = kWarpsDown * kSubtileRows, kStrips = kTileM / kStripRows;
+  // Of a result that is stored by columns. Every width is a multiple of it.
+  static constexpr int kBoxCols = 8;
+  // The largest tiles leave no registers for unrolling, or for addresses hoisted out of loops.
+  static constexpr bool kTight = kTileM * kTileN / (32 * kWarps) > 128;
+
+  template <class Out>
+  static constexpr int kAcrossOf = ceil_div(kWidth, Subtile<Out>::kCols);
+
+  struct Storage {
+    alignas(1024) char subtiles[kRing][kWarps][kSubtileBytes];
+  };
+
+  struct Params {
+    CUtensorMap maps[1 + (Row::kFusedOp == Epilogue::Op::activate)];  // of d, and of a kept output
+    Policy d_policy;
+    View d, c;
+    float alpha, beta;
+    int m, n, tile_n;
+    SubtileAccess access;
+    Activation activation;
+    bool d_by_tma, d_transposed, c_prefetched, fused, keeps;
+  };
+
+  __device__ StagedTile(const Params& params, Storage& storage, const WorkTile& work, int thread)
+      : p_(params),
+        storage_(storage),
+        work_(work),
+        thread_(thread),
+        warp_(__shfl_sync(~0u, thread / 32, 0)) {}
+
+  __device__ const Params& params() const { return p_; }
+  __device__ int warp() const { return warp_; }
+  __device__ char* staging(int turn) const { return storage_.subtiles[turn][warp_]; }
+  __device__ int width() const {
+    return kLeastWidth == kWidth ? kWidth : unsigned(p_.tile_n) / (kTileN / kWidth);
+  }
+  __device__ bool is_at_least(int columns) const {
+    return kLeastWidth >= columns || (kWidth >= columns && width() >= columns);
+  }
+
+  template <class Out>
+  __device__ __forceinline__ Subtile<Out> subtile_at(uint32_t index) const {
+    return subtile_at<Out>(index, width());
+  }
+
+  template <class Out>
+  __device__ __forceinline__ Subtile<Out> subtile_at(uint32_t index, int width) const {
+    constexpr int kCols = Subtile<Out>::kCols, kAcross = kAcrossOf<Out>;
+    const int left = index % kAcross * kCols;
+    const int down = kWidth < kTileN ? warp_ % kWarpsDown : warp_;
+    const int side = kWidth < kTileN ? warp_ / kWarpsDown * width : 0;
+    const int row = work_.m0 + index / kAcross * kStripRows + down * kSubtileRows;
+    const int col = work_.n0 + side + left;
+    return {staging(index % kRing),
+            work_.out_matrix,
+            row,
+            col,
+            min(int{kSubtileRows}, p_.m - row),
+            min(min(kCols, width - left), p_.n - col),
+            kTight ? fresh_lane() : thread_ % 32};
+  }
+
+  template <int kPending>
+  __device__ __forceinline__ static void wait_for_stores() {
+    cute::tma_store_wait<kPending>();
+    __syncwarp();
+  }
+
+  __device__ __forceinline__ static void wait_for_input() {
+    detail::wait_for_copies<kRing - 2>();
+    __syncwarp();
+  }
+
+  template <class Out>
+  __device__ __forceinline__ static void send_by_tma(const Subtile<Out>& subtile,
+                                                     const CUtensorMap& map,
+                                                     Policy policy = Policy::EVICT_NORMAL) {
+    cute::tma_store_fence();
+    __syncwarp();
+    if (subtile.lane == 0)
+      store_box(map, policy, subtile.staging, subtile.col, subtile.row, subtile.matrix);
+  }
+
+  // CuTe's store takes no L2 policy.
+  __device__ __forceinline__ static void store_box(const CUtensorMap& map, Policy policy,
+                                                   const char* staged, int x, int y, int matrix) {
+    asm volatile(
+        "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint"
+        " [%0, {%2, %3, %4}], [%1], %5;" ::"l"(&map),
+        "r"(cute::cast_smem_ptr_to_uint(staged)), "r"(x), "r"(y), "r"(matrix), "l"(uint64_t(policy))
+        : "memory");
+  }
+
+ private:
+  const Params& p_;
+  Storage& storage_;
+  const WorkTile& work_;
+  const int thread_, warp_;
+};
+
+}  // namespace cutlass_ops::sm90
