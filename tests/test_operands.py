@@ -51,18 +51,24 @@ def test_batches_collapse_only_where_one_stride_reaches_every_matrix(data, shape
     a, b = data.draw(batches(shape, m, 8)), data.draw(batches(shape, 8, 4))
     batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
 
-    def starts(operand):
-        strides = operand.expand(*batch, -1, -1).stride()[:-2]
-        return torch.arange(10_000).as_strided(batch, strides).flatten()
-
-    def has_one_stride(operand):
-        return len(set(starts(operand).diff().tolist())) <= 1
-
     chosen = call_of(a, b).candidates_on_arch(80)[0]
-    *_, matrices, rows, _, _, form_of_a, form_of_b = chosen.tuning_key()[:9]
-    assert matrices * rows == math.prod(batch) * m
-    for name, operand, form in (("a", a, form_of_a), ("b", b, form_of_b)):
-        assert (form != "strided") == has_one_stride(operand)
-        assert has_one_stride(operand) or name in chosen.fields()["repack"]
-    if rows > m:
-        assert not starts(b).any() and set(starts(a).diff().tolist()) == {m * 8}
+    *_, matrices, rows, cols, _, form_of_a, form_of_b = chosen.tuning_key()[:9]
+    assert matrices * rows * cols == math.prod(batch) * m * 4
+    shares_b = [dim for dim in range(len(batch)) if b.size(dim) == 1 and rows > m]
+    shares_a = [dim for dim in range(len(batch)) if a.size(dim) == 1 and cols > 4]
+    others = [dim for dim in range(len(batch)) if dim not in shares_a + shares_b]
+    assert matrices == math.prod(batch[dim] for dim in others)
+
+    def has_one_stride(operand, dims):
+        whole = operand.expand(*batch, -1, -1)
+        sizes, strides = ([own(dim) for dim in dims] for own in (whole.size, whole.stride))
+        starts = torch.arange(10_000).as_strided(sizes, strides).flatten()
+        return len(set(starts.diff().tolist())) <= 1
+
+    for name, operand, form, folded in (
+        ("a", a, form_of_a, [*shares_b, -2]),
+        ("b", b, form_of_b, [*shares_a, -1]),
+    ):
+        in_place = has_one_stride(operand, others) and has_one_stride(operand, folded)
+        assert (form != "strided") == in_place
+        assert in_place or name in chosen.fields()["repack"]

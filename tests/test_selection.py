@@ -207,13 +207,13 @@ def test_a_workspace_too_large_to_count_is_still_too_large():
     assert explain(a, b, arch=90, split_k=2**31).workspace_bytes >= 2**56
 
 
-def test_a_float32_result_takes_shorter_sums_where_they_tie():
+def test_a_float32_result_takes_shorter_sums_where_they_cost_little():
     a, b = meta(300, 4096, dtype=torch.half), meta(4096, 300, dtype=torch.half)
     chosen, unsplit = (
         explain(a, b, arch=90, out_dtype=torch.float32, split_k=s) for s in (None, 1)
     )
     assert chosen.split_k >= 8
-    assert unsplit.estimated_us < chosen.estimated_us <= unsplit.estimated_us + 1.2
+    assert chosen.estimated_us <= unsplit.estimated_us + 2.5
     assert "longer sums" in str(chosen)
     large = meta(4095, 4095)
     assert explain(large, large, arch=90, out_dtype=torch.float32).split_k == 1

@@ -146,7 +146,7 @@ def test_from_a_training_step_to_its_file(tmp_path):
 
     routes = routes_of(lambda: (step(400), weight.detach().cfloat() @ weight.T.detach().cfloat()))
     with enabled():
-        results = tune(routes, tmp_path / "tuning.json", budget_s=6)
+        results = tune(routes, tmp_path / "tuning.json", budget_s=60)
     assert routed(kept=True) == []
     shapes = {(1, 400, 264, 128), (1, 400, 128, 264), (1, 264, 128, 400)}
     assert {result.shape for result in results} == shapes

@@ -2,8 +2,9 @@
 
     python tools/fit_costs.py --write
 
-The times are those of timings.csv.gz, which time_plans.py adds to. The fit lowers what matters, the time lost by choosing the lowest estimate, while it holds the estimates
-near the times and the constants near today's. Needs g++ and scipy.
+The times are those of timings.csv.gz, which time_plans.py adds to. The fit lowers what matters, the
+time lost by choosing the lowest estimate, while it holds the estimates near the times and the
+constants near today's. Needs g++ and scipy.
 """
 
 import argparse

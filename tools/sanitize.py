@@ -53,6 +53,9 @@ def exercise(row: cutlass_ops.Kernel) -> None:
     run_plans(row, m + 3, n + 5, k + 7, offset=1)
     run_plans(row, m + 3, n + 5, long_k + 3, pitch_step=8)  # aligned rows that end inside a vector
     run_plans(row, 13, 9, long_k, split_k=3)  # odd, so that initcheck sees the slices' stores
+    if row.kind in ("pingpong", "cooperative"):
+        for slices in (2, 4):
+            run_plans(row, m + 3, n + 8, 4 * k, split_k=slices)
     if row.kind in WGMMA_KINDS:
         # On so few SMs a small problem takes several waves, and its tiles are drawn.
         sms = torch.cuda.get_device_properties().multi_processor_count
@@ -87,8 +90,9 @@ def run_plans(
         check(call, plan, exact.to(row.dtype))
 
 
-def complexity(plan: Any) -> tuple[bool, tuple[int, int]]:
-    return plan.fields()["stream_k"] > 0, plan.fields()["cluster"]
+def complexity(plan: Any) -> tuple[bool, bool, tuple[int, int]]:
+    fields = plan.fields()
+    return fields["joined"], fields["stream_k"] > 0, fields["cluster"]
 
 
 def run_fused(row: cutlass_ops.Kernel, m: int, n: int, k: int) -> None:

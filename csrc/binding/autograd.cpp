@@ -7,6 +7,7 @@
 #include <numeric>
 
 #include "binding/ops.h"
+#include "core/problem.h"
 
 namespace cutlass_ops {
 namespace {
@@ -84,7 +85,14 @@ struct GemmBackward final : autograd::Node {
     autograd::variable_list inputs(3);
     if (!grads[0].defined()) return inputs;
     const bool wants_a = task_should_compute_output(0), wants_b = task_should_compute_output(1);
-    const Tensor grad = wants_a || wants_b ? grads[0].to(dtype) : Tensor();
+    Tensor grad = wants_a || wants_b ? grads[0].to(dtype) : Tensor();
+    Form form_b = this->form_b;
+    // A batch of narrow matrices under one a: by columns, both products read it as one matrix.
+    if (grad.defined() && form_a.sizes.size() == 2 && grad.dim() > 2 &&
+        grad.sym_size(-1).maybe_as_int().value_or(kUsesThatHideALoad) < kUsesThatHideALoad) {
+      grad = grad.mT().contiguous().mT();
+      form_b.column_major = true;
+    }
     if (wants_a) inputs[0] = gradient(form_a, grad, b.unpack().mT());
     if (wants_b) inputs[1] = gradient(form_b, a.unpack().mT(), grad);
     if (task_should_compute_output(2)) inputs[2] = scaled(grads[0], beta);

@@ -187,14 +187,6 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   py::class_<Candidate>(module, "Candidate", py::module_local())
       .def("fields", py::overload_cast<const Candidate&>(fields_of))
       .def("obstacles", obstacles_of)
-      .def("TWEAK",
-           [](Candidate c, int along_m, int swizzle, int knobs, bool alternates) {
-             if (along_m >= 0) c.plan.raster = along_m ? Raster::along_m : Raster::along_n;
-             if (swizzle > 0) c.plan.swizzle = swizzle;
-             c.plan.knobs = knobs;
-             c.plan.alternates_k &= alternates;
-             return c;
-           })
       .def("tuning_key", [](const Candidate& candidate) { return key_of(candidate.problem); })
       .def_property_readonly("tuned",
                              [](const Candidate& candidate) { return candidate.plan.tuned; })

@@ -56,7 +56,7 @@ Usage usage_of(const Plan& plan, const Problem& problem, const Device& device) {
 }
 
 double pointwise_microseconds(const Problem& problem, const Device& device) {
-  return kReduceStart +
+  return kPointwiseStart +
          2 * bytes_of(problem.d, problem.batch, problem.m, problem.n) / device.dram_bytes_per_us;
 }
 

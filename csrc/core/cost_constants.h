@@ -9,6 +9,7 @@ constexpr double kFullStart = 1.42;
 constexpr double kWgmmaFullStart = 0.357;
 constexpr double kDirectFullStart = 0.4;
 constexpr double kRepackStart = 6.47;
+constexpr double kPointwiseStart = 2;  // of one of torch's, which does not overlap the product
 constexpr double kReduceStart = 0.713;
 constexpr double kReduceLevel = 0.122;  // for each doubling of the slices
 

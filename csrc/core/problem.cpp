@@ -8,7 +8,6 @@ namespace {
 
 // In elements: the launch of a copy, and what copying one costs.
 constexpr double kCopyStart = 4e6, kCopyCost = 4;
-constexpr int kUsesThatHideALoad = 256;
 
 // Dimensions count from the last, as broadcasting does.
 int64_t size_at(const Strided& tensor, int from_end) {

@@ -12,6 +12,8 @@ namespace cutlass_ops {
 enum class Precision { ieee, tf32, tf32x3 };
 
 constexpr int64_t kMaxExtent = std::numeric_limits<int32_t>::max();
+// With so many uses of each element, a product need not wait for memory.
+constexpr int kUsesThatHideALoad = 256;
 
 // A tensor of any rank, borrowed from its owner.
 struct Strided {

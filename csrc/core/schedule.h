@@ -27,8 +27,7 @@ struct Schedule {
   int64_t slice_k = 0;
   bool joined = false;  // whether the slices of a tile form a cluster instead, which adds them up
   StreamK stream_k;
-  int stages = 0;  // of the Hopper kernel
-  int knobs = 0;
+  int stages = 0;             // of the Hopper kernel
   bool alternates_k = false;  // whether every other wave sums K backward
   Staging staging;
   Raster raster = Raster::along_n;

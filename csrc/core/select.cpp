@@ -14,9 +14,8 @@ namespace {
 constexpr double kReluctanceToCopy = 4;
 constexpr double kMostGainOfClusters = 1.35;
 constexpr double kTrustAtAnotherM = 1.15;
-// Estimates this close say nothing of which plan is faster. With many slices, they run high.
-constexpr double kTie = 1.03;
-constexpr double kOverestimateOfManySlices = 1.2;  // microseconds
+// What more exact sums may cost: this factor or, with many slices, so many microseconds.
+constexpr double kPriceOfShortSums = 1.03, kPriceOfManySlices = 2.5;
 constexpr int kManySlices = 8;
 // Shorter sums than this are exact enough.
 constexpr int kLongSlice = 1024;
@@ -144,20 +143,22 @@ class Search {
         if (cluster.size() > 1) weigh(tiling, cluster);
       }
     }
-    return gains_by_short_sums(best, orientations_[0]) ? most_sliced_tie(best, tilings) : best;
+    return gains_by_short_sums(best, orientations_[0]) ? most_exact_affordable(best, tilings)
+                                                       : best;
   }
 
  private:
-  Plan most_sliced_tie(const Plan& fastest, const std::vector<Tiling>& tilings) const {
+  Plan most_exact_affordable(const Plan& fastest, const std::vector<Tiling>& tilings) const {
     const auto rank = [](const Plan& plan) { return std::pair(-plan.slices, plan.microseconds); };
-    const double tie = kTie * fastest.microseconds;
-    const double far_tie = std::max(tie, fastest.microseconds + kOverestimateOfManySlices);
+    const double for_few = kPriceOfShortSums * fastest.microseconds;
+    const double for_many = std::max(for_few, fastest.microseconds + kPriceOfManySlices);
     Plan best = fastest;
     for (const Tiling& tiling : tilings) {
-      if (tiling.lowest > far_tie) continue;
+      if (tiling.lowest > for_many) continue;
       for_each_plan(tiling, [&](const Plan& plan) {
-        const bool ties = plan.microseconds <= (plan.slices >= kManySlices ? far_tie : tie);
-        if (ties && plan.slices > fastest.slices && rank(plan) < rank(best)) best = plan;
+        const bool affordable =
+            plan.microseconds <= (plan.slices >= kManySlices ? for_many : for_few);
+        if (affordable && plan.slices > fastest.slices && rank(plan) < rank(best)) best = plan;
       });
     }
     return best;

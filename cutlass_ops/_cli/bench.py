@@ -59,9 +59,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         choices=list(CONDITIONS),
         default=list(CONDITIONS),
-        help="for suite, random, layers and sweep: a burst after a rest, sustained at the power limit, "
-        "or a burst beside a kernel that holds 1 or 16 SMs (default: all). The times shown are "
-        "those of the first",
+        help="for suite, random, layers and sweep: a burst after a rest, sustained at the power "
+        "limit, or a burst beside a kernel that holds 1 or 16 SMs (default: all). The times shown "
+        "are those of the first",
     )
     count, seed = common.integer(1, 1_000_000), common.integer(-(2**63), 2**64 - 1)
     add("--count", type=count, default=200, help="how many random shapes (default: 200)")

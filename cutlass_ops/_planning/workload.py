@@ -53,10 +53,10 @@ def cases_of(routes: Iterable[Route]) -> Iterator[RoutedCase]:
     """Products that differ only by a little in M become one, with the M that had most calls."""
     alike: dict[tuple[Any, ...], Counter[int]] = defaultdict(Counter)
     for route in routes:
-        for key, calls in route._problems:
+        for key, count in route._problems:
             problem = dict(zip(tuning_file.PROBLEM, key, strict=True))
             m = problem.pop("m")
-            alike[tuple(problem.items())][m] += calls
+            alike[tuple(problem.items())][m] += count
     for fields, calls in alike.items():
         rest = sorted(calls)
         while rest:

@@ -98,14 +98,15 @@ struct Cooperative : Wgmma {
           tile_count(whole, problem) > device.resident_clusters(slices)) {
         continue;
       }
-      const auto same = [&](const Plan& plan) { return plan.slices == slices; };
-      const auto listed = std::find_if(plans.begin(), plans.end(), same);
-      if (listed == plans.end() && forced > 0) continue;
       Plan plan = sliced_plan(whole, slices);
       if (plan.slices != slices) continue;
+      const auto same = [&](const Plan& other) { return other.slices == slices; };
+      const auto kept_end = std::remove_if(plans.begin(), plans.end(), same);
+      if (kept_end == plans.end() && forced > 0) continue;
+      plans.erase(kept_end, plans.end());
       plan.joined = true;
       plan.resident_clusters = device.resident_clusters(slices);
-      (listed == plans.end() ? plans.emplace_back() : *listed) = plan;
+      plans.push_back(plan);
     }
   }
 

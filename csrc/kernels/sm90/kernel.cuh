@@ -68,7 +68,6 @@ class Kernel {
     const WorkTile first = schedules || knows_first ? scheduler.decode() : WorkTile{};
     cute::cluster_wait();
 
-    if (params.mainloop.knobs % 2) launch_dependents();
     if (group < 0) {
       cutlass::arch::warpgroup_reg_dealloc<kLoadRegisters>();
       if (schedules) {
@@ -95,8 +94,6 @@ class Kernel {
   __device__ __forceinline__ static void load(const Params& params, Ring& ring, WorkQueue& queue,
                                               HeldTile first) {
     WorkTile work = first.unpacked();
-    if (params.mainloop.knobs / 2 && work.steps > 0)
-      Mainloop::prefetch(params.mainloop, work, params.scheduler.step_stride);
     wait_for_earlier_kernels();
     for (; work.steps > 0; work = queue.pop().unpacked()) {
       Mainloop::template load<kStepsBeforeNext>(params.mainloop, work, params.scheduler.step_stride,

@@ -43,7 +43,7 @@ class Mainloop {
     detail::TmaOperand<T, Row::kTileK, kMajorKOfA> a;
     detail::TmaOperand<T, Row::kTileK, kMajorKOfB> b;
     detail::StageSizes stages;
-    int tile_n, knobs;
+    int tile_n;
     Cluster cluster;
     uint32_t first_row;  // the blocks of a cluster whose place along M is 0, as a mask of ranks
   };
@@ -56,7 +56,6 @@ class Mainloop {
     params.cluster = cluster;
     params.first_row = 0;
     for (int n = 0; n < cluster.n; ++n) params.first_row |= 1 << n * cluster.m;
-    params.knobs = launch.knobs;
 
     constexpr bool kRounds = sizeof(T) == 4 && !Row::kThreeProducts;
     const auto a = row_major(launch.a, Row::kLayoutA, launch.batch, launch.m, launch.k);
@@ -83,21 +82,6 @@ class Mainloop {
 
   __device__ static void init(const Params& params, typename Ring::Barriers& barriers) {
     barriers.init(kGroups, params.cluster.m, params.cluster.n);
-  }
-
-  __device__ __forceinline__ static void prefetch(const Params& params, const WorkTile& work,
-                                                  int step_stride) {
-    const int rank = cute::block_rank_in_cluster() & (params.cluster.size() - 1);
-    const auto a = params.a.part(work.m0, rank >> params.cluster.m / 2);
-    const auto b = params.b.part(work.n0, rank & (params.cluster.m - 1));
-#pragma unroll 1
-    for (int left = min(work.steps, params.knobs / 2), step = work.first_step; left > 0;
-         --left, step += step_stride) {
-      if (cute::elect_one_sync()) {
-        params.a.prefetch(a, abs(step), work.matrix);
-        params.b.prefetch(b, abs(step), work.matrix);
-      }
-    }
   }
 
   // Calls near_end() once, when at most kLastSteps are left. Small tiles are bound by this loop.

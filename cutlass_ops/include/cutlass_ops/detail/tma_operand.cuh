@@ -75,45 +75,33 @@ class TmaOperand {
   // Unsigned, since the last slice's steps past K can pass 2^31.
   __device__ __forceinline__ void load(const Part& part, char* stage, uint64_t* barrier,
                                        unsigned step, int matrix = 0, uint16_t sharers = 0) const {
-    for_each_box(part, step, [&](int offset, int col, int row) {
-      char* const target = stage + offset;
+    const auto copy = [&](char* target, int col, int row) {
       if (sharers_ == 1) {
         cute::SM90_TMA_LOAD_3D::copy(part.map, barrier, kPolicy, target, col, row, matrix);
       } else {
         cute::SM90_TMA_LOAD_MULTICAST_3D::copy(part.map, barrier, sharers, kPolicy, target, col,
                                                row, matrix);
       }
-    });
-  }
-
-  // Brings a step into L2.
-  __device__ __forceinline__ void prefetch(const Part& part, unsigned step, int matrix) const {
-    for_each_box(part, step, [&](int, int col, int row) {
-      cute::SM90_TMA_LOAD_3D::PREFETCH::copy(part.map, col, row, matrix);
-    });
-  }
-
- private:
-  template <class Visit>
-  __device__ __forceinline__ void for_each_box(const Part& part, unsigned step, Visit visit) const {
+    };
     if constexpr (kMajorK) {
 #pragma unroll
       for (int box = 0; box < kTileK / kLine; ++box) {
-        visit((box * extent_ + part.first_row) * kLineBytes, step * kTileK + box * kLine,
-              part.start);
+        copy(stage + (box * extent_ + part.first_row) * kLineBytes, step * kTileK + box * kLine,
+             part.start);
       }
     } else {
-      int offset = part.first_row * int(sizeof(T)) << box_log2_;
+      char* target = stage + (part.first_row * int(sizeof(T)) << box_log2_);
       unsigned col = part.start;
 #pragma unroll 1
       for (int left = part.boxes; left > 0; --left) {
-        visit(offset, col, step * kTileK + part.first_row);
-        offset += kDepthBytes << box_log2_;
+        copy(target, col, step * kTileK + part.first_row);
+        target += kDepthBytes << box_log2_;
         col += 1 << box_log2_;
       }
     }
   }
 
+ private:
   CUtensorMap maps_[1 + kMajorK];
   unsigned extent_, end_, edge_start_;
   int sharers_, own_rows_, box_log2_, whole_at_edge_ = 0, short_rows_ = 0;
