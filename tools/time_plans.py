@@ -40,7 +40,17 @@ def batch_cases(count: int, seed: int) -> Iterator[Case]:
         yield replace(case, m=rows, n=n, k=k, b=rng.choice(("col", "col", "row")))
 
 
-DRAWS = {"batches": batch_cases, "layers": cases.layer_cases, "random": cases.random_cases}
+def wide_cases(count: int, seed: int) -> list[Case]:
+    """float32 and float64, which are few among the random shapes."""
+    return [case for case in cases.random_cases(9 * count, seed) if case.out[-2:] != "16"][:count]
+
+
+DRAWS = {
+    "batches": batch_cases,
+    "wide": wide_cases,
+    "layers": cases.layer_cases,
+    "random": cases.random_cases,
+}
 
 
 def plan_key(plan: dict[str, Any]) -> str:

@@ -40,11 +40,10 @@ double estimate_microseconds(const Plan& plan, const Problem& problem, const Dev
 Usage usage_of(const Plan& plan, const Problem& problem, const Device& device) {
   const Work work{plan, problem, device};
   const Times times = plan.kernel->family->times(work);
-  const std::pair<double, const char*> limits[] = {{times.start, "starting"},
-                                                   {times.math, "the SMs' instructions"},
-                                                   {times.latency, "latency"},
-                                                   {times.dram, "DRAM"},
-                                                   {times.l2, "L2"}};
+  const std::pair<double, const char*> limits[] = {
+      {times.start, "starting"},  {times.math, "the SMs' instructions"},
+      {times.latency, "latency"}, {times.dram, "DRAM"},
+      {times.l2, "L2"},           {times.power, "the power limit"}};
   const Tile& tile = plan.tile;
   const double elements = double(problem.batch) * problem.m * problem.n * plan.slices;
   const double blocks = std::ceil(work.tiles / plan.kernel->family->tiles_per_block(tile));

@@ -23,13 +23,14 @@ double sharply_slowest(Times... times) {
   return std::sqrt(slowest((times * times)...));
 }
 
-// In microseconds. All but the start overlap.
+// In microseconds. All but the start overlap. `power` is the energy over the card's power limit,
+// to which it lowers its clock.
 struct Times {
-  double start = 0, math = 0, latency = 0, dram = 0, l2 = 0;
-  bool pipelined = false;
+  double start = 0, math = 0, latency = 0, dram = 0, l2 = 0, power = 0;
 
   double total() const {
-    return start + (pipelined ? sharply_slowest(math, dram, l2) : slowest(math, latency, dram, l2));
+    const double unthrottled = start + slowest(math, latency, dram, l2);
+    return power > 0 ? sharply_slowest(unthrottled, power) : unthrottled;
   }
 };
 

@@ -13,6 +13,7 @@ struct Prices {
   double main_loop_cycles;
   double lone_math_cost = 1, element_load_cost = 1, store_cost = 1;
   bool pipelined = true;
+  bool stores_from_registers = false;  // where the result is aligned, and c is at most a bias
 };
 
 Times tiled_times(const Work& w, const Prices& prices) {
@@ -28,9 +29,12 @@ Times tiled_times(const Work& w, const Prices& prices) {
   const double way = w.out.col_stride != 1                  ? kScatterCost
                      : strides_aligned(w.out, kVectorBytes) ? 1
                                                             : 2;
-  const double store =
-      kStoreCycles * prices.store_cost / kWarp *
-      (m * n * w.tile.k / warp.k + w.rows * w.cols * way * (1 + kAddedByC * w.has_c));
+  const bool from_registers = prices.stores_from_registers && warp.k == w.tile.k && way == 1 &&
+                              w.problem.n >= n && (!w.has_c || w.problem.c.row_stride == 0);
+  const double store = kStoreCycles * prices.store_cost / kWarp *
+                       (from_registers ? kRegisterStoreCost * w.rows * w.cols
+                                       : m * n * w.tile.k / warp.k +
+                                             w.rows * w.cols * way * (1 + kAddedByC * w.has_c));
   const double instructions = warps * kSetupCycles + w.steps * step + store;
   // Each element of a result that is written by columns is a request of its own.
   const double scattered =
@@ -45,7 +49,9 @@ Times tiled_times(const Work& w, const Prices& prices) {
 
 struct Simt : Family {
   int least_load_bytes() const override { return kSectorBytes; }
-  Times times(const Work& w) const override { return tiled_times(w, {kSimtCycles}); }
+  Times times(const Work& w) const override {
+    return tiled_times(w, {kSimtCycles, 1, 1, kSimtStoreCost});
+  }
 };
 
 struct Simt3x : Simt {
@@ -65,7 +71,9 @@ struct Dmma : Family {
   bool uses_tensor_cores(const Kernel&) const override { return true; }
   double peak_rate(const Kernel&, const Device& gpu) const override { return gpu.f64_mma_rate; }
   // float64 math is slow enough to hide the rest of the main loop.
-  Times times(const Work& w) const override { return tiled_times(w, {0, kLoneDmmaCost}); }
+  Times times(const Work& w) const override {
+    return tiled_times(w, {0, kLoneDmmaCost, 1, kDmmaStoreCost, true, true});
+  }
 };
 
 struct MmaSync : Family {
