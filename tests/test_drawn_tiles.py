@@ -10,7 +10,7 @@ from cutlass_ops import _timing as timing
 from cutlass_ops import gemm
 from cutlass_ops._native import native
 from cutlass_ops._ops.call import call_of
-from support import assert_exact, needs_hopper, run_python
+from support import assert_exact, check_each_plan, integers, needs_hopper, run_python
 
 ROWS = [
     "sm90_bf16_pingpong_128x128x64_rc",
@@ -121,3 +121,11 @@ def test_with_no_counter_free_the_bits_stay_and_graphs_give_theirs_back():
     deadline = time.monotonic() + 10
     while native.free_tile_counters(0) == 0:
         assert time.monotonic() < deadline, "no counter came back"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("order", ["row", "col"])
+def test_waves_that_sum_k_backward(order):
+    needs_hopper()
+    a = integers(3000, 6664, dtype=torch.bfloat16, order=order)
+    check_each_plan(a, integers(6664, 3336, dtype=torch.bfloat16), out_dtype=torch.float32)

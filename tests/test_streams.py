@@ -143,3 +143,13 @@ def test_a_device_that_is_not_current():
     assert torch.cuda.current_device() == 0
     with pytest.raises(RuntimeError, match="the stream is on cuda:0"):
         gemm(a, b, stream=torch.cuda.Stream(0))
+
+
+@pytest.mark.gpu
+def test_more_shapes_than_a_thread_remembers_plans_for():
+    a, b = integers(70_000, 1).clone(), integers(1, 1).clone()
+    for rows in range(1, len(a) + 1):
+        result = gemm(a[:rows], b, kernel="sm70_f32_direct")
+    assert_exact(result, a * b)
+    for rows in range(1, len(a), 997):
+        assert_exact(gemm(a[:rows], b, kernel="sm70_f32_direct"), a[:rows] * b)
