@@ -40,6 +40,19 @@ def batch_cases(count: int, seed: int) -> Iterator[Case]:
         yield replace(case, m=rows, n=n, k=k, b=rng.choice(("col", "col", "row")))
 
 
+def awkward_cases(count: int, seed: int) -> Iterator[Case]:
+    """Large results whose rows are seldom aligned: as of heads, and of attention's scores."""
+    rng = random.Random(seed)
+    for index, case in enumerate(cases.layer_cases(count, seed)):
+        if index % 2:
+            m, n = (rng.randint(40, 400) for _ in range(2))
+            batch, k = rng.randint(100, 1500), rng.choice((16, 32, 64, 128))
+            yield replace(case, batch=batch, m=m, n=n, k=k, a="row")
+        else:
+            m, n, k = rng.randint(8, 48) * 128, rng.randint(3000, 20000), rng.randint(4, 32) * 64
+            yield replace(case, m=m, n=n, k=k, a="row", b="col")
+
+
 def wide_cases(count: int, seed: int) -> list[Case]:
     """float32 and float64, which are few among the random shapes."""
     return [case for case in cases.random_cases(9 * count, seed) if case.out[-2:] != "16"][:count]
@@ -48,6 +61,7 @@ def wide_cases(count: int, seed: int) -> list[Case]:
 DRAWS = {
     "batches": batch_cases,
     "wide": wide_cases,
+    "awkward": awkward_cases,
     "layers": cases.layer_cases,
     "random": cases.random_cases,
 }

@@ -18,7 +18,7 @@ constexpr double kTrustAtAnotherM = 1.15;
 constexpr double kPriceOfShortSums = 1.03, kPriceOfManySlices = 2.5;
 constexpr int kManySlices = 8;
 // Shorter sums than this are exact enough.
-constexpr int kLongSlice = 1024;
+constexpr int kLongSlice = 512;
 
 // A fusing epilogue moves whole aligned vectors of contiguous rows.
 bool fits_fusing_epilogue(const Problem& p) {

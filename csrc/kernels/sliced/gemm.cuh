@@ -59,24 +59,30 @@ struct Gemm {
     }
   }
 
-  // To rows that are not aligned: neighbouring lanes take neighbouring elements.
+  // To rows that are not aligned, or to columns: neighbouring lanes take neighbouring elements.
+  template <bool kByColumns>
   __device__ __forceinline__ static void store_elements(const Params& p, const TileIndex& tile,
                                                         const T* shared) {
-    constexpr int kDown = kThreads / Row::kTileN;
-    static_assert(kDown * Row::kTileN == kThreads);
-    const int col = threadIdx.x % Row::kTileN, first = threadIdx.x / Row::kTileN;
+    constexpr int kLength = kByColumns ? Row::kTileM : Row::kTileN, kLines = kThreads / kLength;
+    static_assert(kLines * kLength == kThreads);
     const int top = tile.m * Row::kTileM, left = tile.n * Row::kTileN;
-    const int rows = left + col < p.n ? min(Row::kTileM, p.m - top) : 0;
+    const int rows = min(Row::kTileM, p.m - top), cols = min(Row::kTileN, p.n - left);
+    const int along = threadIdx.x % kLength, first = threadIdx.x / kLength;
+    const int row = kByColumns ? along : first, col = kByColumns ? first : along;
+    const int lines = row >= rows || col >= cols ? 0 : kByColumns ? cols : rows;
+    const int64_t step = kLines * (kByColumns ? p.out.d.col_stride : p.out.d.row_stride);
     const T alpha = p.out.alpha;
-    T* target = address_of<T>(p.out.d, tile.matrix, top + first, left + col);
+    T* target = address_of<T>(p.out.d, tile.matrix, top + row, left + col);
+    shared += row * kSumsPitch + col;
 #pragma unroll 4
-    for (int row = first; row < rows; row += kDown, target += kDown * p.out.d.row_stride) {
+    for (int line = first; line < lines; line += kLines) {
       T total = 0;
 #pragma unroll
-      for (int other = 0; other < kGroups; ++other) {
-        total += shared[(other * Row::kTileM + row) * kSumsPitch + col];
-      }
+      for (int other = 0; other < kGroups; ++other)
+        total += shared[other * Row::kTileM * kSumsPitch];
       *target = alpha * total;
+      target += step;
+      shared += kLines * (kByColumns ? 1 : kSumsPitch);
     }
   }
 
@@ -89,7 +95,10 @@ struct Gemm {
       for (int j = 0; j < Math::kCols; ++j) smem_row[math.col(j)] = math.sums[i][j];
     }
     __syncthreads();
-    if (!p.vectorized.d && !p.out.c.data) return store_elements(p, tile, shared);
+    if (!p.vectorized.d && !p.out.c.data) {
+      return p.out.d.row_stride == 1 ? store_elements<true>(p, tile, shared)
+                                     : store_elements<false>(p, tile, shared);
+    }
     // Many blocks on an SM leave no registers for unrolling.
 #pragma unroll(Row::kBlocksPerSm > 4 ? 1 : 2)
     for (int at = threadIdx.x * kRun; at < Row::kTileM * Row::kTileN; at += kThreads * kRun) {

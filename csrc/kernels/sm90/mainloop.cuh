@@ -22,6 +22,9 @@ class Mainloop {
   static constexpr int kLowBytes =
       Row::kThreeProducts * 2 * (Row::kTileM + Row::kTileN) * kDepthBytes;
 
+  static constexpr int kBoxesOfA = Row::kTileM * sizeof(T) / kCacheLineBytes;
+  static constexpr int kBoxesOfB = ceil_div(Row::kTileN, 32);
+
   template <int kTileN>
   using Math = detail::WgmmaMath<T, Row::kTileM, kTileN, Row::kTileK, kMajorKOfA, kMajorKOfB,
                                  kGroups / kAcross, kAcross, Row::kWidth / 2>;
@@ -96,15 +99,31 @@ class Mainloop {
     const uint16_t same_b = ((1 << params.cluster.m) - 1) << n * params.cluster.m;
     const auto a = params.a.part(work.m0, n);
     const auto b = params.b.part(work.n0, m);
-    const int near = min(work.steps, kLastSteps);
+    const int stride = __shfl_sync(~0u, work.first_step < 0 ? -step_stride : step_stride, 0);
+    const auto run = [&](auto shares_a, auto shares_b) {
+      int step = abs(work.first_step);
+      const auto load_steps = [&](int count) {
 #pragma unroll 1
-    for (int left = work.steps, step = work.first_step; left > 0; --left, step += step_stride) {
-      if (left == near) near_end();
-      ring.fill(a.arriving_bytes + b.arriving_bytes, [&](char* stage, uint64_t* barrier) {
-        params.a.load(a, stage, barrier, abs(step), work.matrix, same_a);
-        params.b.load(b, stage + kBytesOfA, barrier, abs(step), work.matrix, same_b);
-      });
-    }
+        for (const int end = step + count * stride; step != end; step += stride) {
+          ring.fill(a.arriving_bytes + b.arriving_bytes, [&](char* stage, uint64_t* barrier) {
+            params.a.template load<kBoxesOfA, shares_a>(a, stage, barrier, step, work.matrix,
+                                                        same_a);
+            params.b.template load<kBoxesOfB, shares_b>(b, stage + kBytesOfA, barrier, step,
+                                                        work.matrix, same_b);
+          });
+        }
+      };
+      const int near = min(work.steps, kLastSteps);
+      load_steps(work.steps - near);
+      near_end();
+      load_steps(near);
+    };
+    const auto with_sharing = [](bool shared, auto visit) {
+      shared ? visit(std::true_type{}) : visit(std::false_type{});
+    };
+    with_sharing(params.a.is_shared(), [&](auto shares_a) {
+      with_sharing(params.b.is_shared(), [&](auto shares_b) { run(shares_a, shares_b); });
+    });
   }
 
   // As WgmmaMath::run, but only a tile of the full width calls meanwhile().

@@ -124,8 +124,8 @@ class WgmmaGemm {
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
       ring_.fill(of_a.arriving_bytes + of_b.arriving_bytes, [&](char* stage, uint64_t* barrier) {
-        a.load.load(of_a, stage, barrier, step);
-        b.load.load(of_b, stage + Math::A::kBytes, barrier, step);
+        a.load.template load<kRows / 64>(of_a, stage, barrier, step);
+        b.load.template load<kCols / 64>(of_b, stage + Math::A::kBytes, barrier, step);
       });
     }
     __syncwarp();

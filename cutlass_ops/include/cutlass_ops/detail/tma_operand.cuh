@@ -23,6 +23,7 @@ class TmaOperand {
     const CUtensorMap* map;
     unsigned start;  // along M or N
     int first_row, boxes;
+    int offset, box_extent;   // in the stage, and along M or N
     uint32_t arriving_bytes;  // from all the sharers
   };
 
@@ -62,41 +63,50 @@ class TmaOperand {
     if constexpr (kMajorK) {
       const int whole = start < edge_start_ ? sharers_ : start == edge_start_ ? whole_at_edge_ : 0;
       const int rows = whole * own_rows_ + (sharers_ - whole) * short_rows_;
-      return {maps_ + (sharer >= whole), start + first < end_ ? start + first : 0, first,
-              kDepthBytes / kLineBytes, uint32_t(rows * kDepthBytes)};
+      return {maps_ + (sharer >= whole),
+              start + first < end_ ? start + first : 0,
+              first,
+              kDepthBytes / kLineBytes,
+              first * kLineBytes,
+              int(extent_),
+              uint32_t(rows * kDepthBytes)};
     } else {
       const int inside = start < end_ ? min(end_ - start, extent_) : 1;
       const int boxes = ((inside - 1) >> box_log2_) + 1;
-      return {maps_, start < end_ ? start : 0, first, boxes,
+      return {maps_,
+              start < end_ ? start : 0,
+              first,
+              boxes,
+              first * int(sizeof(T)) << box_log2_,
+              1 << box_log2_,
               uint32_t(boxes * kDepthBytes << box_log2_)};
     }
   }
 
-  // Unsigned, since the last slice's steps past K can pass 2^31.
+  __device__ bool is_shared() const { return sharers_ > 1; }
+
+  // In straight code, since one warp's instructions can be what binds a main loop. A stage has up
+  // to kMostBoxes along M or N. The step is unsigned, since the last slice's can pass 2^31 values
+  // of K.
+  template <int kMostBoxes, bool kShared = false>
   __device__ __forceinline__ void load(const Part& part, char* stage, uint64_t* barrier,
                                        unsigned step, int matrix = 0, uint16_t sharers = 0) const {
     const auto copy = [&](char* target, int col, int row) {
-      if (sharers_ == 1) {
-        cute::SM90_TMA_LOAD_3D::copy(part.map, barrier, kPolicy, target, col, row, matrix);
-      } else {
+      if constexpr (kShared) {
         cute::SM90_TMA_LOAD_MULTICAST_3D::copy(part.map, barrier, sharers, kPolicy, target, col,
                                                row, matrix);
+      } else {
+        cute::SM90_TMA_LOAD_3D::copy(part.map, barrier, kPolicy, target, col, row, matrix);
       }
     };
-    if constexpr (kMajorK) {
 #pragma unroll
-      for (int box = 0; box < kTileK / kLine; ++box) {
-        copy(stage + (box * extent_ + part.first_row) * kLineBytes, step * kTileK + box * kLine,
-             part.start);
-      }
-    } else {
-      char* target = stage + (part.first_row * int(sizeof(T)) << box_log2_);
-      unsigned col = part.start;
-#pragma unroll 1
-      for (int left = part.boxes; left > 0; --left) {
-        copy(target, col, step * kTileK + part.first_row);
-        target += kDepthBytes << box_log2_;
-        col += 1 << box_log2_;
+    for (int box = 0; box < (kMajorK ? kTileK / kLine : kMostBoxes); ++box) {
+      char* const target =
+          stage + part.offset + box * part.box_extent * (kMajorK ? kLineBytes : kDepthBytes);
+      if constexpr (kMajorK) {
+        copy(target, step * kTileK + box * kLine, part.start);
+      } else if (box == 0 || box < part.boxes) {
+        copy(target, part.start + box * part.box_extent, step * kTileK + part.first_row);
       }
     }
   }
