@@ -213,7 +213,7 @@ def test_a_float32_result_takes_shorter_sums_where_they_cost_little():
         explain(a, b, arch=90, out_dtype=torch.float32, split_k=s) for s in (None, 1)
     )
     assert chosen.split_k >= 8
-    assert chosen.estimated_us <= unsplit.estimated_us + 2.5
+    assert chosen.estimated_us <= unsplit.estimated_us + 3
     assert "longer sums" in str(chosen)
     large = meta(4095, 4095)
     assert explain(large, large, arch=90, out_dtype=torch.float32).split_k == 1

@@ -15,7 +15,7 @@ constexpr double kReluctanceToCopy = 4;
 constexpr double kMostGainOfClusters = 1.35;
 constexpr double kTrustAtAnotherM = 1.15;
 // What more exact sums may cost: this factor or, with many slices, so many microseconds.
-constexpr double kPriceOfShortSums = 1.03, kPriceOfManySlices = 2.5;
+constexpr double kPriceOfShortSums = 1.03, kPriceOfManySlices = 3;
 constexpr int kManySlices = 8;
 // Shorter sums than this are exact enough.
 constexpr int kLongSlice = 512;

@@ -41,6 +41,21 @@ double Work::dram() const {
   return (a + b + c + again + written) / device.dram_bytes_per_us;
 }
 
+double Work::tiled_dram_cost() const {
+  const bool of_a = problem.m > problem.n;
+  const bool along_k = of_a ? kernel.layout_a == Layout::row : kernel.layout_b == Layout::col;
+  const int run = along_k ? tile.k : of_a ? tile.m : tile.n;
+  const bool is_whole = run >= (along_k ? problem.k : of_a ? problem.m : problem.n);
+  const double reading =
+      is_whole ? 0 : (along_k ? kShortRunBytes : kShortColumnRunBytes) / (run * size);
+  const double writing =
+      (tile.n < problem.n) * kShortWrittenRunBytes / (tile.n * size_of(out.dtype)) +
+      kAddedByUnalignedResult * !strides_aligned(out, kVectorBytes);
+  const double m = problem.m, n = problem.n, result = m * n * size_of(out.dtype);
+  const double written = result / (result + (m + n) * problem.k * size);
+  return 1 + (1 - written) * reading + written * writing;
+}
+
 double Work::load_bytes(const Source& source, Layout layout, double rows, double cols) const {
   const double length = (layout == Layout::row ? cols : rows) * size;
   return (layout == Layout::row ? rows : cols) *
@@ -54,7 +69,8 @@ Times Work::times_of(const Block& block) const {
       block.waves * (block.trips * kLatencyCycles + block.lone_math_cost * block.math +
                      kLoneWarpCost * block.busiest_warp);
   const double fullness = std::min(1.0, 2 * tiles / (device.sm_count * block.resident));
-  return {kFullStart * fullness, busy * cycle, waiting * cycle, dram(), l2(block.l2_bytes)};
+  return {kFullStart * fullness, busy * cycle, slowest(waiting * cycle, kBlockStart * tiles),
+          dram(), l2(block.l2_bytes)};
 }
 
 }  // namespace cutlass_ops::cost

@@ -74,9 +74,11 @@ struct Work {
 
   double peak_rate() const;
   double dram() const;
+  // DRAM is slower with short runs of bytes, and with sectors that are written in parts.
+  double tiled_dram_cost() const;
 
-  double l2(double bytes_per_tile) const {
-    return tiles * bytes_per_tile / (kL2BytesPerCycle * device.sm_count) * cycle;
+  double l2(double bytes_per_tile, double bytes_per_cycle = kL2BytesPerCycle) const {
+    return tiles * bytes_per_tile / (bytes_per_cycle * device.sm_count) * cycle;
   }
 
   // In bytes, for `k` of K. Operands enter once, and each warp or wgmma reads its rows and columns.

@@ -124,7 +124,9 @@ class Staged : public Family {
     const double busy_warps = std::ceil(units * groups * lanes / kWarp);
     const double unit_steps = w.steps * std::ceil(w.step_k / unit.k / groups);
     const double reads = (unit.m + unit.n) * (tensor ? 0.5 : std::max(1.0, w.size / 4));
-    const double sums = unit.m * unit.n / lanes * (1 + kAddedByPackedC * (packed && w.has_c));
+    const double sums = unit.m * unit.n / lanes *
+                        (1 + kAddedByPackedC * (packed && w.has_c) +
+                         kAddedByOddRows * (packed && tensor && !strides_aligned(w.out, 4)));
     const double each_unit = kUnitCycles + kAccessCycles * (unit_steps * reads + sums);
     const double math =
         busy_warps * unit_steps * unit.m * unit.n * unit.k * (kWarp / lanes) / w.rate;

@@ -28,8 +28,10 @@ Times tiled_times(const Work& w, const Prices& prices) {
       kElementLoadCycles * prices.element_load_cost * by_elements * w.tile.k / kWarp;
   const double way = w.out.col_stride != 1                  ? kScatterCost
                      : strides_aligned(w.out, kVectorBytes) ? 1
-                                                            : 2;
-  const bool from_registers = prices.stores_from_registers && warp.k == w.tile.k && way == 1 &&
+                     : prices.pipelined                     ? kUnalignedStoreCost
+                                                            : kShallowUnalignedStoreCost;
+  const bool from_registers = prices.stores_from_registers && warp.k == w.tile.k &&
+                              w.out.col_stride == 1 && strides_aligned(w.out, kVectorBytes) &&
                               w.problem.n >= n && (!w.has_c || w.problem.c.row_stride == 0);
   const double store = kStoreCycles * prices.store_cost / kWarp *
                        (from_registers ? kRegisterStoreCost * w.rows * w.cols
@@ -41,10 +43,12 @@ Times tiled_times(const Work& w, const Prices& prices) {
       w.out.col_stride == 1 || !prices.pipelined ? 0 : kSectorBytes * w.rows * w.cols;
   const double resident =
       std::min(w.device.shared_bytes / w.kernel.shared_bytes, w.kernel.blocks_per_sm);
-  return w.times_of({w.steps * m * n * k / w.rate, instructions, instructions / warps,
-                     2 + w.steps / std::max(1, w.kernel.stages - 1),
-                     w.steps * (w.a_bytes + w.b_bytes) + scattered, resident,
-                     std::ceil(w.turns / resident), prices.lone_math_cost});
+  Times times = w.times_of({w.steps * m * n * k / w.rate, instructions, instructions / warps,
+                            2 + w.steps / std::max(1, w.kernel.stages - 1),
+                            w.steps * (w.a_bytes + w.b_bytes) + scattered, resident,
+                            std::ceil(w.turns / resident), prices.lone_math_cost});
+  times.dram *= w.tiled_dram_cost();
+  return times;
 }
 
 struct Simt : Family {

@@ -119,18 +119,6 @@ Loads loads_of(const Work& w) {
          loads_of(w, across, down, along_m ? behind : abreast);
 }
 
-// DRAM is slower with short runs of bytes, and with sectors that are written in parts.
-double dram_cost(const Work& w) {
-  const bool of_a = w.problem.m > w.problem.n;
-  const bool along_k = of_a ? w.kernel.layout_a == Layout::row : w.kernel.layout_b == Layout::col;
-  const double run = (along_k ? w.tile.k : of_a ? w.tile.m : w.tile.n) * w.size;
-  const double m = w.problem.m, n = w.problem.n, result = m * n * size_of(w.out.dtype);
-  const double written = result / (result + (m + n) * w.problem.k * w.size);
-  return kWgmmaDramCost *
-         (1 + (along_k ? kShortRunBytes : kShortColumnRunBytes) / run +
-          kAddedByUnalignedResult * written * !strides_aligned(w.out, kVectorBytes));
-}
-
 // Of one step: cycles at the tensor cores' peak, and the bytes that wgmma reads and TMA writes.
 struct Step {
   const Work& w;
@@ -183,9 +171,9 @@ Times wgmma_times(const Work& w, bool pingpong) {
   times.math = ((w.turns - 1) * turn + last) * w.cycle;
   // Large clusters that leave the GPU half empty crowd into a few groups of SMs.
   const bool crowds = 2 * w.tiles <= w.device.sm_count && plan.blocks_per_cluster() > 2;
-  times.dram =
-      dram_cost(w) * dram_bytes / w.device.dram_bytes_per_us * (1 + kAddedByCrowding * crowds);
-  times.l2 = kWgmmaL2Cost * w.l2(w.steps * loads.l2_bytes);
+  times.dram = kWgmmaDramCost * w.tiled_dram_cost() * dram_bytes / w.device.dram_bytes_per_us *
+               (1 + kAddedByCrowding * crowds);
+  times.l2 = w.l2(w.steps * loads.l2_bytes, kTmaL2BytesPerCycle);
   times.power = all_steps * step.energy(loads) / w.device.sm_count * w.cycle +
                 kDramMegabyteEnergy * dram_bytes / 1e6;
   return times;
