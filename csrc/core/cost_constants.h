@@ -85,6 +85,7 @@ constexpr double kPartialSubtileCost = 0.0196;
 constexpr double kTransposedSubtileCost = 0.0681;
 constexpr double kElementSubtileCost = 2.74;
 constexpr double kVectorFetchCost = 0.613;
+constexpr double kColdFetchCycles = 1150;
 constexpr double kElementFetchCost = 2.49;  // of c, over that of the result
 constexpr double kFewRegistersCost = 1.12;
 

@@ -35,9 +35,12 @@ double store_cycles(const Work& w, bool pingpong) {
   if (w.kernel.tile.m * w.kernel.tile.n > 128 * (pingpong ? 128 : 256)) moves *= kFewRegistersCost;
   const double all = w.tile.m / w.kernel.warp.m * (w.tile.n / width) * across;
   const double inside = all * std::max(0.25, w.rows * w.cols / (w.tile.m * w.tile.n));
-  return kTileCycles + (all * kSubtileCycles * (is_deferred ? kDeferredCost : 1) +
-                        inside * moves * kVectorSubtileCycles) *
-                           (pingpong ? 1 : kCooperativeStoreCost);
+  // A short main loop gives c little time to reach L2.
+  const bool awaits_c = !pingpong && w.has_c && c.row_stride != 0 && c.col_stride != 0;
+  return kTileCycles + awaits_c * kColdFetchCycles * inside / w.steps +
+         (all * kSubtileCycles * (is_deferred ? kDeferredCost : 1) +
+          inside * moves * kVectorSubtileCycles) *
+             (pingpong ? 1 : kCooperativeStoreCost);
 }
 
 // What it takes to add the sums of other blocks, once for a whole product.
