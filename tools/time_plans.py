@@ -53,6 +53,30 @@ def awkward_cases(count: int, seed: int) -> Iterator[Case]:
             yield replace(case, m=m, n=n, k=k, a="row", b="col")
 
 
+def head_cases(count: int, seed: int) -> Iterator[Case]:
+    """Aligned batches, as attention's heads make them: from one query to whole sequences."""
+    rng = random.Random(seed)
+    for case in cases.layer_cases(count, seed):
+        width = rng.choice((32, 64, 64, 96, 128, 128, 256))
+        keys = 16 * round(2 * 128 ** rng.random())
+        queries = rng.choice((1, 1, rng.randint(2, 32), min(keys, 64), min(keys, 512)))
+        each = queries * keys + (queries + keys) * width
+        batch = max(2, round(2e6 * 60 ** rng.random() / each))
+        n, k, b = rng.choice(((keys, width, "col"), (keys, width, "row"), (width, keys, "row")))
+        yield replace(case, batch=batch, m=queries, n=n, k=k, a="row", b=b)
+
+
+def model_cases(count: int, seed: int) -> Iterator[Case]:
+    """The layers of models with billions of weights, which are larger than the other draws'."""
+    rng = random.Random(seed)
+    for case in cases.layer_cases(count, seed):
+        tokens, width = 1024 * rng.randint(4, 14), 512 * rng.randint(5, 12)
+        other = 256 * round(width * rng.choice((1, 1.5, 8 / 3, 3.5)) / 256)
+        one, two = rng.sample((width, other), 2)
+        m, n, k = (one, two, tokens) if case.group == "wgrad" else (tokens, one, two)
+        yield replace(case, m=m, n=n, k=k)
+
+
 def wide_cases(count: int, seed: int) -> list[Case]:
     """float32 and float64, which are few among the random shapes."""
     return [case for case in cases.random_cases(9 * count, seed) if case.out[-2:] != "16"][:count]
@@ -60,6 +84,8 @@ def wide_cases(count: int, seed: int) -> list[Case]:
 
 DRAWS = {
     "batches": batch_cases,
+    "heads": head_cases,
+    "models": model_cases,
     "wide": wide_cases,
     "awkward": awkward_cases,
     "layers": cases.layer_cases,

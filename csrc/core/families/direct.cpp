@@ -39,7 +39,7 @@ class Direct : public Family {
     const double loads = std::ceil(w.plan.slice_k / lanes);
     const double warps = w.tiles * lanes / kWarp / w.device.sm_count;
     const double busy = warps * (kDirectSetupCycles + cache_lines(across, w.out.col_stride) +
-                                 loads * std::max(touched, kWarp / w.rate));
+                                 loads * slowest(touched, kWarp / w.rate, kDirectLoadCycles));
     const double waiting = std::max(1.0, warps / kResidentWarps) *
                            (std::ceil(loads / kDirectLoadsInFlight) * 2 * kLatencyCycles +
                             std::log2(lanes) * kShuffleCycles);

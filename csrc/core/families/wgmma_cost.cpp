@@ -88,11 +88,13 @@ Loads loads_of(const Work& w, const Side& own, const Side& other, double neighbo
   const double length = (own.along_k ? w.tile.k : breadth) * size;
   const double boxes = std::ceil(length / row_bytes), outside = 1 - length / (boxes * row_bytes);
   const double rows = boxes * (own.along_k ? breadth : w.tile.k) * straddling(own.matrix);
+  const double past_k = 1 - w.problem.k / double(round_up(w.problem.k, w.tile.k));
+  const double filling = 1 + kAddedOutside * outside + kAddedPastK * past_k;
   // Clusters that all read the same few cache lines queue for them.
   const double spread = breadth * w.problem.k * size / kCacheLineBytes;
   const double readers = std::min<double>(other.clusters(), w.plan.resident_clusters);
   return {own.bytes / sharers * (own.along_k ? 1 : kColumnLoadCost), boxes,
-          kTmaRowCycles * rows / other.in_cluster * (1 + kAddedOutside * outside),
+          kTmaRowCycles * rows / other.in_cluster * filling,
           kArrivingRowCycles * rows * (row_bytes < kCacheLineBytes ? kShortRowCost : 1),
           kQueueCycles * own.bytes * readers / std::max(1.0, spread)};
 }
@@ -161,8 +163,9 @@ Times wgmma_times(const Work& w, bool pingpong) {
   const double missing = std::min(1.0, dram_bytes / (all_steps * (w.a_bytes + w.b_bytes)));
   const double each = step.cycles(loads, missing, pingpong);
   const double loop = w.steps * each, store = store_cycles(w, pingpong);
-  const double turn =
+  const double busy =
       pingpong ? sharply_slowest(loop, kOverlappedStoreCost * store) + kTurnCycles : loop + store;
+  const double turn = sharply_slowest(busy, kDrawCycles * plan.drawn);
   const auto& [shared, shares] = plan.stream_k;
   const double last = shared > 0 ? loop * shared / shares : loop;
 
