@@ -86,13 +86,13 @@ def routed(kept: bool = False, *, clear: bool = False) -> list[Route]:
 
 
 @contextmanager
-def bypassed() -> Iterator[None]:
-    """This thread's products stay with torch, and are not counted."""
-    before = native.set_bypassed(True)
+def timed_by(timer: str) -> Iterator[None]:
+    """This thread's products stay with torch, for "inductor" or the "tuner" to time."""
+    before = native.set_timer(getattr(native.Timer, timer))
     try:
         yield
     finally:
-        native.set_bypassed(before)
+        native.set_timer(before)
 
 
 def _flip(setting: _Setting) -> None:

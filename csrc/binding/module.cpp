@@ -172,8 +172,10 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("hold_sms", cuda::hold_sms);
   module.def("set_reserved_sms", settings::set_reserved_sms);
   module.def("set_routing", set_routing);
-  module.def("set_bypassed", set_bypassed);
-  module.def("set_timed_by_inductor", set_timed_by_inductor);
+  py::enum_<Timer>(module, "Timer", py::module_local())
+      .value("inductor", Timer::inductor)
+      .value("tuner", Timer::tuner);
+  module.def("set_timer", set_timer);
   module.def("routed_calls", [](bool clear) {
     py::list rows;
     for (const auto& [route, count] : counted_routes(clear)) {

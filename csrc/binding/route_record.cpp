@@ -23,15 +23,16 @@ Route route_of(const char* op, const Arguments& arguments, const Kernel* kernel,
 
 void count(const Route& route, const std::optional<Problem>& problem) {
   auto& record = std::get<const Kernel*>(route) ? ours : torchs;
+  const auto key =
+      problem && has_product(*problem) ? std::optional(key_of(*problem)) : std::nullopt;
   const std::lock_guard lock(mutex);
   if (record.size() == kMaxRoutes && !record.count(route)) return;
   auto& [calls, problems] = record[route];
   ++calls;
-  if (!problem || !has_product(*problem)) return;
-  const TuningKey key = key_of(*problem);
+  if (!key) return;
   const auto known = std::find_if(problems.begin(), problems.end(),
                                   [&](const auto& own) { return own.first == key; });
-  ++(known == problems.end() ? problems.emplace_back(key, 0) : *known).second;
+  ++(known == problems.end() ? problems.emplace_back(*key, 0) : *known).second;
 }
 
 std::map<Route, Count> counted_routes(bool clear) {

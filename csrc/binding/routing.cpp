@@ -31,7 +31,7 @@ constexpr const char* kNames[] = {"mm",
                                   "baddbmm.dtype_out"};
 
 std::atomic<bool> routes_everything = false;
-thread_local bool timed_by_inductor = false, bypasses = false;
+thread_local Timer timer = Timer::none;
 
 void route(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack);
 
@@ -73,7 +73,8 @@ struct Verdict {
 };
 
 Verdict judge(const Arguments& arguments, const OptionalTensor& out) {
-  if (timed_by_inductor) return {"Inductor was timing it, for a cache that outlasts routing"};
+  if (timer == Timer::inductor)
+    return {"Inductor was timing it, for a cache that outlasts routing"};
   const Tensor &a = arguments.a, &b = arguments.b;
   if (!a.is_floating_point()) return {"the menu has no kernel for this dtype"};
   if (!is_plain(a) || !is_plain(b) || (arguments.has_c() && !is_plain(*arguments.c)) ||
@@ -112,7 +113,7 @@ void route(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::
   if (overload.out_dtype >= 0) arguments.out_dtype = values[overload.out_dtype].toScalarType();
 
   const Tensor &a = arguments.a, &b = arguments.b;
-  if (bypasses || a.dim() != overload.rank || b.dim() != overload.rank ||
+  if (timer == Timer::tuner || a.dim() != overload.rank || b.dim() != overload.rank ||
       (overload.rank == 3 && a.size(0) != b.size(0))) {
     return overload.call_covered(keys, stack);
   }
@@ -137,8 +138,6 @@ void set_routing(bool on, bool everything) {
   for (Overload& overload : overloads()) on ? overload.install() : overload.remove();
 }
 
-bool set_timed_by_inductor(bool timed) { return std::exchange(timed_by_inductor, timed); }
-
-bool set_bypassed(bool bypassed) { return std::exchange(bypasses, bypassed); }
+Timer set_timer(Timer own) { return std::exchange(timer, own); }
 
 }  // namespace cutlass_ops

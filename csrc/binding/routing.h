@@ -7,10 +7,10 @@ namespace cutlass_ops {
 // is expected to run faster.
 void set_routing(bool on, bool everything);
 
-// While it is set, this thread's calls stay with torch. Returns the earlier value.
-bool set_timed_by_inductor(bool timed);
+// Who has this thread's calls stay with torch, to time them. Those of the tuner are not counted.
+enum class Timer { none, inductor, tuner };
 
-// The same, but the calls are not counted.
-bool set_bypassed(bool bypassed);
+// Returns the earlier value.
+Timer set_timer(Timer timer);
 
 }  // namespace cutlass_ops

@@ -7,8 +7,6 @@ namespace {
 
 // cuBLAS keeps its pipelined kernels down to this alignment.
 constexpr int kFastAlignment = 8;
-// With fewer uses of each element than this, a copy takes about as long as the product.
-constexpr int kReuseThatHidesACopy = 256;
 constexpr double kMostTinyProducts = 64 * 64 * 64;
 constexpr int kMostSmallSide = 32;
 constexpr int kMostLongKSide = 64, kLeastLongK = 8192;
@@ -23,7 +21,7 @@ bool slows_cublas(const Matrix& matrix) {
 
 bool is_unaligned(const Problem& p) {
   const auto copy_is_hidden = [](const Matrix& operand, int64_t uses) {
-    return strides_aligned(operand, kVectorBytes) || uses >= kReuseThatHidesACopy;
+    return strides_aligned(operand, kVectorBytes) || uses >= kUsesThatHideALoad;
   };
   // cuBLAS has other kernels for vectors.
   return size_of(p.dtype()) == 2 && std::min({p.m, p.n, p.k}) > 1 &&

@@ -67,12 +67,9 @@ class Search:
         """Keeps the rest of the search to about so long. The least likely plans drop out first."""
         self._deadline = time.monotonic() + seconds
         self._screen_until = self._deadline - 0.7 * seconds if seconds < math.inf else math.inf
-        self.keep_plans_for(0.1 * seconds)
-
-    def keep_plans_for(self, seconds: float) -> None:
-        """Drops the last entrants, until the single runs of the rest take about so long."""
+        # The single runs get a tenth.
         spent = accumulate(2e-6 * (e.fields["estimated_us"] + _LAUNCH_US) for e in self.entrants)
-        del self.entrants[max(_FEWEST, sum(total <= seconds for total in spent)) :]
+        del self.entrants[max(_FEWEST, sum(total <= 0.1 * seconds for total in spent)) :]
 
     def shortlist(self, fastest_first: Sequence[Entrant]) -> list[Entrant]:
         """Single runs are too rough to rank short kernels, so the likeliest plans join in."""

@@ -25,6 +25,8 @@ def subjects_in(
         yield from _shapes.cases_from([os.fspath(given)], defaults, *epilogue)
         return
     if isinstance(given, Route):
+        if given.kernel and not given._problems:
+            raise ValueError(f"tune: only routes from routed() know their layouts, unlike {given}")
         yield given
         return
     if isinstance(given, Tensor) or not isinstance(given, Iterable):

@@ -17,7 +17,7 @@ from .. import _timing as timing
 from .._case import Case, spell_shape
 from .._ops.activations import Activation
 from .._ops.call import Precision, call_of
-from .._routing import Route, bypassed
+from .._routing import Route, timed_by
 from . import tuning_file, workload
 from .explain import Plan
 from .search import Search
@@ -144,7 +144,7 @@ def tune_each(
         with (
             torch.no_grad(),
             torch.autocast("cuda", enabled=False),
-            bypassed(),
+            timed_by("tuner"),
             search_of(subjects[index], options) as search,
         ):
             share = max(seconds_left * loads[index] / load_left, _LEAST_SECONDS[search.condition])

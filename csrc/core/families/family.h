@@ -70,6 +70,10 @@ class Family {
                         double least_width = 0);
 };
 
+inline void add_if_new(std::vector<Tile>& tiles, const Tile& tile) {
+  if (std::find(tiles.begin(), tiles.end(), tile) == tiles.end()) tiles.push_back(tile);
+}
+
 // Each kind in the menu has a function of its name in `families`, which returns one of these.
 template <class Own>
 const Family& instance() {

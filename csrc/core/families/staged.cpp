@@ -92,10 +92,6 @@ std::optional<Tile> streaming_tile(const Plan& plan, const Problem& problem, int
   return std::nullopt;
 }
 
-void add_if_new(std::vector<Tile>& tiles, const Tile& tile) {
-  if (std::find(tiles.begin(), tiles.end(), tile) == tiles.end()) tiles.push_back(tile);
-}
-
 class Staged : public Family {
  protected:
   explicit Staged(bool packed) : packed(packed) {}

@@ -43,7 +43,7 @@ struct Cooperative : Wgmma {
       Tile tile = kernel.tile;
       tile.n =
           std::clamp<int64_t>(round_up(ceil_div(problem.n, count), step), kernel.least_n, tile.n);
-      if (std::find(tiles.begin(), tiles.end(), tile) == tiles.end()) tiles.push_back(tile);
+      add_if_new(tiles, tile);
     };
     const int64_t down = problem.batch * ceil_div(problem.m, kernel.tile.m);
     const int64_t fewest = ceil_div(problem.n, kernel.tile.n);

@@ -55,11 +55,7 @@ class JoinedSlices {
     for (int other = 0; other < slices - 1; ++other) {
 #pragma unroll
       for (int i = 0; i < kVectors; ++i) {
-        const float4 part = slots[(other * kVectors + i) * 128];
-        sums[4 * i] += part.x;
-        sums[4 * i + 1] += part.y;
-        sums[4 * i + 2] += part.z;
-        sums[4 * i + 3] += part.w;
+        add_part(sums + 4 * i, slots[(other * kVectors + i) * 128]);
       }
     }
     return true;

@@ -7,6 +7,14 @@
 
 namespace cutlass_ops::sm90 {
 
+// Of the sums that another block has sent.
+__device__ __forceinline__ void add_part(float* sums, float4 part) {
+  sums[0] += part.x;
+  sums[1] += part.y;
+  sums[2] += part.z;
+  sums[3] += part.w;
+}
+
 class RemoteStore {
  public:
   // To what `block` has in the place of this block's `start` and `barrier`.

@@ -160,11 +160,7 @@ class Scheduler {
       const float4* const theirs = sums_of(other);
 #pragma unroll
       for (int i = 0; i < kVectors; ++i) {
-        const float4 part = __ldcg(theirs + i * kThreads);
-        sums[4 * i] += part.x;
-        sums[4 * i + 1] += part.y;
-        sums[4 * i + 2] += part.z;
-        sums[4 * i + 3] += part.w;
+        add_part(sums + 4 * i, __ldcg(theirs + i * kThreads));
       }
     }
     return true;
