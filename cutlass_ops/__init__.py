@@ -8,6 +8,9 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 
 from . import _rules, nn, tiles  # noqa: F401
 from ._configure import configure
+from ._models.optimize import Report, optimize
+from ._ops.cross_entropy import linear_cross_entropy
+from ._ops.gated_mlp import gated_mlp
 from ._ops.gemm import gemm
 from ._ops.layer import ops_to_save
 from ._ops.linear import linear
@@ -19,7 +22,8 @@ from ._planning.tuning import load_tuning, unload_tuning
 from ._routing import Route, disable, enable, enabled, routed
 
 # A pickled graph names these by their module, and the public one never moves.
-linear.__module__ = mlp.__module__ = __name__
+for _layer in (linear, mlp, gated_mlp, linear_cross_entropy):
+    _layer.__module__ = __name__
 # Stored graphs and records may name these modules instead.
 for _name in ("_explain", "_layers", "_menu", "_tune"):
     sys.modules[f"{__name__}.{_name}"] = sys.modules[__name__]
@@ -29,6 +33,7 @@ __all__ = [
     "Explanation",
     "Kernel",
     "Plan",
+    "Report",
     "Route",
     "Tuned",
     "configure",
@@ -36,13 +41,16 @@ __all__ = [
     "enable",
     "enabled",
     "explain",
+    "gated_mlp",
     "gemm",
     "kernels",
     "linear",
+    "linear_cross_entropy",
     "load_tuning",
     "mlp",
     "nn",
     "ops_to_save",
+    "optimize",
     "routed",
     "tiles",
     "tune",

@@ -2,15 +2,14 @@
 
 import torch
 from torch import Tensor
-from torch.nn.modules import module as _module
 
 from ._ops.activations import ACTIVATIONS, Activation, check_activation
+from ._ops.gated_mlp import gated_mlp
 from ._ops.linear import linear
 from ._ops.mlp import mlp
+from ._plain import is_plain_tensor, is_unhooked
 
-__all__ = ["MLP", "Linear"]
-
-_TRACKERS = ("ModuleTracker", "ModTracker")
+__all__ = ["MLP", "GatedMLP", "Linear"]
 
 
 class Linear(torch.nn.Linear):
@@ -72,9 +71,45 @@ class MLP(torch.nn.Module):
 
     def forward(self, input: Tensor) -> Tensor:
         fc1, fc2, activation = self.fc1, self.fc2, self.activation
-        if _is_plain(fc1) and _is_plain(fc2) and not _has_global_hooks():
+        if _is_plain(fc1) and _is_plain(fc2):
             return mlp(input, fc1.weight, fc1.bias, fc2.weight, fc2.bias, activation=activation)
         result: Tensor = fc2(ACTIVATIONS[activation](fc1(input)))
+        return result
+
+    def extra_repr(self) -> str:
+        return f"activation={self.activation!r}"
+
+
+class GatedMLP(torch.nn.Module):
+    """`down_proj(activation(gate_proj(x)) * up_proj(x))`, with no biases, as in Llama.
+
+    It is one fused call, unless a child is wrapped, subclassed or hooked. Then each runs its own
+    `forward`.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        hidden_features: int,
+        out_features: int | None = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        activation: Activation = "silu",
+    ) -> None:
+        check_activation(activation)
+        super().__init__()
+        out_features = in_features if out_features is None else out_features
+        self.gate_proj = Linear(in_features, hidden_features, False, device, dtype)
+        self.up_proj = Linear(in_features, hidden_features, False, device, dtype)
+        self.down_proj = Linear(hidden_features, out_features, False, device, dtype)
+        self.activation = activation
+
+    def forward(self, input: Tensor) -> Tensor:
+        gate, up, down = self.gate_proj, self.up_proj, self.down_proj
+        if all(_is_plain(layer) and layer.bias is None for layer in (gate, up, down)):
+            return gated_mlp(input, gate.weight, up.weight, down.weight, activation=self.activation)
+        result: Tensor = down(ACTIVATIONS[self.activation](gate(input)) * up(input))
         return result
 
     def extra_repr(self) -> str:
@@ -84,25 +119,5 @@ class MLP(torch.nn.Module):
 def _is_plain(layer: torch.nn.Module) -> bool:
     """Whether calling it would do no more than multiply by its weight and add its bias."""
     if type(layer) is Linear:
-        is_affine = layer.activation is None
-    else:
-        # A quantized weight is a subclass that knows only torch's own functions.
-        is_affine = type(layer) is torch.nn.Linear and type(layer.weight) is torch.nn.Parameter
-    return is_affine and not (
-        "forward" in layer.__dict__
-        or layer._forward_pre_hooks
-        or layer._forward_hooks
-        or layer._backward_pre_hooks
-        or layer._backward_hooks
-    )
-
-
-def _has_global_hooks() -> bool:
-    """A tracker, as in FlopCounterMode, only watches, and may see just half of a checkpoint."""
-    hooks = [
-        *_module._global_forward_pre_hooks.values(),
-        *_module._global_forward_hooks.values(),
-        *_module._global_backward_pre_hooks.values(),
-        *_module._global_backward_hooks.values(),
-    ]
-    return any(type(getattr(hook, "__self__", None)).__name__ not in _TRACKERS for hook in hooks)
+        return layer.activation is None and is_unhooked(layer)
+    return type(layer) is torch.nn.Linear and is_plain_tensor(layer.weight) and is_unhooked(layer)

@@ -178,3 +178,47 @@ def matmul_setting(name, value):
 def no_split_k(dtype=torch.bfloat16):
     name = "fp16" if dtype == torch.float16 else "bf16"
     return matmul_setting(f"allow_{name}_reduced_precision_reduction", (False, False))
+
+
+def tiny_model(family, **changes):
+    """A language model of transformers in training mode, whose norms have weights that matter."""
+    transformers = pytest.importorskip("transformers")
+    sizes = {"vocab_size": 101, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+    sizes |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "initializer_range": 0.1}
+    if family == "gpt2":
+        sizes |= {"attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0}
+    else:
+        sizes |= {"intermediate_size": 48, "num_key_value_heads": 2, "head_dim": 8}
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, **sizes | changes)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    for name, weight in model.named_parameters():
+        if "norm" in name:
+            weight.data.add_(torch.randn_like(weight), alpha=0.2)
+    return model.train()
+
+
+def relative_error(result, exact):
+    return float((result.detach().double() - exact.detach()).norm() / exact.detach().norm())
+
+
+def assert_as_accurate(ours, theirs, exact, note=""):
+    """Within twice torch's error against float64, and one rounding."""
+    for place, (own, other, truth) in enumerate(zip(ours, theirs, exact, strict=True)):
+        assert own.shape == truth.shape and own.dtype == other.dtype
+        allowed = 2 * relative_error(other, truth) + torch.finfo(own.dtype).eps
+        assert relative_error(own, truth) <= allowed, (place, note)
+
+
+def result_and_gradients(function, inputs, grad=None, dtype=None):
+    """For the inputs that hold floats, which are first cast to `dtype`."""
+    given = [
+        own.detach().to(dtype or own.dtype).requires_grad_()
+        if own is not None and own.is_floating_point()
+        else own
+        for own in inputs
+    ]
+    result = function(*given)
+    leaves = [own for own in given if own is not None and own.requires_grad]
+    grad = torch.ones_like(result) if grad is None else grad.to(result.dtype)
+    return [result.detach(), *torch.autograd.grad(result, leaves, grad)]

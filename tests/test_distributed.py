@@ -14,7 +14,8 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
-from cutlass_ops import gemm, linear, mlp, nn
+from cutlass_ops import gated_mlp, gemm, linear, linear_cross_entropy, mlp, nn, optimize
+from support import ops_run_by, tiny_model
 
 WORLD = 2
 
@@ -101,12 +102,54 @@ def placements(mesh):
     assert check(compiled, layer, (Shard(0), *[whole] * 4)) == Shard(0)
     assert check(mlp, layer, (whole, Shard(0), Shard(0), Shard(1), whole)) == Partial()
 
+    gated = random((4, 6), (8, 6), (8, 6), (6, 8))
+    assert check(gated_mlp, gated, (whole, Shard(0), Shard(0), Shard(1))) == Partial()
+
+    def loss(x, weight):
+        target = torch.tensor([1, 7, -100, 0])
+        target = distribute_tensor(target, mesh, [whole]) if isinstance(x, DTensor) else target
+        return linear_cross_entropy(x, weight, target)
+
+    check(loss, gated[:2], (Shard(0), whole))
+
     split = functools.partial(linear, activation="gelu", split_k=2)
     assert check(split, layer[:3], (Shard(0), whole, whole)) == Shard(0)
     # The CPU refuses a GPU's kernel, which shows that its name came through.
     for argument in ("kernel", "backward_kernel"):
         with pytest.raises(RuntimeError, match="sm70_f64_direct needs CUDA tensors"):
             check(functools.partial(mlp, **{argument: "sm70_f64_direct"}), layer, [whole] * 5)
+
+
+def check_optimized(wrap, optimize_first=True):
+    stock, tokens = tiny_model("llama"), torch.randint(101, (2 * WORLD, 9))
+    model = copy.deepcopy(stock)
+    if optimize_first:
+        optimize(model)
+    wrapped = wrap(model)
+    if not optimize_first:
+        optimize(model)
+    own = tokens.chunk(WORLD)[dist.get_rank()]
+    for _ in range(2):
+        ran = ops_run_by(lambda: wrapped(own, labels=own).loss.backward())
+        stock(tokens, labels=tokens).loss.backward()
+    assert (ran["cutlass_ops::_gated"], ran["cutlass_ops::_logit_terms"]) == (2, 1)
+    grads = [p.grad.full_tensor() if isinstance(p, DTensor) else p.grad for p in model.parameters()]
+    torch.testing.assert_close(grads, [p.grad for p in stock.parameters()], atol=1e-5, rtol=1e-4)
+
+
+def optimized_ddp(mesh):
+    check_optimized(DistributedDataParallel)
+
+
+def optimized_fsdp2(mesh):
+    def shard(more, model):
+        for module in (*model.model.layers, *more(model), model):
+            fully_shard(module, mesh=mesh)
+        return model
+
+    for more in (lambda _: [], lambda own: [own.lm_head], lambda own: [own.model, own.lm_head]):
+        for optimize_first in (True, False):
+            check_optimized(functools.partial(shard, more), optimize_first)
 
 
 def run_rank(rank, check, meeting):
@@ -118,7 +161,16 @@ def run_rank(rank, check, meeting):
 
 
 @pytest.mark.parametrize(
-    "check", [ddp, fsdp2, fsdp2_of_an_mlps_children, tensor_parallel, placements]
+    "check",
+    [
+        ddp,
+        fsdp2,
+        fsdp2_of_an_mlps_children,
+        tensor_parallel,
+        placements,
+        optimized_ddp,
+        optimized_fsdp2,
+    ],
 )
 def test_two_processes_match_one(check, tmp_path):
     torch.multiprocessing.spawn(run_rank, (check, f"file://{tmp_path}/meeting"), WORLD)

@@ -5,13 +5,15 @@ import re
 import pytest
 import torch
 
-from support import ROOT, run_python
+from support import ROOT, run_python, tiny_model
 
 
-def output_of(example):
-    return run_python(
-        f"import runpy; runpy.run_path('examples/{example}.py', run_name='__main__')"
-    ).stdout
+def output_of(example, *arguments):
+    return run_python(f"""
+        import runpy, sys
+        sys.argv[1:] = {arguments!r}
+        runpy.run_path('examples/{example}.py', run_name='__main__')
+    """).stdout
 
 
 def test_the_demo_learns_as_torch_does():
@@ -22,6 +24,17 @@ def test_the_demo_learns_as_torch_does():
     assert rows[-1][0] < rows[0][0] / 4
     assert all(ours == pytest.approx(theirs, abs=0.05) for ours, theirs in rows)
     assert ("weight gradient" if torch.cuda.is_available() else "There is no GPU") in output
+
+
+def test_fine_tuning_differs_less_by_optimizing_than_by_a_seed(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    tiny_model("llama", vocab_size=384).save_pretrained(tmp_path)
+    transformers.ByT5Tokenizer().save_pretrained(tmp_path)
+    output = output_of("fine_tune", "--model", str(tmp_path), "--length", "32", "--lr", "3e-3")
+    losses = [float(loss) for loss in re.findall(r"(?m)^ *\d+ +[\d.]+ +([\d.]+) +[\d.]+$", output)]
+    assert len(losses) == 20 and losses[-1] < 0.7 * losses[0]
+    optimized, reseeded = map(float, re.findall(r"from stock, .*: (.*)", output))
+    assert "gated_mlp" in output and optimized < reseeded
 
 
 def test_the_convolution_matches_torch():

@@ -64,6 +64,8 @@ def exercise(row: cutlass_ops.Kernel) -> None:
             run_plans(row, 2 * m + 3, 2 * n + 8, steps * k, drawn=True)
     if row.fuses:
         run_fused(row, m + 8, n + 24, k + 8)
+    if row.variant:
+        run_variant(row, m + 8, n + 24, k + 8)
 
 
 def run_plans(
@@ -109,6 +111,22 @@ def run_fused(row: cutlass_ops.Kernel, m: int, n: int, k: int) -> None:
         # This one also stores the activation's inputs.
         torch.ops.cutlass_ops._activated(a, b, c, "gelu", 1, row.name)
         torch.cuda.synchronize()
+
+
+def run_variant(row: cutlass_ops.Kernel, m: int, n: int, k: int) -> None:
+    a, b = matrices(m, k, "row", row.dtype)[1], matrices(k, n, row.layouts[1], row.dtype)
+    ops = torch.ops.cutlass_ops
+    if row.variant == "gate":
+        ops._gated(a, *b, "silu", 1, row.name)
+    elif row.variant == "dgate":
+        ops._backpropagated_gate(a, b[1], *matrices(m, n, "row", row.dtype), "silu", row.name)
+    else:
+        # Such logits are far apart, so some rows overflow and are repaired.
+        weight, bias = b[1].T[3:], matrices(1, n - 3, "row", row.dtype)[1, 0]
+        target = torch.randint(n - 3, (m,)).cuda()
+        for cap in (0, 30):
+            ops._logit_terms(a, weight, bias, target, [0, 1, cap, 0], row.name)
+    torch.cuda.synchronize()
 
 
 def check(call: Any, plan: Any, expected: Tensor) -> None:

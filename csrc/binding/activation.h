@@ -8,10 +8,15 @@
 
 namespace cutlass_ops {
 
-// `activation` is null for the linear epilogue.
-Epilogue epilogue_named(OptionalName activation, bool backward, bool keeps_inputs);
+Epilogue epilogue_of(Epilogue::Op op, std::string_view activation, bool keeps_inputs = false);
 
-// Finishes a call with ATen's pointwise kernels, from its unfused() product.
+// An op must return a tensor for an output that is not kept.
+inline Tensor kept_or_empty(const Tensor& kept, const Tensor& result) {
+  return kept.defined() ? kept : result.new_empty_symint({result.sym_size(0), 0});
+}
+
+// Finishes a call with ATen's pointwise kernels, from its unfused() product. The caller
+// finishes `exponentiate`.
 Computed activation_pass(const Arguments& arguments, const Tensor& product);
 
 // The call as gemm and that pass, which autograd can follow.
@@ -27,6 +32,14 @@ void unfuse_for_autograd(const c10::OperatorHandle& op, c10::DispatchKeySet keys
   }
   const at::AutoDispatchBelowADInplaceOrView below;
   op.redispatchBoxed(keys & c10::after_autograd_keyset, stack);
+}
+
+template <auto kFused, auto kInTwoSteps>
+void define_fused(torch::Library& library, const char* name, const std::string& signature) {
+  library.def((name + signature).c_str(), {at::Tag::pt2_compliant_tag});
+  library.impl(name, c10::DispatchKey::CompositeExplicitAutograd, TORCH_FN(kFused));
+  library.impl(name, c10::DispatchKey::Autograd,
+               torch::CppFunction::makeFromBoxedFunction<unfuse_for_autograd<kInTwoSteps>>());
 }
 
 }  // namespace cutlass_ops

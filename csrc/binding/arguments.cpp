@@ -92,8 +92,18 @@ void check_epilogue(const Arguments& arguments) {
   TORCH_CHECK(arguments.alpha.equal(1) && arguments.beta.equal(1) &&
                   arguments.result_dtype() == arguments.a.scalar_type(),
               "gemm: an activation takes no alpha, beta or out_dtype");
-  TORCH_CHECK(arguments.has_c() || arguments.epilogue.op != Epilogue::Op::backpropagate,
+  TORCH_CHECK(arguments.has_c() || !arguments.epilogue.is_backward(),
               "gemm: backward needs the activation's inputs as c");
+  TORCH_CHECK(!arguments.has_c() || arguments.epilogue.op != Epilogue::Op::gate,
+              "gemm: a gate takes no c");
+  if (const Tensor* paired = arguments.paired) {
+    const Tensor& twin = arguments.epilogue.is_backward() ? *arguments.c : arguments.b;
+    check_tensor("up", *paired, arguments.a);
+    TORCH_CHECK(
+        paired->scalar_type() == twin.scalar_type() && paired->sym_sizes() == twin.sym_sizes(),
+        "gemm: gate is ", spell(twin.scalar_type()), twin.sym_sizes(), " but up is ",
+        spell(paired->scalar_type()), paired->sym_sizes());
+  }
 }
 
 bool is_one(const c10::SymInt& size) { return TORCH_GUARD_OR_FALSE(size.sym_eq(1)); }

@@ -3,10 +3,12 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <array>
 #include <optional>
 #include <string_view>
 
 #include "core/select.h"
+#include "kernels/common/extras.h"
 
 namespace cutlass_ops {
 
@@ -25,6 +27,8 @@ struct Arguments {
   OptionalName precision, kernel;
   std::optional<int64_t> split_k;
   Epilogue epilogue;
+  const Tensor* paired = nullptr;  // as in Extras
+  const Softmax* softmax = nullptr;
 
   bool has_c() const { return c && c->defined(); }
   bool reads_c() const { return has_c() && beta.toDouble() != 0; }
@@ -32,7 +36,8 @@ struct Arguments {
 };
 
 struct Computed {
-  Tensor result, kept_inputs;
+  Tensor result;
+  std::array<Tensor, 2> further;
 };
 
 // Checks the arguments. Sizes may be symbolic.

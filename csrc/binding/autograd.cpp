@@ -119,10 +119,11 @@ struct GemmBackward final : autograd::Node {
 };
 
 Tensor tangent_of(const Arguments& arguments, const Tensor& result) {
-  const auto& [a, b, c, alpha, beta, out_dtype, precision, kernel, split_k, epilogue] = arguments;
+  const Tensor &a = arguments.a, &b = arguments.b;
+  const OptionalTensor& c = arguments.c;
   Tensor tangent;
   if (autograd::isFwGradDefined(c)) {
-    tangent = c->_fw_grad(0).to(result.scalar_type()).mul(beta).expand_as(result);
+    tangent = c->_fw_grad(0).to(result.scalar_type()).mul(arguments.beta).expand_as(result);
   }
   const auto add_product = [&](const Tensor& x, const Tensor& y) {
     const OptionalTensor sum = tangent.defined() ? OptionalTensor(tangent) : std::nullopt;

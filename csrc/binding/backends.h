@@ -17,6 +17,7 @@ namespace cuda {
 
 struct Ran : Computed {
   const Kernel* kernel = nullptr;
+  bool fused = false;
 };
 
 // Into a new result of that shape.

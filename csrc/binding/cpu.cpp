@@ -18,7 +18,7 @@ Tensor gemm(const Arguments& arguments) {
   Tensor sums =
       at::matmul(arguments.a.narrow(-1, 0, k).to(wide), arguments.b.narrow(-2, 0, k).to(wide));
   if (k > 0) sums.mul_(arguments.alpha.toDouble());
-  const bool adds_c = arguments.reads_c() && arguments.epilogue.op != Epilogue::Op::backpropagate;
+  const bool adds_c = arguments.reads_c() && !arguments.epilogue.is_backward();
   if (adds_c) sums.add_(*arguments.c, arguments.beta.toDouble());
   return sums.to(arguments.result_dtype()).contiguous();
 }

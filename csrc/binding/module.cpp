@@ -2,6 +2,7 @@
 #include <pybind11/stl.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include <cstring>
 #include <map>
 
 #include "binding/activation.h"
@@ -11,6 +12,7 @@
 #include "binding/route_record.h"
 #include "binding/routing.h"
 #include "binding/settings.h"
+#include "binding/softmax.h"
 #include "core/cost.h"
 #include "core/families/family.h"
 
@@ -29,11 +31,30 @@ struct Call {
   std::optional<int64_t> split_k;
   std::optional<std::string> activation;
   bool backward, keeps_inputs;
+  OptionalTensor paired;
+
+  Epilogue epilogue() const {
+    using Op = Epilogue::Op;
+    TORCH_CHECK_VALUE(activation || !(backward || paired), backward ? "backward" : "up",
+                      " needs an activation");
+    if (!activation) return {};
+    const Op op = paired ? (backward ? Op::backpropagate_gate : Op::gate)
+                         : (backward ? Op::backpropagate : Op::activate);
+    return epilogue_of(op, *activation, keeps_inputs);
+  }
 
   Arguments arguments() const {
-    return {
-        a,         b,         c,      alpha,   beta,
-        out_dtype, precision, kernel, split_k, epilogue_named(activation, backward, keeps_inputs)};
+    return {a,
+            b,
+            c,
+            alpha,
+            beta,
+            out_dtype,
+            precision,
+            kernel,
+            split_k,
+            epilogue(),
+            paired ? &*paired : nullptr};
   }
 };
 
@@ -124,6 +145,7 @@ Tensor run_candidate(const Call& call, const Candidate& candidate, const Tensor&
 py::dict fields_of(const Kernel& kernel) {
   using namespace py::literals;
   const int side = kernel.family->most_cluster_side();
+  const char* variant = kernel.is_variant() ? std::strrchr(kernel.name, '_') + 1 : "";
   py::list widths;
   for (int n = kernel.least_n; n <= kernel.tile.n; n += kernel.step_n) widths.append(n);
   return py::dict("name"_a = kernel.name, "arch"_a = kernel.arch, "kind"_a = kernel.kind,
@@ -132,8 +154,8 @@ py::dict fields_of(const Kernel& kernel) {
                   "tile"_a = py::make_tuple(kernel.tile.m, kernel.tile.n, kernel.tile.k),
                   "cluster"_a = py::make_tuple(side, side), "stages"_a = kernel.stages,
                   "alignment"_a = kernel.alignment, "shared_bytes"_a = kernel.shared_bytes,
-                  "fuses"_a = kernel.fuses(), "built"_a = kernel.built,
-                  "widths"_a = py::tuple(widths));
+                  "fuses"_a = kernel.fuses() && !kernel.is_variant(), "variant"_a = variant,
+                  "built"_a = kernel.built, "widths"_a = py::tuple(widths));
 }
 
 py::dict fields_of(const Candidate& candidate) {
@@ -206,7 +228,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   py::class_<Call>(module, "Call", py::module_local())
       .def(py::init<Tensor, Tensor, OptionalTensor, double, double, std::optional<ScalarType>,
                     std::optional<std::string>, std::optional<std::string>, std::optional<int64_t>,
-                    std::optional<std::string>, bool, bool>())
+                    std::optional<std::string>, bool, bool, OptionalTensor>())
       .def("result_shape",
            [](const Call& call) {
              const c10::SymDimVector shape = result_shape(call.arguments());
@@ -237,6 +259,15 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
                  real_device(name, arch, like.sm_count, like.shared_bytes, like.l2_bytes);
              return candidates_on(call, whole_menu_for(arch),
                                   share_of(card, sm_count, largest_cluster), -arch);
+           })
+      .def("exponentiate",
+           [](const Call& call, const Tensor& out, Tensor targets, Tensor target_sums,
+              OptionalTensor row_grads, float scale, float cap, float smoothing, float z_loss,
+              bool wants_gradient) {
+             return exponentiate(
+                 call.arguments(),
+                 {targets, target_sums, row_grads, scale, cap, smoothing, z_loss, wants_gradient},
+                 out);
            })
       .def("wmma_baseline", [](const Call& call) { return cuda::wmma_baseline(call.arguments()); })
       .def("run", run_candidate);

@@ -54,9 +54,12 @@ Usage usage_of(const Plan& plan, const Problem& problem, const Device& device) {
           std::max_element(std::begin(limits), std::end(limits))->second};
 }
 
-double pointwise_microseconds(const Problem& problem, const Device& device) {
-  return kPointwiseStart +
-         2 * bytes_of(problem.d, problem.batch, problem.m, problem.n) / device.dram_bytes_per_us;
+double unfused_microseconds(double product, const Problem& problem, const Device& device) {
+  constexpr int kPassesByOp[] = {0, 1, 1, 2, 4, 16};
+  const double moved = 2 * bytes_of(problem.d, problem.batch, problem.m, problem.n);
+  return problem.epilogue.products() * product +
+         kPassesByOp[int(problem.epilogue.op)] *
+             (kPointwiseStart + moved / device.dram_bytes_per_us);
 }
 
 Floor floor_of(const Problem& problem, const Device& device) {

@@ -16,8 +16,8 @@ struct Usage {
 
 Usage usage_of(const Plan& plan, const Problem& problem, const Device& device);
 
-// A separate kernel that reads and writes the result.
-double pointwise_microseconds(const Problem& problem, const Device& device);
+// Of a call whose bare product takes so long, and whose epilogue is left to pointwise kernels.
+double unfused_microseconds(double product, const Problem& problem, const Device& device);
 
 // What no plan can beat, in microseconds: the fewest bytes at the memory's rate, and the math at
 // the datasheet's.

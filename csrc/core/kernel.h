@@ -33,6 +33,8 @@ struct Kernel {
   bool built;
 
   bool fuses() const { return fused_op != Epilogue::Op::linear; }
+  // It is there for its epilogue, and runs other products only when forced.
+  bool is_variant() const { return fuses() && !Epilogue{fused_op}.is_activation(); }
 };
 
 struct Menu {

@@ -108,6 +108,10 @@ Plan whole_plan(const Plan& sourced, const Tile& tile, const Cluster& cluster,
   plan.kernel->family->arrange(plan, problem, device);
   // L2 cannot keep such a result for the next kernel, and it would push the operands out.
   plan.streams_result = bytes_of_result(problem) > device.l2_bytes;
+  if (problem.epilogue.op == Epilogue::Op::exponentiate) {
+    plan.scratch.bytes = ceil_div(problem.n, tile.n) * problem.m * 2 * sizeof(float);
+    append_to_workspace(plan, plan.scratch);
+  }
   return plan;
 }
 

@@ -19,20 +19,20 @@ struct Source {
 struct Plan : Schedule {
   const Kernel* kernel = nullptr;  // null when there is no product to compute
   bool swap = false;
-  bool fused = false;  // whether the kernel does the activation, or a pass after it
+  bool fused = false;  // whether the kernel does the epilogue, or a pass after it
   bool drawn = false;  // whether resident blocks draw their tiles from a counter
   Source a, b;
   // Each pass copies and multiplies padded_k values of K, and adds to the result of the last.
   int passes = 1;
   int64_t padded_k = 0;
   Source partials;  // wide sums, from which a pass makes the result
-  Source scratch;   // of stream-K
+  Source scratch;   // of stream-K, or for the row sums of `exponentiate`
   int64_t workspace_bytes = 0;
   double microseconds = 0;  // the cost model's estimate
   bool tuned = false;
 
   Problem seen(const Problem& problem) const {
-    return fused ? problem : swap ? swapped(unfused(problem)) : unfused(problem);
+    return fused ? as_fused(problem) : swap ? swapped(unfused(problem)) : unfused(problem);
   }
 };
 

@@ -124,8 +124,13 @@ Problem swapped(const Problem& problem) {
 }
 
 Problem unfused(Problem problem) {
-  if (problem.epilogue.op == Epilogue::Op::backpropagate) problem.has_c = false;
+  if (problem.epilogue.is_backward()) problem.has_c = false;
   problem.epilogue = {};
+  return problem;
+}
+
+Problem as_fused(Problem problem) {
+  problem.n *= problem.epilogue.products();
   return problem;
 }
 

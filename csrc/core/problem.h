@@ -72,8 +72,11 @@ Problem describe(const Strided& a, const Strided& b, const std::optional<Strided
 // The same product computed as d' = b' @ a'.
 Problem swapped(const Problem& problem);
 
-// The product that is left when a separate pass does the activation.
+// The product that is left when a separate pass does the epilogue.
 Problem unfused(Problem problem);
+
+// The product that a fusing kernel computes: for a gate, with the columns of both b's.
+Problem as_fused(Problem problem);
 
 // The product that adds `k` more values of K to the result.
 Problem accumulating(Problem problem, int64_t k);

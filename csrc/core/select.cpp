@@ -20,16 +20,18 @@ constexpr int kManySlices = 8;
 // Shorter sums than this are exact enough.
 constexpr int kLongSlice = 512;
 
-// A fusing epilogue moves whole aligned vectors of contiguous rows.
+// A fusing epilogue moves whole aligned vectors of contiguous rows. The caller of `exponentiate`
+// pads them.
 bool fits_fusing_epilogue(const Problem& p) {
+  const bool padded = p.epilogue.op == Epilogue::Op::exponentiate;
   const auto fits = [&](const Matrix& matrix, bool has_rows) {
     return matrix.dtype == p.dtype() && matrix.col_stride == 1 && !matrix.scattered &&
-           matrix.alignment == kVectorBytes && matrix.row_stride == (has_rows ? p.n : 0);
+           strides_aligned(matrix, kVectorBytes) &&
+           (padded || matrix.row_stride == (has_rows ? p.n : 0));
   };
-  const bool backward = p.epilogue.op == Epilogue::Op::backpropagate;
   return p.epilogue.op != Epilogue::Op::linear && p.batch == 1 &&
-         p.n * size_of(p.dtype()) % kVectorBytes == 0 && fits(p.d, p.m > 1) &&
-         (!p.has_c || fits(p.c, backward && p.m > 1));
+         (padded || p.n * size_of(p.dtype()) % kVectorBytes == 0) && fits(p.d, p.m > 1) &&
+         (!p.has_c || fits(p.c, p.epilogue.is_backward() && p.m > 1));
 }
 
 [[noreturn]] void refuse(const Menu& menu, const Problem& problem, const Device& device,
@@ -82,6 +84,7 @@ class Search {
  public:
   Search(const Menu& menu, const Problem& problem, const Device& device, const Request& request)
       : problem_(problem),
+        fused_(as_fused(problem)),
         orientations_{unfused(problem), swapped(unfused(problem))},
         menu_(menu),
         device_(device),
@@ -93,10 +96,17 @@ class Search {
       const auto add = [&](const Problem& seen, bool swap) {
         ways_.push_back({sourced_plan(kernel, seen, swap, request.whole_k), &seen});
       };
-      if (may_fuse && kernel.fused_op == problem.epilogue.op) {
-        add(problem, false);
-        if (request.kernel) break;
+      if (may_fuse && kernel.fused_op == problem.epilogue.op &&
+          fused_.n <= kernel.family->most_extent()) {
+        add(fused_, false);
+        // Nothing repacks the second b of a gate.
+        if (fused_.n > problem.n && ways_.back().sourced.b.in_workspace()) {
+          ways_.pop_back();
+        } else if (request.kernel) {
+          break;
+        }
       }
+      if (kernel.is_variant() && !request.kernel) continue;
       for (const bool swap : {false, true}) add(orientations_[swap], swap);
     }
     if (request.whole_k) keep_ways_that_sum_alike();
@@ -200,14 +210,15 @@ class Search {
       if (!family.fits_grid(plan, problem)) continue;
       family.finish(plan, problem, device_,
                     !request_.whole_k && !request_.kernel && request_.slices == 0);
-      plan.microseconds = estimate_microseconds(plan, problem, device_) +
-                          (needs_pass ? pointwise_microseconds(problem, device_) : 0);
+      plan.microseconds = estimate_microseconds(plan, problem, device_);
+      if (needs_pass)
+        plan.microseconds = unfused_microseconds(plan.microseconds, problem_, device_);
       visit(plan);
     }
   }
 
   const Problem& problem_;
-  const Problem orientations_[2];
+  const Problem fused_, orientations_[2];
   const Menu& menu_;
   const Device& device_;
   const Request& request_;
@@ -260,7 +271,7 @@ Plan select(const Menu& menu, const Problem& problem, const Device& device, cons
   if (best.fused || problem.epilogue.op == Epilogue::Op::linear) return best;
   // What is left is a bare product, which may have an entry of its own.
   std::optional<Plan> bare = tuned_plan(menu, unfused(problem), device, request);
-  if (bare) bare->microseconds += pointwise_microseconds(problem, device);
+  if (bare) bare->microseconds = unfused_microseconds(bare->microseconds, problem, device);
   return bare.value_or(best);
 }
 

@@ -17,16 +17,30 @@ struct Domain {
 
 enum class Activation { none, relu, gelu, gelu_tanh, silu };
 
-// What becomes of the sums, with f as the activation.
+// What becomes of the sums, with f as the activation. A prime marks the second of a pair.
 struct Epilogue {
   enum class Op {
-    linear,        // d = alpha * sum + beta * c
-    activate,      // d = f(sum + c)
-    backpropagate  // d = sum * f'(c)
+    linear,              // d = alpha * sum + beta * c
+    activate,            // d = f(sum + c)
+    backpropagate,       // d = sum * df(c)
+    gate,                // d = f(sum) * sum', where sum' is of a and b'
+    backpropagate_gate,  // d = sum * df(c) * c', and d' = sum * f(c)
+    exponentiate         // d = exp(sum + c), as Softmax has it
   };
   Op op = Op::linear;
   Activation activation = Activation::none;
-  bool keeps_inputs = false;  // whether `activate` also stores sum + c
+  bool keeps_inputs = false;  // whether `activate` also stores sum + c, and `gate` both sums
+
+  // Then c is not added, but holds the inputs of the forward call.
+  constexpr bool is_backward() const {
+    return op == Op::backpropagate || op == Op::backpropagate_gate;
+  }
+  // Whether the ordinary rows of the menu can fuse it. The others need a variant.
+  constexpr bool is_activation() const { return op == Op::activate || op == Op::backpropagate; }
+  constexpr int products() const { return op == Op::gate ? 2 : 1; }
+  constexpr int further_outputs() const {
+    return op == Op::backpropagate_gate ? 1 : keeps_inputs * products();
+  }
 };
 
 // The part of a problem that one block takes.

@@ -46,7 +46,7 @@ cudaError_t execute_pass(const Plan& plan, const Problem& seen, const Call& call
   Launch launch{
       seen, plan, seen.epilogue, view_of(plan.a, call.a, call), view_of(plan.b, call.b, call), out};
   launch.k = plan.passes > 1 ? seen.k : plan.padded_k;
-  launch.kept_inputs = call.kept_inputs;
+  launch.extras = call.extras;
   launch.scratch = call.workspace + plan.scratch.workspace_offset;
   launch.tile_counter = plan.drawn ? tile_counter(call.device, call.stream) : nullptr;
   launch.device = call.device;
@@ -69,6 +69,10 @@ cudaError_t execute_pass(const Plan& plan, const Problem& seen, const Call& call
   }
 
   const Launcher launcher = launcher_at(&kernel - compiled_menu().kernels.data());
+  if (seen.epilogue.op == Epilogue::Op::exponentiate) {
+    if (auto error = launcher(launch)) return error;
+    return finish_softmax(launch);
+  }
   if (!plan.partials.in_workspace()) return launcher(launch);
   const View partials = view_of(plan.partials, nullptr, call);
   launch.out = {partials, {}};

@@ -8,7 +8,8 @@ namespace cutlass_ops {
 
 // The memory and scalars of one call, as the caller named them, before any swap.
 struct Call {
-  void *a, *b, *c, *d, *kept_inputs;
+  void *a, *b, *c, *d;
+  Extras extras;
   double alpha, beta;
   char* workspace;
   int device;
@@ -16,7 +17,7 @@ struct Call {
 };
 
 // The caller has already copied each scattered operand to its place in the workspace, and does an
-// activation that is not fused.
+// epilogue that is not fused.
 cudaError_t execute(const Plan& plan, const Problem& problem, Call call);
 
 // Generated from the menu, in the order of compiled_menu().

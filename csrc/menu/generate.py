@@ -17,7 +17,9 @@ def batches(rows: Iterable[Row]) -> dict[str, list[Row]]:
     files: dict[str, list[Row]] = {}
     for row in rows:
         words = [f"sm{row.arch}", row.kind]
-        if row.family is WGMMA and row.dtype != "f32":
+        if row.variant:
+            words.append(row.variant)
+        elif row.family is WGMMA and row.dtype != "f32":
             words.append("x".join(map(str, row.tile)))
         elif row.family in (WGMMA, V2, SLICED):
             words.append(row.math)
@@ -89,6 +91,7 @@ def _traits(row: Row) -> str:
         values |= {"StageRoom": row.stage_room, "Joins": str(row.most_joined > 1).lower()}
         values |= {"StreamK": str(row.kind == "streamk").lower()}
         values |= {"FusedOp": f"Epilogue::Op::{row.fused_op}"}
+        values |= {"Variant": str(bool(row.variant)).lower()}
     if row.family in (SLICED, SHALLOW):
         values |= _axes("Warp", row.warp or row.tile)
         values |= {"Threads": row.threads, "Tensor": str(row.kind == "dmma").lower()}

@@ -20,4 +20,5 @@ def successor(name: str, rows: Sequence[Row]) -> Row:
         apart = sum(abs(log2(own / side)) for own, side in zip(row.tile, sides, strict=True))
         return row.layouts != (layouts or ""), row.kind != kind, apart
 
-    return min((row for row in rows if (row.arch, row.math) == (int(arch), math)), key=distance)
+    alike = (row for row in rows if (row.arch, row.math, row.variant) == (int(arch), math, ""))
+    return min(alike, key=distance)

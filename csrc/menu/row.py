@@ -17,6 +17,8 @@ _BARRIER_BYTES = 1024
 _SUBTILE_BYTES = 2048
 _STAGED_BYTES = 48 * 1024
 _USUAL_WIDTHS = (8, 16, 32, 64, 96, 128, 192, 256)
+VARIANTS = {"gate": "gate", "dgate": "backpropagate_gate", "exp": "exponentiate"}
+"""The epilogue of each."""
 _FUSING_TILES = ((128, 192), (128, 128), (64, 128))
 
 
@@ -71,6 +73,8 @@ class Row:
     blocks_per_sm: int = 1
     narrowest: int | None = None
     """Our wgmma rows also serve the tiles that are narrower along N, down to this."""
+    variant: str = ""
+    """A key of VARIANTS, for a ping-pong row that is there for that epilogue."""
 
     @property
     def family(self) -> Family:
@@ -91,7 +95,7 @@ class Row:
             parts.append(_spell(self.tile))
         if self.warp:
             parts.append("w" + _spell(self.warp))
-        return "_".join(filter(None, [*parts, self.layouts]))
+        return "_".join(filter(None, [*parts, self.layouts, self.variant]))
 
     @property
     def alignment(self) -> int:
@@ -105,6 +109,8 @@ class Row:
     @property
     def fused_op(self) -> str:
         """The epilogue that it has besides "linear". A layer is rc forward, and rr backward."""
+        if self.variant:
+            return VARIANTS[self.variant]
         halves, wide = ELEMENT_BYTES[self.dtype] == 2, self.tile[:2] in _FUSING_TILES
         ops = {"rc": "activate", "rr": "backpropagate"} if halves and wide else {}
         return ops.get(self.layouts, "linear") if self.kind == "pingpong" else "linear"
@@ -122,7 +128,7 @@ class Row:
     def most_joined(self) -> int:
         """How many slices of K a cluster can add up, in its stages."""
         sums = self.tile[0] * self.tile[1] // (1 if self.kind == "pingpong" else 2)
-        if self.kind not in ("pingpong", "cooperative"):
+        if self.kind not in ("pingpong", "cooperative") or self.variant:
             return 1
         return 1 + self.stage_room // (4 * sums)
 
@@ -173,6 +179,8 @@ class Row:
     @property
     def ring(self) -> int:
         """How many subtiles of the result each warp of a wgmma kernel can stage."""
+        if self.variant == "dgate":
+            return 8  # four pairs of inputs
         spare = self._hopper_room(2 * self._ring_step) % self._stage_bytes
         return min(4, 2 + spare // self._ring_step) if self.kind == "pingpong" else 2
 

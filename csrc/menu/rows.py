@@ -39,6 +39,14 @@ MENU: tuple[Row, ...] = (
     *_rows(90, HALVES, "pingpong", ALL, (64, 192, 64), narrowest=136),
     *_rows(90, HALVES, "cooperative", ALL, (192, 192, 64), narrowest=96),
     *_rows(90, HALVES, "cooperative", ALL, (256, 192, 64), narrowest=72),
+    # Each half of a gate's tile is a whole subtile wide.
+    *_rows(90, HALVES, "pingpong", "rc", (192, 128, 64), variant="gate"),
+    *_rows(90, HALVES, "pingpong", "rc", (128, 128, 64), variant="gate"),
+    *_rows(90, HALVES, "pingpong", "rc", (64, 128, 64), variant="gate"),
+    *_rows(90, HALVES, "pingpong", "rr", (128, 192, 64), variant="dgate"),
+    *_rows(90, HALVES, "pingpong", "rr", (128, 128, 64), variant="dgate"),
+    *_rows(90, HALVES, "pingpong", "rc", (128, 192, 64), variant="exp"),
+    *_rows(90, HALVES, "pingpong", "rc", (128, 128, 64), variant="exp"),
     # CUTLASS's own kernel throughout, as the baseline for ours. It runs only when forced.
     *_rows(90, "bf16", "stock", "rc", (128, 256, 64), stage_count=4),
     *_rows(90, HALVES, "shallow", MOST, (64, 128, 64), warp=(32, 64, 64), stage_count=1, blocks_per_sm=4),

@@ -12,6 +12,7 @@ from .. import _timing as timing
 from .._case import DTYPES, matmul_precision, rotation_length
 from .._ops.gemm import gemm
 from .accuracy import is_near
+from .steps import peak_megabytes
 
 Operands = tuple[Tensor, ...]
 
@@ -61,7 +62,7 @@ def measure(cliff: Cliff, quick: bool) -> dict[str, Any]:
     sides = [partial(_step, product) for product in (_with_torch, gemm)]
     with matmul_precision(cliff.dtype):
         correct = all(map(is_near, *(side(*inputs[0]) for side in sides)))
-        torch_mb, ours_mb = (_added_megabytes(partial(side, *inputs[0])) for side in sides)
+        torch_mb, ours_mb = (peak_megabytes(partial(side, *inputs[0])) for side in sides)
         works = [timing.captured_for(timing.GRAPH_US, side, inputs) for side in sides]
     torch_us, ours_us = timing.burst(works, quick)
     return {
@@ -86,9 +87,3 @@ def _step(product: Callable[..., Tensor], *operands: Tensor) -> Operands:
     if not result.requires_grad:
         return (result,)
     return result.detach(), *torch.autograd.grad(result, operands, result.detach())
-
-
-def _added_megabytes(step: Callable[[], object]) -> float:
-    torch.cuda.reset_peak_memory_stats()
-    step()
-    return (torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()) / 1e6

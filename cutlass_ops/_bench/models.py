@@ -1,149 +1,121 @@
-"""Whole training steps and fused layers against torch eager, with the host's time included."""
+"""Whole training steps of language models, with random weights and fused AdamW."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import copy
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from .. import _timing as timing
-from .._ops.linear import linear
-from .._ops.mlp import mlp
+from .._models.optimize import optimize
 from .._routing import enabled
-from .accuracy import is_near
-
-Step = Callable[[], Tensor]
-_TOKENS, _WIDTH, _HIDDEN = 16384, 768, 3072
-_RUN_US = 20_000
+from .steps import Sides, Step, Work, needed
 
 
-@dataclass(frozen=True)
-class Work:
-    name: str
-    sides: Callable[[], tuple[Step, Step]]
-    """torch's step and ours. Each returns a result that depends on all of its products."""
-    group: str = "models"
+class _Training:
+    """One set of weights, which the copies of its model share."""
 
-    @property
-    def label(self) -> str:
-        return f"{self.group}/{self.name}"
+    def __init__(self, family: str, batch: int, length: int, autocast: bool, **sizes: Any) -> None:
+        transformers = needed("transformers", "transformers")
+        config = transformers.AutoConfig.for_model(family, use_cache=False, **sizes)
+        dtype = torch.float32 if autocast else torch.bfloat16
+        with torch.device("cuda"):
+            self.model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).train()
+            self.tokens = torch.randint(config.vocab_size, (batch, length))
+        # With no learning rate, all sides see the same weights, and the update still does its work.
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=0, fused=True)
+        self.autocast = autocast
 
+    def twin(self, optimized: bool = False) -> Any:
+        twin = copy.deepcopy(self.model, {id(own): own for own in self.model.parameters()})
+        if optimized:
+            optimize(twin)
+        return twin
 
-def _language_model(family: str, batch: int, length: int, **sizes: Any) -> tuple[Step, Step]:
-    try:
-        import transformers
-    except ImportError:
-        raise SystemExit(
-            "bench: this needs transformers. Run `pip install transformers`."
-        ) from None
-
-    config = transformers.AutoConfig.for_model(family, use_cache=False, **sizes)
-    with torch.device("cuda"):
-        model = transformers.AutoModelForCausalLM.from_config(config).train()
-        tokens = torch.randint(config.vocab_size, (batch, length))
-    # With no learning rate, both sides see the same weights, and the update still does its work.
-    optimizer = torch.optim.AdamW(model.parameters(), lr=0, fused=True)
-
-    def step() -> Tensor:
+    def step(self, model: Any) -> Sequence[Tensor]:
         torch.manual_seed(0)
-        optimizer.zero_grad()
-        with torch.autocast("cuda", torch.bfloat16):
-            loss = model(tokens, labels=tokens).loss
+        self.optimizer.zero_grad()
+        with torch.autocast("cuda", torch.bfloat16) if self.autocast else nullcontext():
+            loss = model(self.tokens, labels=self.tokens).loss
         loss.backward()
-        optimizer.step()
-        gradient: Tensor = model.get_input_embeddings().weight.grad
-        return gradient
+        self.optimizer.step()
+        return [loss.detach(), self.model.get_output_embeddings().weight.grad]
 
-    return step, enabled()(step)
+    def with_liger(self, optimized: bool = False, **options: bool) -> Step:
+        patches = needed("liger_kernel.transformers", "liger-kernel")
+        apply = getattr(patches, f"apply_liger_kernel_to_{self.model.config.model_type}")
+        names, model = vars(sys.modules[type(self.model).__module__]), self.twin()
+        # It also changes the model's Python module, which the other sides need as it was.
+        with mock.patch.dict(names):
+            apply(model=model, **options)
+            rope = {"apply_rotary_pos_emb": names["apply_rotary_pos_emb"]}
+        if optimized:
+            optimize(model)
 
+        def step() -> Sequence[Tensor]:
+            with mock.patch.dict(names, rope):
+                return self.step(model)
 
-def _random(*shape: int, scale: float = 1) -> Tensor:
-    return torch.randn(shape, device="cuda", dtype=torch.bfloat16) * scale
-
-
-def _linear(fused_peer: bool) -> tuple[Step, Step]:
-    x, bias = _random(_TOKENS, _WIDTH), _random(_HIDDEN)
-    weight = _random(_HIDDEN, _WIDTH, scale=_WIDTH**-0.5)
-
-    def theirs() -> Tensor:
-        if fused_peer:
-            return torch._addmm_activation(bias, x, weight.T, use_gelu=True)
-        return F.gelu(F.linear(x, weight, bias), approximate="tanh")
-
-    return theirs, lambda: linear(x, weight, bias, activation="gelu_tanh")
+        return step
 
 
-def _mlp() -> tuple[Step, Step]:
-    w1, w2 = (
-        _random(_HIDDEN, _WIDTH, scale=_WIDTH**-0.5),
-        _random(_WIDTH, _HIDDEN, scale=_HIDDEN**-0.5),
-    )
-    x, b1, b2, grad = (
-        _random(_TOKENS, _WIDTH),
-        _random(_HIDDEN),
-        _random(_WIDTH),
-        _random(_TOKENS, _WIDTH),
-    )
-    inputs = [tensor.requires_grad_() for tensor in (x, w1, b1, w2, b2)]
-
-    def step(forward: Step) -> Step:
-        return lambda: torch.autograd.grad(forward(), inputs, grad)[1]
-
-    return (
-        step(lambda: F.linear(F.gelu(F.linear(x, w1, b1)), w2, b2)),
-        step(lambda: mlp(x, w1, b1, w2, b2)),
-    )
+def _routed(make: Callable[[], _Training], peers: Sequence[str]) -> Sides:
+    training = make()
+    step = partial(training.step, training.model)
+    return {"torch": step, "ours": enabled()(step)}
 
 
-_LLAMA = {
-    "vocab_size": 32000,
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_hidden_layers": 4,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-}
-WORK = [
-    Work("gpt2", partial(_language_model, "gpt2", 16, 1024)),
-    Work("llama", partial(_language_model, "llama", 4, 2048, **_LLAMA)),
-    Work("linear", partial(_linear, fused_peer=False)),
-    Work("linear-vs-fused", partial(_linear, fused_peer=True)),
-    Work("mlp", _mlp),
-]
+def _optimized(make: Callable[[], _Training], peers: Sequence[str]) -> Sides:
+    training = make()
+    sides: Sides = {
+        "torch": partial(training.step, training.model),
+        "ours": enabled()(partial(training.step, training.twin(optimized=True))),
+    }
+    if "compile" in peers:
+        torch.compiler.reset()
+        for name, optimized in (("compile", False), ("with compile", True)):
+            model = torch.compile(training.twin(optimized), dynamic=False)
+            sides[name] = partial(training.step, model)
+    if "liger" in peers:
+        only_norms_and_rope = {"swiglu": False, "fused_linear_cross_entropy": False}
+        sides["liger"] = training.with_liger()
+        sides["liger alone"] = training.with_liger(**only_norms_and_rope)
+        sides["with liger"] = training.with_liger(optimized=True, **only_norms_and_rope)
+    return sides
 
 
-def measure(work: Work, quick: bool) -> dict[str, Any]:
-    sides = work.sides()
-    expected, result = (step().float().cpu() for step in sides)
-    torch_mb, ours_mb = (_peak_megabytes(step) for step in sides)
-    torch_us, ours_us = timing.sustained([_eager(step) for step in sides], quick)
+def _sizes(layers: int, width: int, hidden: int, heads: int, vocabulary: int) -> dict[str, Any]:
     return {
-        "group": work.group,
-        "name": work.name,
-        "torch_us": torch_us,
-        "ours_us": ours_us,
-        "ratio": torch_us / ours_us,
-        "torch_mb": torch_mb,
-        "ours_mb": ours_mb,
-        "correct": is_near(expected, result),
+        "num_hidden_layers": layers,
+        "hidden_size": width,
+        "intermediate_size": hidden,
+        "num_attention_heads": heads,
+        "num_key_value_heads": 8,
+        "vocab_size": vocabulary,
     }
 
 
-def _peak_megabytes(step: Step) -> float:
-    torch.cuda.reset_peak_memory_stats()
-    step()
-    return torch.cuda.max_memory_allocated() / 1e6
-
-
-def _eager(step: Step) -> timing.Work:
-    """Enough steps that a wait for the host before the first does not count."""
-
-    def run(steps: int) -> None:
-        for _ in range(steps):
-            step()
-
-    steps = timing.calls_in(_RUN_US, timing.start(step)())
-    return timing.Work(partial(run, steps), steps)
+_TIED: dict[str, Any] = {"tie_word_embeddings": True}
+_ROUTED = {
+    "gpt2": partial(_Training, "gpt2", 16, 1024, True),
+    "llama": partial(_Training, "llama", 4, 2048, True, **_sizes(4, 4096, 14336, 32, 32000)),
+}
+_OPTIMIZED = {
+    "llama-1b": partial(
+        _Training, "llama", 4, 2048, False, **_sizes(16, 2048, 8192, 32, 128256), **_TIED
+    ),
+    "qwen3-0.6b": partial(
+        _Training, "qwen3", 8, 2048, False, **_sizes(28, 1024, 3072, 16, 151936), **_TIED
+    ),
+    "llama-8b-widths": partial(
+        _Training, "llama", 4, 2048, False, **_sizes(4, 4096, 14336, 32, 128256)
+    ),
+}
+WORK = [
+    *(Work("models", name, partial(_routed, own), True) for name, own in _ROUTED.items()),
+    *(Work("optimized", name, partial(_optimized, own), True) for name, own in _OPTIMIZED.items()),
+]

@@ -14,14 +14,25 @@ from typing import Any
 
 import torch
 
-from .._bench import cases, cliffs, host, instructions, models, report, selection, speed
+from .._bench import (
+    cases,
+    cliffs,
+    host,
+    instructions,
+    layers,
+    models,
+    report,
+    selection,
+    speed,
+    steps,
+)
 from .._bench.peers import PEERS
 from .._case import Case
 from .._shapes import cases_from, is_shape
 from .._timing import CONDITIONS
 from . import common
 
-Subject = Case | models.Work | cliffs.Cliff
+Subject = Case | steps.Work | cliffs.Cliff
 Measure = Callable[[Any], report.Record]
 
 _RATIOS = {
@@ -53,7 +64,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "steps and fused layers",
     )
     add("--only", nargs="+", metavar="PATTERN", help="groups or names, as in: large 'tiny/cube*'")
-    add("--peers", nargs="+", choices=list(PEERS), default=[], help="also time these")
+    add(
+        "--peers",
+        nargs="+",
+        choices=[*PEERS, "liger"],
+        default=[],
+        help="also time these; liger is for --mode models",
+    )
     add(
         "--conditions",
         nargs="+",
@@ -121,9 +138,14 @@ def _work(arguments: argparse.Namespace) -> tuple[Sequence[Subject], Measure]:
         "cliffs": (lambda: cliffs.CASES, partial(cliffs.measure, quick=quick)),
         "selection": (partial(cases.random_cases, *draw), partial(selection.measure, quick=quick)),
         "wmma": (lambda: instructions.CASES, partial(instructions.measure, quick=quick)),
-        "models": (lambda: models.WORK, partial(models.measure, quick=quick)),
+        "models": (
+            lambda: [*models.WORK, *layers.WORK],
+            partial(steps.measure, peers=arguments.peers, quick=quick),
+        ),
         "host": (lambda: host.CASES, host.measure),
     }
+    if "liger" in arguments.peers and arguments.mode != "models":
+        raise SystemExit("bench: liger is a peer only for --mode models")
     own_subjects, measure = modes[arguments.mode]
     available: Sequence[Subject]
     if arguments.shapes:

@@ -27,11 +27,12 @@ def call_of(
     stream: torch.Stream | None = None,
     activation: str | None = None,
     backward: bool = False,
+    up: Tensor | None = None,
 ) -> Any:
     """A forward call with an activation is as in training."""
     return native.Call(
         a, b, c, alpha, beta, out_dtype, precision, kernel, split_k,
-        activation, backward, needs_inputs(activation),
+        activation, backward, up is not None or needs_inputs(activation), up,
     )  # fmt: skip
 
 

@@ -21,14 +21,38 @@ def define_composite(name: str, function: Callable[..., Tensor]) -> None:
     Its own tracing of an autograd function loses a gradient when two arguments are one tensor,
     and all gradients in a strict export.
     """
+    _define(name, function, "CompositeImplicitAutograd")
+
+
+def recorded_whole(name: str, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """`function`, which compiling and exporting see as one composite op."""
+    define_composite(name, function)
+    op = getattr(ops, name).default
+
+    def run(*arguments: Any) -> Tensor:
+        is_traced = torch.compiler.is_compiling() and not is_transformed()
+        result: Tensor = (op if is_traced else function)(*arguments)
+        return result
+
+    return run
+
+
+def fake_of(name: str, function: Callable[..., Any]) -> Any:
+    """Makes `function` an op that tracing does not enter, with the decorated fake kernel."""
+    _define(name, function, "CompositeExplicitAutograd")
+    return torch.library.register_fake(f"cutlass_ops::{name}", lib=_library)
+
+
+def _define(name: str, function: Callable[..., Any], key: str) -> None:
     schema = torch.library.infer_schema(function, mutates_args=(), op_name=name)
     _library.define(schema, tags=[torch.Tag.pt2_compliant_tag])
-    _library.impl(name, function, "CompositeImplicitAutograd")
+    _library.impl(name, function, key)
 
 
 def ops_to_save() -> list[Any]:
     """The ops in which `gemm` and the layers multiply, for a selective checkpointing policy."""
-    return [ops.gemm.default, ops._gemm.default, ops._activated.default]
+    names = "gemm", "_gemm", "_activated", "_gated", "_logit_terms", "_chunked_loss"
+    return [getattr(ops, name).default for name in names]
 
 
 def check_shapes(
@@ -37,7 +61,7 @@ def check_shapes(
     weight: Tensor,
     bias: Tensor | None,
     weight_name: str,
-    bias_name: str,
+    bias_name: str = "bias",
 ) -> None:
     if weight.dim() != 2 or not shape or shape[-1] != weight.size(1):
         raise RuntimeError(
@@ -136,6 +160,11 @@ def is_transformed(*tensors: Tensor | None) -> bool:
         forward_ad._current_level >= 0
         and any(t is not None and forward_ad.unpack_dual(t).tangent is not None for t in tensors)
     )
+
+
+def is_wrapped(*tensors: Tensor | None) -> bool:
+    """As a DTensor is, which has rules for `gemm` but none for some fused ops."""
+    return any(hasattr(tensor, "__tensor_flatten__") for tensor in tensors)
 
 
 def needs_graph(*tensors: Tensor | None) -> bool:

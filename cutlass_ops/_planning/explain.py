@@ -131,6 +131,7 @@ def explain(
     split_k: int | None = None,
     activation: Activation | None = None,
     backward: bool = False,
+    up: Tensor | None = None,
 ) -> Explanation:
     """The plan for `gemm` with these arguments, outside autocast. Runs nothing.
 
@@ -140,11 +141,13 @@ def explain(
             GPU or, if there is none, an H100.
         activation: Plans `activation(a @ b + c)`, as `linear` runs it in training.
         backward: Plans `(a @ b) * activation'(c)` instead, as in the backward pass of `mlp`.
+        up: Plans a product of `gated_mlp`: `activation(a @ b) * (a @ up)` or, backward, the
+            gradients of the gate's inputs `c` and `up`.
     """
     call = call_of(
         a, b, c, alpha, beta,
         out_dtype=out_dtype, precision=precision, kernel=kernel, split_k=within_int64(split_k),
-        activation=activation, backward=backward,
+        activation=activation, backward=backward, up=up,
     )  # fmt: skip
     if arch is None and a.is_cpu:
         call.result_shape()

@@ -31,6 +31,8 @@ class Kernel:
     built: bool
     widths: tuple[int, ...] = ()
     """Along N, of the tiles that it serves. The last is that of `tile`."""
+    variant: str = ""
+    """The epilogue that it is there for: "gate" or "dgate" of `gated_mlp`, or the loss's "exp"."""
 
 
 def kernels() -> list[Kernel]:

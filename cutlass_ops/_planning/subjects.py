@@ -1,6 +1,7 @@
 """What `tune` can be given, and the operands on which it times each."""
 
 import os
+import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -26,7 +27,7 @@ def subjects_in(
         return
     if isinstance(given, Route):
         if given.kernel and not given._problems:
-            raise ValueError(f"tune: only routes from routed() know their layouts, unlike {given}")
+            warnings.warn(f"tune skips {given}: only routed() knows the layouts", stacklevel=2)
         yield given
         return
     if isinstance(given, Tensor) or not isinstance(given, Iterable):

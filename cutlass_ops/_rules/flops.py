@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import register_flop_formula
 
+from .._ops import head  # noqa: F401
+
 _ops = torch.ops.cutlass_ops
 
 
@@ -18,5 +20,24 @@ def _of_product_into(out: torch.Size, *operands: Any, **options: Any) -> int:
     return _of_product(*operands)
 
 
-register_flop_formula([_ops.gemm, _ops._gemm, _ops._activated, _ops._backpropagated])(_of_product)
+def _of_gate(a: torch.Size, gate: torch.Size, *others: Any, **options: Any) -> int:
+    return 2 * _of_product(a, gate)
+
+
+def _of_logits(x: torch.Size, weight: torch.Size, *others: Any, **options: Any) -> int:
+    return 2 * x[0] * weight.numel()
+
+
+def _of_chunks(x: torch.Size, weight: torch.Size, *others: Any, **options: Any) -> int:
+    wants_x, wants_weight, _ = others[-1]
+    products: int = 1 + wants_x + wants_weight
+    return products * _of_logits(x, weight)
+
+
+register_flop_formula(
+    [_ops.gemm, _ops._gemm, _ops._activated, _ops._backpropagated, _ops._backpropagated_gate]
+)(_of_product)
 register_flop_formula(_ops._gemm_out)(_of_product_into)
+register_flop_formula(_ops._gated)(_of_gate)
+register_flop_formula(_ops._logit_terms)(_of_logits)
+register_flop_formula(_ops._chunked_loss)(_of_chunks)

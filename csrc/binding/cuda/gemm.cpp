@@ -41,15 +41,16 @@ const Tensor& gather(const Tensor& view, Tensor tensor) {
   return view.copy_(tensor);
 }
 
-// Returns the inputs of the activation, if the kernel keeps them.
-Tensor run(const Plan& plan, const Problem& problem, const Arguments& arguments,
-           const Tensor& out) {
+// Returns the further outputs of a fused epilogue.
+std::array<Tensor, 2> run(const Plan& plan, const Problem& problem, const Arguments& arguments,
+                          const Tensor& out) {
   const at::Device device = out.device();
-  Tensor workspace, kept_inputs;
-  if (plan.fused && problem.epilogue.keeps_inputs) {
-    kept_inputs = empty(out.sizes(), out.scalar_type(), device);
+  Tensor workspace;
+  std::array<Tensor, 2> further;
+  for (int output = 0; plan.fused && output < problem.epilogue.further_outputs(); ++output) {
+    further[output] = empty(out.sizes(), out.scalar_type(), device);
   }
-  if (out.numel() == 0) return kept_inputs;
+  if (out.numel() == 0) return further;
   if (plan.workspace_bytes > 0) {
     workspace = empty({plan.workspace_bytes}, at::kByte, device);
     const auto gather_operand = [&](const Tensor& operand, Source source, Folding::Role lacks) {
@@ -79,12 +80,14 @@ Tensor run(const Plan& plan, const Problem& problem, const Arguments& arguments,
   const auto write = [](const Tensor& own) {
     return own.defined() ? own.mutable_data_ptr() : nullptr;
   };
+  const Extras extras{arguments.paired ? read(*arguments.paired) : nullptr,
+                      {write(further[0]), write(further[1])},
+                      arguments.softmax ? *arguments.softmax : Softmax{}};
   const cudaError_t status =
       execute(plan, problem,
-              {read(arguments.a), read(arguments.b), c, written, write(kept_inputs),
-               arguments.alpha.toDouble(), problem.has_c ? arguments.beta.toDouble() : 0,
-               static_cast<char*>(write(workspace)), device.index(),
-               c10::cuda::getCurrentCUDAStream(device.index())});
+              {read(arguments.a), read(arguments.b), c, written, extras, arguments.alpha.toDouble(),
+               problem.has_c ? arguments.beta.toDouble() : 0, static_cast<char*>(write(workspace)),
+               device.index(), c10::cuda::getCurrentCUDAStream(device.index())});
   if (status != cudaSuccess) {
     // Clears the error, which torch would otherwise report from its next launch.
     cudaGetLastError();
@@ -92,7 +95,7 @@ Tensor run(const Plan& plan, const Problem& problem, const Arguments& arguments,
                 " did not launch: ", cudaGetErrorString(status));
   }
   if (own_d.defined()) out.copy_(own_d);
-  return kept_inputs;
+  return further;
 }
 
 const Plan& cached_plan(const Problem& problem, int index, Request request) {
@@ -112,8 +115,9 @@ Ran gemm_into(const Arguments& arguments, const Tensor& out, const Plan* plan) {
   const Request request = request_of(arguments, compiled_menu());
   const Problem problem = problem_of(arguments, request, out);
   if (!plan) plan = &cached_plan(problem, out.get_device(), request);
-  const Tensor kept_inputs = run(*plan, problem, arguments, out);
-  return {plan->fused ? Computed{out, kept_inputs} : activation_pass(arguments, out), plan->kernel};
+  const auto further = run(*plan, problem, arguments, out);
+  return {plan->fused ? Computed{out, further} : activation_pass(arguments, out), plan->kernel,
+          plan->fused};
 }
 
 }  // namespace cutlass_ops::cuda

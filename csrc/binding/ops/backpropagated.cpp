@@ -9,7 +9,7 @@ template <auto kCompute>
 Tensor backpropagated(const Tensor& a, const Tensor& b, const Tensor& inputs,
                       std::string_view activation, OptionalName kernel,
                       std::optional<int64_t> split_k) {
-  const Epilogue epilogue = epilogue_named(activation, true, false);
+  const Epilogue epilogue = epilogue_of(Epilogue::Op::backpropagate, activation);
   return kCompute({a, b, inputs, 1, 1, {}, {}, kernel, split_k, epilogue}).result;
 }
 
@@ -17,15 +17,10 @@ Tensor backpropagated(const Tensor& a, const Tensor& b, const Tensor& inputs,
 
 TORCH_LIBRARY_FRAGMENT(cutlass_ops, library) {
   library.set_python_module("cutlass_ops._ops.mlp");
-  library.def(
-      "_backpropagated(Tensor a, Tensor b, Tensor inputs, str activation, "
-      "str? kernel_name=None, int? split_k=None) -> Tensor",
-      {at::Tag::pt2_compliant_tag});
-  library.impl("_backpropagated", c10::DispatchKey::CompositeExplicitAutograd,
-               TORCH_FN(backpropagated<compute>));
-  library.impl("_backpropagated", c10::DispatchKey::Autograd,
-               torch::CppFunction::makeFromBoxedFunction<
-                   unfuse_for_autograd<backpropagated<compute_in_two_steps>>>());
+  define_fused<backpropagated<compute>, backpropagated<compute_in_two_steps>>(
+      library, "_backpropagated",
+      "(Tensor a, Tensor b, Tensor inputs, str activation, "
+      "str? kernel_name=None, int? split_k=None) -> Tensor");
 }
 
 }  // namespace cutlass_ops

@@ -5,6 +5,8 @@
 
 namespace cutlass_ops {
 
+constexpr float kLog2E = 1.44269504f;
+
 __device__ __forceinline__ float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
@@ -22,7 +24,6 @@ struct Gate {
 
 template <Activation kActivation>
 __device__ __forceinline__ Gate gate(float x) {
-  constexpr float kLog2E = 1.44269504f;
   if constexpr (kActivation == Activation::gelu) {
     // The logarithm of the normal distribution's tail, fitted so that GELU and its derivative are
     // off by under a tenth of a rounding of float16.

@@ -4,6 +4,7 @@
 #include <cuda_runtime_api.h>
 
 #include "core/schedule.h"
+#include "kernels/common/extras.h"
 
 namespace cutlass_ops {
 
@@ -25,8 +26,8 @@ struct Launch : Domain, Schedule {
   Epilogue epilogue;
   View a, b;
   Output out;
-  void* kept_inputs = nullptr;       // of an activation, laid out like d
-  void* scratch = nullptr;           // for stream-K: zeroed flags, then partial sums
+  Extras extras;
+  void* scratch = nullptr;           // stream-K's zeroed flags and then partial sums, or TileSums
   uint32_t* tile_counter = nullptr;  // at zero, if tiles are to be drawn
   int device = 0;
   cudaStream_t stream = nullptr;

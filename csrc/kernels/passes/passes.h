@@ -18,4 +18,7 @@ cudaError_t repack(const RepackJob (&jobs)[2], int device, cudaStream_t stream);
 // Sums the slices of `partials` in a fixed order into `launch.out`. No slices give beta * c.
 cudaError_t reduce(const Launch& launch, const View& partials);
 
+// After `exponentiate`: merges each row's sums in a fixed order, into its loss and its gradient.
+cudaError_t finish_softmax(const Launch& launch);
+
 }  // namespace cutlass_ops

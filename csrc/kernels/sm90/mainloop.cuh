@@ -22,6 +22,9 @@ class Mainloop {
   static constexpr int kLowBytes =
       Row::kThreeProducts * 2 * (Row::kTileM + Row::kTileN) * kDepthBytes;
 
+  // A gate's tile has half of its columns from each of two b's.
+  static constexpr int kPartsOfB = Epilogue{Row::kFusedOp}.products();
+  static constexpr int kPartN = Row::kTileN / kPartsOfB;
   static constexpr int kBoxesOfA = Row::kTileM * sizeof(T) / kCacheLineBytes;
   static constexpr int kBoxesOfB = ceil_div(Row::kTileN, 32);
 
@@ -44,11 +47,12 @@ class Mainloop {
 
   struct Params {
     detail::TmaOperand<T, Row::kTileK, kMajorKOfA> a;
-    detail::TmaOperand<T, Row::kTileK, kMajorKOfB> b;
+    detail::TmaOperand<T, Row::kTileK, kMajorKOfB> b[kPartsOfB];
     detail::StageSizes stages;
     int tile_n;
     Cluster cluster;
     uint32_t first_row;  // the blocks of a cluster whose place along M is 0, as a mask of ranks
+    bool paired;
   };
 
   // TMA fills what the last slice reads past K with zeros.
@@ -62,20 +66,28 @@ class Mainloop {
 
     constexpr bool kRounds = sizeof(T) == 4 && !Row::kThreeProducts;
     const auto a = row_major(launch.a, Row::kLayoutA, launch.batch, launch.m, launch.k);
-    const auto b = row_major(launch.b, Row::kLayoutB, launch.batch, launch.k, launch.n);
+    const int products = launch.epilogue.products();
+    params.paired = products > 1;
+    auto b = row_major(launch.b, Row::kLayoutB, launch.batch, launch.k, launch.n / products);
     const int row_bytes = detail::box_row_bytes(tile.n / kAcross, sizeof(T));
     if (auto error = params.a.describe(a, tile.m, kCacheLineBytes, cluster.n, kRounds))
       return error;
-    if (auto error = params.b.describe(b, tile.n, row_bytes, cluster.m, kRounds)) return error;
     if (auto error = params.a.describe_edge(a, round_up(launch.m, tile.m * cluster.m), kRounds)) {
       return error;
     }
-    return params.b.describe_edge(b, round_up(launch.n, tile.n * cluster.n), kRounds);
+    const int64_t covered = round_up(launch.n, tile.n * cluster.n) / products;
+    for (auto& part : params.b) {
+      if (auto error = part.describe(b, tile.n / kPartsOfB, row_bytes, cluster.m, kRounds))
+        return error;
+      if (auto error = part.describe_edge(b, covered, kRounds)) return error;
+      if (params.paired) b.data = launch.extras.paired;
+    }
+    return cudaSuccess;
   }
 
   __device__ static void prefetch_descriptors(const Params& params) {
     params.a.prefetch_descriptors();
-    params.b.prefetch_descriptors();
+    for (const auto& part : params.b) part.prefetch_descriptors();
   }
 
   __device__ static Ring ring(const Params& params, typename Ring::Barriers& barriers,
@@ -98,18 +110,26 @@ class Mainloop {
     const uint16_t same_a = params.first_row << m;
     const uint16_t same_b = ((1 << params.cluster.m) - 1) << n * params.cluster.m;
     const auto a = params.a.part(work.m0, n);
-    const auto b = params.b.part(work.n0, m);
+    const bool paired = kPartsOfB > 1 && params.paired;
+    const auto b = params.b[0].part(work.n0 >> paired, m);
+    const auto second_b = params.b[kPartsOfB - 1].part(paired ? work.n0 / 2 : work.n0 + kPartN, m);
+    const uint32_t bytes =
+        a.arriving_bytes + b.arriving_bytes + (kPartsOfB - 1) * second_b.arriving_bytes;
     const int stride = __shfl_sync(~0u, work.first_step < 0 ? -step_stride : step_stride, 0);
     const auto run = [&](auto shares_a, auto shares_b) {
       int step = abs(work.first_step);
       const auto load_steps = [&](int count) {
 #pragma unroll 1
         for (const int end = step + count * stride; step != end; step += stride) {
-          ring.fill(a.arriving_bytes + b.arriving_bytes, [&](char* stage, uint64_t* barrier) {
+          ring.fill(bytes, [&](char* stage, uint64_t* barrier) {
             params.a.template load<kBoxesOfA, shares_a>(a, stage, barrier, step, work.matrix,
                                                         same_a);
-            params.b.template load<kBoxesOfB, shares_b>(b, stage + kBytesOfA, barrier, step,
-                                                        work.matrix, same_b);
+#pragma unroll
+            for (int part = 0; part < kPartsOfB; ++part) {
+              params.b[part].template load<kBoxesOfB, shares_b>(
+                  part ? second_b : b, stage + kBytesOfA + part * kPartN * kDepthBytes, barrier,
+                  step, work.matrix, same_b);
+            }
           });
         }
       };
@@ -122,7 +142,7 @@ class Mainloop {
       shared ? visit(std::true_type{}) : visit(std::false_type{});
     };
     with_sharing(params.a.is_shared(), [&](auto shares_a) {
-      with_sharing(params.b.is_shared(), [&](auto shares_b) { run(shares_a, shares_b); });
+      with_sharing(params.b[0].is_shared(), [&](auto shares_b) { run(shares_a, shares_b); });
     });
   }
 

@@ -23,6 +23,10 @@ class StagedTile {
   // The largest tiles leave no registers for unrolling, or for addresses hoisted out of loops.
   static constexpr bool kTight = kTileM * kTileN / (32 * kWarps) > 128;
 
+  static constexpr bool kIsVariant = Row::kVariant;
+  static constexpr bool kCanKeep =
+      Row::kFusedOp == Epilogue::Op::activate || Row::kFusedOp == Epilogue::Op::gate;
+
   template <class Out>
   static constexpr int kAcrossOf = ceil_div(kWidth, Subtile<Out>::kCols);
 
@@ -30,8 +34,14 @@ class StagedTile {
     alignas(1024) char subtiles[kRing][kWarps][kSubtileBytes];
   };
 
+  struct OfVariant {
+    void *paired, *scratch;
+    Softmax softmax;
+  };
+
   struct Params {
-    CUtensorMap maps[1 + (Row::kFusedOp == Epilogue::Op::activate)];  // of d, and of a kept output
+    // Of d, and of the further outputs.
+    CUtensorMap maps[1 + Epilogue{Row::kFusedOp, {}, kCanKeep}.further_outputs()];
     Policy d_policy;
     View d, c;
     float alpha, beta;
@@ -39,6 +49,13 @@ class StagedTile {
     SubtileAccess access;
     Activation activation;
     bool d_by_tma, d_transposed, c_prefetched, fused, keeps;
+    std::conditional_t<kIsVariant, OfVariant, cute::tuple<>> variant;
+
+    __device__ View input(int part) const {
+      View view = c;
+      if constexpr (kIsVariant) view.data = part ? variant.paired : c.data;
+      return view;
+    }
   };
 
   __device__ StagedTile(const Params& params, Storage& storage, const WorkTile& work, int thread)
@@ -49,6 +66,7 @@ class StagedTile {
         warp_(__shfl_sync(~0u, thread / 32, 0)) {}
 
   __device__ const Params& params() const { return p_; }
+  __device__ const WorkTile& work() const { return work_; }
   __device__ int warp() const { return warp_; }
   __device__ char* staging(int turn) const { return storage_.subtiles[turn][warp_]; }
   __device__ int width() const {
@@ -86,8 +104,9 @@ class StagedTile {
     __syncwarp();
   }
 
+  template <int kTurns = kRing>
   __device__ __forceinline__ static void wait_for_input() {
-    detail::wait_for_copies<kRing - 2>();
+    detail::wait_for_copies<kTurns - 2>();
     __syncwarp();
   }
 

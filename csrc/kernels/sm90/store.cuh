@@ -2,6 +2,8 @@
 #pragma once
 
 #include "kernels/sm90/epilogues/activation.cuh"
+#include "kernels/sm90/epilogues/exponentials.cuh"
+#include "kernels/sm90/epilogues/gate.cuh"
 #include "kernels/sm90/fused_store.cuh"
 #include "kernels/sm90/linear_store.cuh"
 #include "kernels/sm90/row_major.cuh"
@@ -34,23 +36,31 @@ class Store {
     params.access = access_of(launch.out);
     params.activation = launch.epilogue.activation;
     // Whole vectors only, as CUTLASS too asks of a TMA store.
-    params.d_by_tma = params.access.d_aligned && launch.n * size_of(d.dtype) % kVectorBytes == 0;
+    const bool padded = launch.epilogue.op == Epilogue::Op::exponentiate;
+    const int64_t cols = padded ? round_up(launch.n, kVectorBytes / sizeof(T))
+                                : launch.n / launch.epilogue.products();
+    params.d_by_tma = params.access.d_aligned && cols * size_of(d.dtype) % kVectorBytes == 0;
     params.d_transposed = !params.d_by_tma && params.access.d_by_columns &&
                           launch.m * size_of(d.dtype) % kVectorBytes == 0 &&
                           (!c.data || c.col_stride == 0);
     params.c_prefetched = c.data && c.col_stride == 1 && c.row_stride != 0 && !launch.joined;
     // A plain bias is also cheaper from registers than as a c.
     params.fused = launch.epilogue.op != Epilogue::Op::linear ||
-                   (params.access.c_aligned && params.d_by_tma && size_of(d.dtype) == sizeof(T) &&
-                    c.row_stride == 0 && c.batch_stride == 0 && alpha == 1 && beta == 1 &&
-                    launch.tile.n == Row::kTileN && !launch.joined);
+                   (!Row::kVariant && params.access.c_aligned && params.d_by_tma &&
+                    size_of(d.dtype) == sizeof(T) && c.row_stride == 0 && c.batch_stride == 0 &&
+                    alpha == 1 && beta == 1 && launch.tile.n == Row::kTileN && !launch.joined);
     params.keeps = launch.epilogue.keeps_inputs;
+    if constexpr (Row::kVariant) {
+      const Extras& extras = launch.extras;
+      params.variant = {const_cast<void*>(extras.paired), launch.scratch, extras.softmax};
+    }
     const Layout layout = params.d_transposed ? Layout::col : Layout::row;
-    auto stored = row_major(d, layout, launch.batch * launch.stored_slices(), launch.m, launch.n);
+    auto stored = row_major(d, layout, launch.batch * launch.stored_slices(), launch.m, cols);
     const detail::Box box{params.d_transposed ? Tile::kBoxCols : kSubtileRows, kSubtileRowBytes};
-    for (int output = 0; output < params.d_by_tma + params.d_transposed + params.keeps; ++output) {
+    const int outputs = params.d_by_tma + params.d_transposed + launch.epilogue.further_outputs();
+    for (int output = 0; output < outputs; ++output) {
+      if (output > 0) stored.data = launch.extras.outputs[output - 1];
       if (auto error = detail::encode_tensor_map(params.maps[output], stored, box)) return error;
-      stored.data = launch.kept_inputs;
     }
     return cudaSuccess;
   }
@@ -61,16 +71,9 @@ class Store {
 
   // Runs on one warp: brings a tile of c into L2 while its product is computed.
   __device__ static void prefetch_c(const Params& p, const WorkTile& work) {
-    const int size = holds_wide<T>(p.c) ? sizeof(float) : sizeof(T);
-    const int rows = min(Row::kTileM, p.m - work.m0), bytes = min(p.tile_n, p.n - work.n0) * size;
-#pragma unroll 1
-    for (int row = threadIdx.x % 32; row < rows; row += 32) {
-      const char* start = static_cast<const char*>(p.c.data) +
-                          offset_of(p.c, work.out_matrix, work.m0 + row, work.n0) * size;
-#pragma unroll 1
-      for (int byte = 0; byte < bytes; byte += 128) {
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(start + byte));
-      }
+    prefetch(p, p.c.data, work);
+    if constexpr (Row::kFusedOp == Epilogue::Op::backpropagate_gate) {
+      if (p.fused) prefetch(p, p.variant.paired, work);
     }
   }
 
@@ -79,11 +82,18 @@ class Store {
 
   template <bool kFused>
   __device__ __forceinline__ void run(const float* sums, Leftover& leftover) const {
-    if constexpr (kFused) {
-      with_functor<Row::kFusedOp>(tile_.params().activation,
-                                  [&](auto functor) { FusedStore<Row>(tile_).run(functor, sums); });
-    } else {
+    const Params& p = tile_.params();
+    const auto store = [&](auto functor) { FusedStore<Row>(tile_).run(functor, sums); };
+    if constexpr (!kFused) {
       LinearStore<Row>(tile_).run(sums, leftover);
+    } else if constexpr (Row::kFusedOp == Epilogue::Op::exponentiate) {
+      const Softmax& softmax = p.variant.softmax;
+      TileSum* const own =
+          static_cast<TileSum*>(p.variant.scratch) + int64_t(tile_.work().n0 / Row::kTileN) * p.m;
+      softmax.cap > 0 ? store(Exponentials<T, true>(softmax, own, p.n))
+                      : store(Exponentials<T, false>(softmax, own, p.n));
+    } else {
+      with_functor<Row::kFusedOp>(p.activation, store);
     }
   }
 
@@ -92,6 +102,20 @@ class Store {
   }
 
  private:
+  __device__ static void prefetch(const Params& p, const void* c, const WorkTile& work) {
+    const int size = holds_wide<T>(p.c) ? sizeof(float) : sizeof(T);
+    const int rows = min(Row::kTileM, p.m - work.m0), bytes = min(p.tile_n, p.n - work.n0) * size;
+#pragma unroll 1
+    for (int row = threadIdx.x % 32; row < rows; row += 32) {
+      const char* start = static_cast<const char*>(c) +
+                          offset_of(p.c, work.out_matrix, work.m0 + row, work.n0) * size;
+#pragma unroll 1
+      for (int byte = 0; byte < bytes; byte += 128) {
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(start + byte));
+      }
+    }
+  }
+
   const Tile tile_;
 };
 

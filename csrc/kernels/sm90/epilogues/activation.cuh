@@ -6,9 +6,6 @@
 
 namespace cutlass_ops::sm90 {
 
-template <Epilogue::Op kOp, Activation kActivation>
-struct Activating;
-
 template <Activation kActivation>
 struct Activating<Epilogue::Op::activate, kActivation> : AddBias {
   static constexpr bool kKeepsCombined = true;
@@ -27,9 +24,10 @@ struct Activating<Epilogue::Op::backpropagate, kActivation> : Functor {
 // own.
 template <Epilogue::Op kOp, class Visit>
 __device__ __forceinline__ void with_functor(Activation activation, Visit visit) {
-  if (activation == Activation::none) {
-    visit(AddBias{});
-  } else if (activation == Activation::relu) {
+  if constexpr (Epilogue{kOp}.is_activation()) {
+    if (activation == Activation::none) return visit(AddBias{});
+  }
+  if (activation == Activation::relu) {
     visit(Activating<kOp, Activation::relu>{});
   } else if (activation == Activation::gelu) {
     visit(Activating<kOp, Activation::gelu>{});

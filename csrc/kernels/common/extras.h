@@ -1,0 +1,27 @@
+// What some epilogues read and write besides c and d.
+#pragma once
+
+#include <cstdint>
+
+namespace cutlass_ops {
+
+// The cross-entropy of each row's logits, z = scale * (sum + c), or cap * tanh(z / cap). The
+// gradient of a row's sums is its factor times its row of d. Both c and d are padded to whole
+// vectors. Each pointer is to one value for each row.
+struct Softmax {
+  const int64_t* targets = nullptr;  // each a column of d
+  const float* target_sums = nullptr;
+  const float* row_grads = nullptr;  // of the losses. If given, d itself becomes the gradient
+  float *losses = nullptr, *factors = nullptr;
+  float scale = 1, cap = 0;
+  float smoothing = 0, z_loss = 0;  // the losses leave smoothing out, and a cap excludes it
+  bool wants_gradient = false;
+};
+
+struct Extras {
+  const void* paired = nullptr;  // laid out like b for `gate`, and like c for `backpropagate_gate`
+  void* outputs[2] = {};         // laid out like d
+  Softmax softmax;
+};
+
+}  // namespace cutlass_ops

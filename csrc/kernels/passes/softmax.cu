@@ -1,0 +1,106 @@
+#include "kernels/common/logits.cuh"
+#include "kernels/common/output.cuh"
+#include "kernels/common/pdl.cuh"
+#include "kernels/common/runtime.h"
+#include "kernels/passes/passes.h"
+
+namespace cutlass_ops {
+namespace {
+
+constexpr int kWarp = 32, kRowsPerBlock = 8;
+// A row's factor cannot carry a weight of its probabilities that is nearer to zero.
+constexpr float kLeastWeight = 1e-3f;
+
+struct Params {
+  Softmax softmax;
+  View d;
+  const TileSum* sums;
+  int m, n, tile_n, tiles;
+};
+
+template <class Merge>
+__device__ float across_warp(float value, Merge merge) {
+  for (int gap = kWarp / 2; gap > 0; gap /= 2)
+    value = merge(value, __shfl_xor_sync(~0u, value, gap));
+  return value;
+}
+
+// A warp takes a row. Usually it writes only the target's term, and leaves the rest to the factor.
+template <class T, bool kCapped>
+__global__ void __launch_bounds__(kWarp* kRowsPerBlock) merge_tile_sums(const Params p) {
+  const int lane = threadIdx.x, row = blockIdx.x * kRowsPerBlock + threadIdx.y;
+  const Softmax& s = p.softmax;
+  launch_dependents();
+  wait_for_earlier_kernels();
+  if (row >= p.m) return;
+  const auto of_tile = [&](int64_t tile) { return p.sums[tile * p.m + row]; };
+
+  float least = INFINITY, shift = -INFINITY, others = 0;
+#pragma unroll 4
+  for (int tile = lane; tile < p.tiles; tile += kWarp) {
+    least = fminf(least, of_tile(tile).shift);
+    shift = fmaxf(shift, of_tile(tile).shift);
+  }
+  least = across_warp(least, [](float x, float y) { return fminf(x, y); });
+  shift = across_warp(shift, [](float x, float y) { return fmaxf(x, y); });
+#pragma unroll 4
+  for (int tile = lane; tile < p.tiles; tile += kWarp) {
+    others += of_tile(tile).sum * exp2f(of_tile(tile).shift - shift);
+  }
+  others = across_warp(others, [](float x, float y) { return x + y; });
+
+  const Logits<kCapped> logits(s);
+  const float logit = logits(s.target_sums[row]), own = exp2f(logit - shift), total = own + others;
+  const float log_total = (shift + log2f(total)) / kLog2E;
+  const float loss = own >= others ? log1pf(others / own) : (shift - logit + log2f(total)) / kLog2E;
+  // The gradient of the logits is weight * probabilities, less the smoothed target.
+  const float extra = 2 * s.z_loss * log_total, weight = 1 + extra;
+  const float of_target =
+      (own * (extra + s.smoothing) - others * (1 - s.smoothing)) * logits.slope(logit);
+  const bool rewrites =
+      least != shift || s.smoothing > 0 || s.row_grads || fabsf(weight) < kLeastWeight;
+  if (lane == 0) {
+    s.losses[row] = loss + s.z_loss * log_total * log_total;
+    s.factors[row] = rewrites ? 1 : s.scale * weight / total;
+  }
+  if (!s.wants_gradient) return;
+
+  T* const terms = address_of<T>(p.d, 0, row, 0);
+  const float outer = s.scale * (s.row_grads ? s.row_grads[row] : 1);
+  const float spread = outer * s.smoothing / p.n;
+  if (rewrites) {
+    constexpr int kRun = kVectorBytes / sizeof(T);
+#pragma unroll 4
+    for (int col = lane * kRun; col < p.n; col += kWarp * kRun) {
+      const float factor = outer * weight / total * exp2f(of_tile(col / p.tile_n).shift - shift);
+      auto& stored = *reinterpret_cast<Vector<T, kRun>*>(terms + col);
+      Vector<float, kRun> run = convert<float>(stored);
+      for (float& term : run.values) term = term * factor - spread;
+      stored = convert<T>(run);
+    }
+    __syncwarp();
+  }
+  if (lane == 0) {
+    terms[s.targets[row]] = T(rewrites ? outer * of_target / total - spread : of_target / weight);
+  }
+}
+
+}  // namespace
+
+cudaError_t finish_softmax(const Launch& launch) {
+  const Params params{launch.extras.softmax,
+                      launch.out.d,
+                      static_cast<const TileSum*>(launch.scratch),
+                      int(launch.m),
+                      int(launch.n),
+                      launch.tile.n,
+                      int(ceil_div(launch.n, launch.tile.n))};
+  static DeviceFunction functions[2][2] = {
+      {merge_tile_sums<f16, false>, merge_tile_sums<f16, true>},
+      {merge_tile_sums<bf16, false>, merge_tile_sums<bf16, true>}};
+  const Grid grid{unsigned(ceil_div(launch.m, kRowsPerBlock)), dim3(kWarp, kRowsPerBlock)};
+  return functions[launch.a.dtype == DType::bf16][params.softmax.cap > 0].launch(
+      grid, &params, launch.device, launch.stream);
+}
+
+}  // namespace cutlass_ops

@@ -1,0 +1,111 @@
+"""The fused layers, beside torch's ops and its peers'."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .._ops.cross_entropy import linear_cross_entropy
+from .._ops.gated_mlp import gated_mlp
+from .._ops.linear import linear
+from .._ops.mlp import mlp
+from .steps import Sides, Work, needed
+
+Layer = Callable[..., Tensor]
+_TOKENS, _WIDTH, _HIDDEN = 16384, 768, 3072
+_LIGER_CHUNKS = {"chunk_mem_const": 16}
+"""Far faster than its default, which holds fewer logits."""
+
+
+def _random(*shape: int) -> Tensor:
+    return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
+
+
+def _weight(outputs: int, inputs: int) -> Tensor:
+    return _random(outputs, inputs).mul_(inputs**-0.5)
+
+
+def _training(
+    layers: dict[str, Layer], peers: Sequence[str], inputs: list[Tensor], grad: Tensor | None
+) -> Sides:
+    """Forward and backward."""
+    if "compile" in peers:
+        torch.compiler.reset()
+        layers["compile"] = torch.compile(layers["torch"], dynamic=False)
+    leaves = [own.requires_grad_() for own in inputs if own.is_floating_point()]
+
+    def step(layer: Layer) -> Sequence[Tensor]:
+        return torch.autograd.grad(layer(*inputs), leaves, grad)
+
+    return {name: partial(step, layer) for name, layer in layers.items()}
+
+
+def _linear(fused_peer: bool, peers: Sequence[str]) -> Sides:
+    x, weight, bias = _random(_TOKENS, _WIDTH), _weight(_HIDDEN, _WIDTH), _random(_HIDDEN)
+
+    def theirs() -> Sequence[Tensor]:
+        if fused_peer:
+            return [torch._addmm_activation(bias, x, weight.T, use_gelu=True)]
+        return [F.gelu(F.linear(x, weight, bias), approximate="tanh")]
+
+    return {"torch": theirs, "ours": lambda: [linear(x, weight, bias, activation="gelu_tanh")]}
+
+
+def _mlp(peers: Sequence[str]) -> Sides:
+    def theirs(x: Tensor, w1: Tensor, b1: Tensor, w2: Tensor, b2: Tensor) -> Tensor:
+        return F.linear(F.gelu(F.linear(x, w1, b1)), w2, b2)
+
+    inputs = [_random(_TOKENS, _WIDTH), _weight(_HIDDEN, _WIDTH), _random(_HIDDEN)]
+    inputs += [_weight(_WIDTH, _HIDDEN), _random(_WIDTH)]
+    return _training({"torch": theirs, "ours": mlp}, peers, inputs, _random(_TOKENS, _WIDTH))
+
+
+def _gated(tokens: int, width: int, hidden: int, peers: Sequence[str]) -> Sides:
+    def around(gating: Layer) -> Layer:
+        return lambda x, gate, up, down: F.linear(gating(F.linear(x, gate), F.linear(x, up)), down)
+
+    layers: dict[str, Layer] = {"torch": around(lambda gate, up: F.silu(gate) * up)}
+    layers["ours"] = gated_mlp
+    if "liger" in peers:
+        swiglu = needed("liger_kernel.ops.swiglu", "liger-kernel")
+        layers["liger"] = around(swiglu.LigerSiLUMulFunction.apply)
+    weights = [_weight(hidden, width), _weight(hidden, width), _weight(width, hidden)]
+    return _training(layers, peers, [_random(tokens, width), *weights], _random(tokens, width))
+
+
+def _loss(tokens: int, width: int, vocabulary: int, peers: Sequence[str]) -> Sides:
+    def theirs(x: Tensor, weight: Tensor, target: Tensor) -> Tensor:
+        return F.cross_entropy(F.linear(x, weight).float(), target)
+
+    layers: dict[str, Layer] = {"torch": theirs, "ours": linear_cross_entropy}
+    if "liger" in peers:
+        module = needed("liger_kernel.ops.fused_linear_cross_entropy", "liger-kernel")
+        layers["liger"] = _with_options(module.LigerFusedLinearCrossEntropyFunction, _LIGER_CHUNKS)
+    target = torch.randint(vocabulary, (tokens,), device="cuda")
+    inputs = [_random(tokens, width), _weight(vocabulary, width), target]
+    return _training(layers, peers, inputs, None)
+
+
+def _with_options(function: type[torch.autograd.Function], options: dict[str, int]) -> Layer:
+    """An autograd function takes no keywords."""
+    _, _, _, _, *rest = inspect.signature(function.forward).parameters.values()
+    values = [options.get(own.name, own.default) for own in rest]
+    return lambda *inputs: function.apply(*inputs, *values)[0]
+
+
+def _each(group: str, sides: Callable[..., Sides], shapes: Sequence[tuple[int, ...]]) -> list[Work]:
+    return [Work(group, "x".join(map(str, shape)), partial(sides, *shape)) for shape in shapes]
+
+
+_GATED = [(8192, 4096, 14336), (16384, 2048, 8192), (16384, 1024, 3072), (16384, 896, 4864)]
+_HEADS = [(8192, 4096, 128256), (16384, 1024, 151936), (16384, 768, 50257), (8192, 2304, 256000)]
+WORK = [
+    Work("models", "linear", partial(_linear, False)),
+    Work("models", "linear-vs-fused", partial(_linear, True)),
+    Work("models", "mlp", _mlp),
+    *_each("gated", _gated, _GATED),
+    *_each("loss", _loss, _HEADS),
+]

@@ -1,0 +1,88 @@
+"""Times eager steps of several ops against torch's, with the host's time included."""
+
+import importlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _timing as timing
+from .accuracy import is_near
+
+Step = Callable[[], Sequence[Tensor]]
+"""Returns results that depend on all of its products."""
+Sides = dict[str, Step]
+""""torch", "ours" and peers. "P alone" and "with P" are a tool without and with ours."""
+
+_RUN_US, _LEAST_STEPS = 20_000, 3
+
+
+@dataclass(frozen=True)
+class Work:
+    group: str
+    name: str
+    sides: Callable[[Sequence[str]], Sides]
+    """With those of the given peers that it has."""
+    counts_inputs: bool = False
+    """Whether its peak of memory includes what was there before the step."""
+
+    @property
+    def label(self) -> str:
+        return f"{self.group}/{self.name}"
+
+
+def measure(work: Work, peers: Sequence[str], quick: bool) -> dict[str, Any]:
+    sides = work.sides(peers)
+    expected = sides["torch"]()
+    correct = {name: all(map(is_near, expected, step())) for name, step in sides.items()}
+    del expected
+    megabytes = {name: peak_megabytes(step, work.counts_inputs) for name, step in sides.items()}
+    times = timing.sustained([_eager(step) for step in sides.values()], quick)
+    us = dict(zip(sides, times, strict=True))
+
+    def ratio(peer: str, ours: str) -> float | None:
+        return us[peer] / us[ours] if correct.get(peer) and correct.get(ours) else None
+
+    beside = {p: ratio(f"{p} alone" if f"{p} alone" in us else p, f"with {p}") for p in peers}
+    return {
+        "group": work.group,
+        "name": work.name,
+        "torch_us": us["torch"],
+        "ours_us": us["ours"],
+        "ratio": us["torch"] / us["ours"],
+        "torch_mb": megabytes["torch"],
+        "ours_mb": megabytes["ours"],
+        **{peer: ratio(peer, "ours") for peer in peers},
+        **{f"with_{peer}": own for peer, own in beside.items()},
+        "times_us": us,
+        "peaks_mb": megabytes,
+        "correct": correct["ours"],
+    }
+
+
+def peak_megabytes(step: Callable[[], object], counts_inputs: bool = False) -> float:
+    torch.cuda.reset_peak_memory_stats()
+    step()
+    before = 0 if counts_inputs else torch.cuda.memory_allocated()
+    return (torch.cuda.max_memory_allocated() - before) / 1e6
+
+
+def needed(module: str, package: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        raise SystemExit(f"bench: this needs {package}. Run `pip install {package}`.") from None
+
+
+def _eager(step: Step) -> timing.Work:
+    """Enough steps that a wait for the host before the first does not count."""
+
+    def run(steps: int) -> None:
+        for _ in range(steps):
+            step()
+
+    steps = max(_LEAST_STEPS, timing.calls_in(_RUN_US, timing.start(step)()))
+    return timing.Work(partial(run, steps), steps)

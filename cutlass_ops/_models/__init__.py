@@ -1,0 +1,1 @@
+"""`optimize`, and all that this package knows of transformers."""

@@ -1,0 +1,215 @@
+"""A head and its loss as one layer, which never holds float32 logits."""
+
+import math
+from typing import Any, Literal, NamedTuple, get_args
+
+import torch
+from torch import Tensor
+from torch.fx import Proxy
+
+from . import head, layer
+from .call import ops
+from .linear import affine
+from .logits import Objective, wide
+
+Reduction = Literal["mean", "sum", "none"]
+
+
+def linear_cross_entropy(
+    x: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    bias: Tensor | None = None,
+    *,
+    ignore_index: int = -100,
+    reduction: Reduction = "mean",
+    label_smoothing: float = 0,
+    logit_scale: float = 1,
+    softcap: float | None = None,
+    z_loss: float = 0,
+    chunk_size: int | None = None,
+    kernel: str | None = None,
+) -> Tensor:
+    """The cross-entropy of `z = logit_scale * (x @ weight.T + bias)`, in float32 or float64.
+
+    Args:
+        x: Shape (..., in_features).
+        weight: Shape (vocabulary, in_features).
+        target: Integers of shape (...). One outside the vocabulary makes its loss NaN.
+        bias: Shape (vocabulary,).
+        ignore_index: As in `F.cross_entropy`, and so are `reduction` and `label_smoothing`.
+        softcap: Replaces z with `softcap * tanh(z / softcap)`.
+        z_loss: Each token that counts adds `z_loss * logsumexp(z) ** 2`.
+        chunk_size: The most tokens whose logits exist at once. By default they take 2 GiB.
+        kernel: Forces the product that makes the logits.
+    """
+    _check_options(reduction, label_smoothing, logit_scale, softcap, z_loss, chunk_size)
+    if any(isinstance(tensor, Proxy) for tensor in (x, weight, target)):
+        return layer.recorded(
+            linear_cross_entropy, x, weight, target, bias,
+            ignore_index=ignore_index, reduction=reduction, label_smoothing=label_smoothing,
+            logit_scale=logit_scale, softcap=softcap, z_loss=z_loss,
+            chunk_size=chunk_size, kernel=kernel,
+        )  # fmt: skip
+    _check_tensors(x, weight, target, bias)
+    objective = [float(own) for own in (label_smoothing, logit_scale, softcap or 0, z_loss)]
+    tensors = *layer.autocast(layer.rows_of(x), weight, bias), target.reshape(-1).long()
+    loss = _run(*tensors, ignore_index, reduction, objective, kernel, chunk_size)
+    return loss.view(target.shape) if reduction == "none" else loss
+
+
+def _check_options(
+    reduction: str,
+    smoothing: float,
+    scale: float,
+    softcap: float | None,
+    z_loss: float,
+    chunk_size: int | None,
+) -> None:
+    rules = [
+        ("reduction", reduction, reduction in get_args(Reduction), "'mean', 'sum' or 'none'"),
+        ("label_smoothing", smoothing, 0 <= smoothing <= 1, "from 0 to 1"),
+        ("logit_scale", scale, abs(scale) < 1e38, "finite"),
+        ("softcap", softcap, softcap is None or 0 < softcap < 1e38, "None, or finite and over 0"),
+        ("z_loss", z_loss, abs(z_loss) < 1e38, "finite"),
+        ("chunk_size", chunk_size, chunk_size is None or chunk_size >= 1, "None, or 1 or more"),
+    ]
+    for name, value, holds, rule in rules:
+        if not holds:
+            raise ValueError(f"linear_cross_entropy: {name} must be {rule}, not {value!r}")
+
+
+def _check_tensors(x: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None) -> None:
+    name = "linear_cross_entropy"
+    if x.is_nested or target.is_nested:
+        raise RuntimeError(f"{name}: x and target must be dense; pass a jagged tensor's values()")
+    layer.check_shapes(name, x.shape, weight, bias, "weight")
+    if weight.size(0) == 0:
+        raise RuntimeError(f"{name}: weight has no rows, so the vocabulary is empty")
+    if target.is_floating_point() or target.is_complex() or target.dtype == torch.bool:
+        raise RuntimeError(f"{name}: target must hold class indices, not {target.dtype}")
+    if target.shape != x.shape[:-1]:
+        raise RuntimeError(
+            f"{name}: target has shape {list(target.shape)}, but x of shape {list(x.shape)} "
+            f"needs {list(x.shape[:-1])}"
+        )
+    for label, tensor in (("weight", weight), ("target", target), ("bias", bias)):
+        if tensor is not None and tensor.device != x.device:
+            raise RuntimeError(f"{name}: x is on {x.device} but {label} is on {tensor.device}")
+
+
+class _Settings(NamedTuple):
+    reduction: str
+    objective: list[float]
+    kernel: str | None
+    chunk_size: int | None
+
+    def reduced(self, losses: Tensor, counts: Tensor) -> Tensor:
+        losses = torch.where(counts != 0, losses * counts, 0)
+        if self.reduction == "none":
+            return losses
+        return losses.sum() / (counts != 0).sum() if self.reduction == "mean" else losses.sum()
+
+    def row_grads(self, grad: Tensor | float, counts: Tensor) -> Tensor:
+        share = grad / (counts != 0).sum(dtype=counts.dtype) if self.reduction == "mean" else grad
+        return torch.where(counts != 0, share * counts, 0)
+
+    def in_chunks(
+        self, tensors: tuple[Any, ...], row_grads: Tensor | None = None, wanted: Any = (False,) * 3
+    ) -> Any:
+        options = self.objective, self.kernel, self.chunk_size
+        return ops._chunked_loss.default(*tensors, *options, row_grads, list(wanted))
+
+    def unfused(self, tensors: tuple[Any, ...], counts: Tensor) -> Tensor:
+        """In steps that autograd can follow."""
+        x, weight, bias, target = tensors
+        objective = Objective(*self.objective)
+        logits = objective.logits_of(affine(x, weight, bias, self.kernel))
+        return self.reduced(objective.losses_of(logits, target), counts)
+
+
+def _loss_of_rows(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    target: Tensor,
+    ignore_index: int,
+    reduction: str,
+    objective: list[float],
+    kernel_name: str | None,
+    chunk_size: int | None,
+) -> Tensor:
+    settings = _Settings(reduction, objective, kernel_name, chunk_size)
+    inside = target.clamp(0, weight.size(0) - 1)
+    # How often each token counts.
+    counts = torch.where(target == inside, 1, math.nan).to(wide(x))
+    counts = counts.masked_fill(target == ignore_index, 0)
+    tensors = x, weight, bias, inside
+    if layer.is_transformed(x, weight, bias) or layer.is_wrapped(x, weight, bias):
+        return settings.unfused(tensors, counts)
+    if layer.needs_graph(x, weight, bias):
+        loss: Tensor = _Loss.apply(*tensors, counts, settings)
+        return loss
+    return settings.reduced(settings.in_chunks(tensors)[0], counts)
+
+
+_run = layer.recorded_whole("_linear_cross_entropy", _loss_of_rows)
+
+
+class _Loss(torch.autograd.Function):
+    """Keeps the terms if they are one chunk, or else the gradients for an incoming 1.
+
+    Where that gradient differs by row, and in float16, it computes the terms again instead.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        tensors, counts, settings = arguments[:4], *arguments[4:]
+        x, weight, *_ = tensors
+        rows, most = x.size(0), head.most_rows(x, weight, settings.chunk_size)
+        # To compare a dynamic number of rows would tie the graph to one answer.
+        fits = isinstance(rows, int) and isinstance(most, int) and rows <= most
+        if x.dtype == torch.float16 or (settings.reduction == "none" and not fits):
+            ctx.keeps = None
+            losses, kept = settings.in_chunks(tensors)[0], []
+        elif fits:
+            ctx.keeps = "terms"
+            losses, *kept = ops._logit_terms.default(*tensors, settings.objective, settings.kernel)
+        else:
+            ctx.keeps = "gradients"
+            row_grads = settings.row_grads(1, counts)
+            losses, *kept = settings.in_chunks(tensors, row_grads, ctx.needs_input_grad[:3])
+        ctx.save_for_backward(*tensors, counts, *kept)
+        ctx.settings = settings
+        loss: Tensor = settings.reduced(losses, counts)
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        (grad,), settings, wanted = grads, ctx.settings, ctx.needs_input_grad[:3]
+        x, weight, bias, target, counts, *kept = ctx.saved_tensors
+        found: list[Any]
+        if torch.is_grad_enabled():
+            # Views, so that one tensor in two slots gets each slot's gradient once.
+            leaves = [own if own is None else own.view_as(own) for own in (x, weight, bias)]
+            loss = settings.unfused((*leaves, target), counts)
+            asked: list[Any] = [leaf for leaf, wants in zip(leaves, wanted, strict=True) if wants]
+            own = iter(torch.autograd.grad(loss, asked, grad, create_graph=True))
+            found = [next(own) if wants else None for wants in wanted]
+        elif ctx.keeps == "terms":
+            terms, factors = (
+                kept[0][:, : weight.size(0)],
+                kept[1] * settings.row_grads(grad, counts),
+            )
+            found = [head.input_gradient(terms, factors, weight) if wanted[0] else None]
+            for right in head.right_operands(x, factors, wanted):
+                found.append(None if right is None else ops.gemm.default(terms.T, right))
+        elif ctx.keeps == "gradients":
+            found = [head.scaled(own, grad.view(1), x.dtype) for own in kept]
+        else:
+            row_grads = settings.row_grads(grad, counts)
+            found = settings.in_chunks((x, weight, bias, target), row_grads, wanted)[1:]
+        of_x, of_weight, of_bias = (
+            own if wants else None for own, wants in zip(found, wanted, strict=True)
+        )
+        return of_x, of_weight, of_bias if of_bias is None else of_bias.view(-1), None, None, None

@@ -1,0 +1,85 @@
+"""The gradients of a head from its logits' terms, and the loop that takes tokens in chunks."""
+
+import torch
+from torch import Tensor
+
+from . import layer
+from .call import call_of, ops
+from .logits import logit_terms, wide
+
+_CHUNK_BYTES = 1 << 31
+_TILE_ROWS = 128
+
+
+def most_rows(x: Tensor, weight: Tensor, chunk_size: int | None) -> int:
+    fitting = _CHUNK_BYTES // (weight.size(0) * x.element_size())
+    return chunk_size or max(1, fitting // _TILE_ROWS) * _TILE_ROWS
+
+
+def scaled(tensor: Tensor, factors: Tensor, dtype: torch.dtype) -> Tensor:
+    """With one rounding, and no wide copy."""
+    return torch.mul(tensor, factors, out=tensor.new_empty(tensor.shape, dtype=dtype))
+
+
+def input_gradient(terms: Tensor, factors: Tensor, weight: Tensor) -> Tensor:
+    sums = ops.gemm.default(terms, weight, out_dtype=wide(weight))
+    return scaled(sums, factors[:, None], weight.dtype)
+
+
+def right_operands(x: Tensor, factors: Tensor, wanted: list[bool]) -> list[Tensor | None]:
+    """By which the terms' transpose is multiplied, for the weight's gradient and the bias's."""
+    return [
+        scaled(x, factors[:, None], x.dtype) if wanted[1] else None,
+        factors[:, None].to(x.dtype) if wanted[2] else None,
+    ]
+
+
+def chunked_loss(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    target: Tensor,
+    objective: list[float],
+    kernel_name: str | None,
+    chunk_size: int | None,
+    row_grads: Tensor | None,
+    wanted: list[bool],
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Each row's loss, and the `wanted` gradients. Those of the weight and the bias are wide."""
+    losses, of_x, *sums = _empty_results(x, weight, wanted)
+    chunks = max(1, -(-len(x) // (most := most_rows(x, weight, chunk_size))))
+    step = min(most, max(1, -(-len(x) // (chunks * _TILE_ROWS))) * _TILE_ROWS)
+    # float16 lacks the range to leave a factor until later.
+    early = x.dtype == torch.float16
+    for first in range(0, max(1, len(x)), step):
+        rows = slice(first, first + step)
+        grads = None if row_grads is None else row_grads[rows]
+        losses[rows], terms, factors = logit_terms(
+            x[rows], weight, bias, target[rows], objective, kernel_name,
+            grads if early else None, any(wanted),
+        )  # fmt: skip
+        terms = terms[:, : weight.size(0)]
+        if grads is not None and not early:
+            factors = factors * grads
+        if wanted[0]:
+            of_x[rows] = input_gradient(terms, factors, weight)
+        for total, right in zip(sums, right_operands(x[rows], factors, wanted), strict=True):
+            if right is not None:
+                ops._gemm_out.default(total, terms.T, right, total if first else None)
+        del terms
+    return losses, of_x, sums[0], sums[1]
+
+
+@layer.fake_of("_chunked_loss", chunked_loss)
+def _fake_loss(x: Tensor, weight: Tensor, *others: list[bool]) -> tuple[Tensor, ...]:
+    call_of(x, weight.T).result_shape()
+    return _empty_results(x, weight, others[-1])
+
+
+def _empty_results(x: Tensor, weight: Tensor, wanted: list[bool]) -> tuple[Tensor, ...]:
+    return (
+        x.new_empty(x.size(0), dtype=wide(x)),
+        x.new_empty(x.shape if wanted[0] else (0,)),
+        x.new_empty(weight.shape if wanted[1] else (0,), dtype=wide(x)),
+        x.new_empty((weight.size(0), 1) if wanted[2] else (0,), dtype=wide(x)),
+    )

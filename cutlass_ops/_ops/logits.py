@@ -1,0 +1,113 @@
+"""The cross-entropy of some rows' logits, and its gradient in the form that two products take."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from . import layer
+from .call import call_of, ops
+
+_PADDING = 64
+"""Rows of logits start on cache lines, whatever the vocabulary's size."""
+_UNFUSED_ELEMENTS = 1 << 25
+
+
+class Objective(NamedTuple):
+    smoothing: float
+    scale: float
+    cap: float
+    """0 for none."""
+    z_loss: float
+
+    def logits_of(self, sums: Tensor) -> Tensor:
+        logits = sums.to(wide(sums)) * self.scale
+        return self.cap * (logits / self.cap).tanh() if self.cap else logits
+
+    def losses_of(self, logits: Tensor, target: Tensor) -> Tensor:
+        losses = F.cross_entropy(logits, target, reduction="none", label_smoothing=self.smoothing)
+        return losses + self.z_loss * logits.logsumexp(1).square() if self.z_loss else losses
+
+    def gradient_of(self, logits: Tensor, target: Tensor) -> Tensor:
+        """Of each row's loss, by its sums."""
+        grad = logits.softmax(1)
+        if self.z_loss:
+            grad *= 1 + 2 * self.z_loss * logits.logsumexp(1, keepdim=True)
+        grad.scatter_add_(1, target[:, None], grad.new_full((len(grad), 1), self.smoothing - 1))
+        if self.smoothing:
+            grad -= self.smoothing / logits.size(1)
+        if self.cap:
+            grad *= 1 - (logits / self.cap).square()
+        return grad.mul_(self.scale)
+
+
+def wide(tensor: Tensor) -> torch.dtype:
+    return torch.promote_types(tensor.dtype, torch.float32)
+
+
+def logit_terms(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    target: Tensor,
+    objective: list[float],
+    kernel_name: str | None,
+    row_grads: Tensor | None = None,
+    wants_gradient: bool = True,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Each row's loss, its padded terms, and the factor that makes them the gradient of its sums.
+
+    `row_grads`, those of the losses, go into the terms themselves.
+    """
+    own, vocabulary = Objective(*objective), weight.size(0)
+    padded = _empty_terms(x, weight)
+    terms, target = padded[:, :vocabulary], target.contiguous()
+    if bias is not None:
+        bias = F.pad(bias, (0, _PADDING))[:vocabulary]
+    # With both, a term would need the row's sum before the cap's derivative could be folded in.
+    if x.is_cuda and x.element_size() == 2 and not (own.cap and own.smoothing):
+        of_targets = _target_sums(x, weight, bias, target)
+        fused = call_of(x, weight.T, bias, kernel=kernel_name).exponentiate(
+            terms, target, of_targets, row_grads,
+            own.scale, own.cap, own.smoothing, own.z_loss, wants_gradient,
+        )  # fmt: skip
+        if fused:
+            losses, factors = fused
+            if own.smoothing:
+                losses += own.smoothing * own.scale * (of_targets - _mean_sums(x, weight, bias))
+            return losses, padded, factors
+    else:
+        ops._gemm_out.default(terms, x, weight.T, bias, kernel_name=kernel_name)
+
+    losses = x.new_empty(len(x), dtype=wide(x))
+    step = max(1, _UNFUSED_ELEMENTS // vocabulary)
+    for rows in (slice(first, first + step) for first in range(0, len(x), step)):
+        logits = own.logits_of(terms[rows])
+        losses[rows] = own.losses_of(logits, target[rows])
+        if wants_gradient:
+            grad = own.gradient_of(logits, target[rows])
+            terms[rows] = grad if row_grads is None else grad.mul_(row_grads[rows, None])
+    return losses, padded, torch.ones_like(losses)
+
+
+@layer.fake_of("_logit_terms", logit_terms)
+def _fake_terms(x: Tensor, weight: Tensor, *others: object) -> tuple[Tensor, Tensor, Tensor]:
+    losses = x.new_empty(call_of(x, weight.T).result_shape()[0], dtype=wide(x))
+    return losses, _empty_terms(x, weight), torch.empty_like(losses)
+
+
+def _empty_terms(x: Tensor, weight: Tensor) -> Tensor:
+    return x.new_empty(x.size(0), (weight.size(0) + _PADDING - 1) // _PADDING * _PADDING)
+
+
+def _target_sums(x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor) -> Tensor:
+    rows = weight.index_select(0, target)[:, :, None]
+    added = None if bias is None else bias.index_select(0, target)[:, None, None]
+    sums: Tensor = ops.gemm.default(x[:, None], rows, added, out_dtype=torch.float32)
+    return sums.view(-1)
+
+
+def _mean_sums(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    means = (x * weight.mean(0, dtype=torch.float32)).sum(1)
+    return means if bias is None else means + bias.mean(dtype=torch.float32)

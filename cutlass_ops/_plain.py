@@ -1,0 +1,35 @@
+"""Tells whether a module's work may be done for it, without calling it."""
+
+import torch
+from torch.nn import Module
+from torch.nn.modules import module as _module
+
+_TRACKERS = ("ModuleTracker", "ModTracker")
+
+
+def is_plain_tensor(tensor: torch.Tensor) -> bool:
+    """A quantized or sharded weight is a subclass that knows only torch's own functions."""
+    return type(tensor) in (torch.nn.Parameter, torch.Tensor)
+
+
+def is_unhooked(module: Module) -> bool:
+    """Whether calling it would only run the `forward` of its class."""
+    return not (
+        "forward" in module.__dict__
+        or module._forward_pre_hooks
+        or module._forward_hooks
+        or module._backward_pre_hooks
+        or module._backward_hooks
+        or has_global_hooks()
+    )
+
+
+def has_global_hooks() -> bool:
+    """A tracker, as in FlopCounterMode, only watches, and may see just half of a checkpoint."""
+    hooks = [
+        *_module._global_forward_pre_hooks.values(),
+        *_module._global_forward_hooks.values(),
+        *_module._global_backward_pre_hooks.values(),
+        *_module._global_backward_hooks.values(),
+    ]
+    return any(type(getattr(hook, "__self__", None)).__name__ not in _TRACKERS for hook in hooks)
