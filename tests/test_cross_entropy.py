@@ -1,4 +1,5 @@
 import math
+import re
 from functools import partial
 
 import pytest
@@ -142,7 +143,7 @@ def test_hopper_chooses_a_fused_row(half, chunk_size):
     inputs = inputs_of(300, 64, 50257, "cuda", half)
     loss = partial(linear_cross_entropy, chunk_size=chunk_size)
     ran = ops_run_by(partial(result_and_gradients, loss, inputs))
-    assert not [name for name in ran if "softmax" in name or name.endswith("mm")]
+    assert not [name for name in ran if re.match(r"aten::.*(softmax|mm)", name)]
 
 
 @each_half

@@ -1,4 +1,5 @@
 import copy
+import re
 from functools import partial
 
 import pytest
@@ -128,7 +129,7 @@ def test_a_large_layer_needs_no_pointwise_kernel(half):
     inputs = inputs_of(4096, 1024, 2816, "cuda", half)
     ran = ops_run_by(lambda: result_and_gradients(gated_mlp, inputs, inputs[0]))
     assert ran["cutlass_ops::_gated"] == ran["cutlass_ops::_backpropagated_gate"] == 1
-    assert not [name for name in ran if any(own in name for own in ("silu", "mul", "add", "mm"))]
+    assert not [name for name in ran if re.match(r"aten::.*(silu|mul|add|mm)", name)]
     check_accuracy(inputs)
 
 

@@ -124,6 +124,7 @@ def test_opcheck(device):
         (ops._gated, (x, first.T, second.T, "silu", 1)),
         (ops._gated, (x, first.T, second.T, "gelu", 0)),
         (ops._backpropagated_gate, (x, first, x + 1, x - 1, "silu")),
+        (ops._scaled, (x.float(), grads, x.dtype)),
         (ops._logit_terms, (x, first, second[0], target, objective, None)),
         (ops._chunked_loss, (x, first, second[0], target, objective, None, 128, grads, [True] * 3)),
     ]:

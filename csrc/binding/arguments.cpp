@@ -11,7 +11,6 @@
 #include "core/overlap.h"
 
 namespace cutlass_ops {
-namespace {
 
 std::optional<DType> dtype_of(ScalarType type) {
   static const auto by_type = [] {
@@ -23,6 +22,8 @@ std::optional<DType> dtype_of(ScalarType type) {
   }();
   return by_type[size_t(type)];
 }
+
+namespace {
 
 std::string spell(ScalarType type) {
   return "torch." + std::string(c10::getDtypeNames(type).first);

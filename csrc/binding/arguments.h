@@ -40,6 +40,8 @@ struct Computed {
   std::array<Tensor, 2> further;
 };
 
+std::optional<DType> dtype_of(ScalarType type);
+
 // Checks the arguments. Sizes may be symbolic.
 c10::SymDimVector result_shape(const Arguments& arguments);
 

@@ -27,6 +27,10 @@ Ran gemm(const Arguments& arguments, at::IntArrayRef shape);
 // `plan` must be one of candidates() for the problem of these very arguments.
 Ran gemm_into(const Arguments& arguments, const Tensor& out, const Plan* plan = nullptr);
 
+// A matrix times a float32 factor for each row, or one for all, into a new `target`. Returns
+// whether the tensors suit the kernel, which is several times faster than ATen's for mixed dtypes.
+bool scale_rows(const Tensor& source, const Tensor& factors, const Tensor& target);
+
 const Device& whole_device(int index);
 
 // What the current stream may use of that GPU, which is less in a green context or when SMs are

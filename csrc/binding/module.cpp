@@ -191,6 +191,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("set_tuning", set_tuning);
   module.def("typical_archs", typical_archs);
   module.def("free_tile_counters", cuda::free_tile_counters);
+  module.def("scale_rows", cuda::scale_rows);
   module.def("hold_sms", cuda::hold_sms);
   module.def("set_reserved_sms", settings::set_reserved_sms);
   module.def("set_routing", set_routing);

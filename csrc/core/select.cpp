@@ -26,7 +26,7 @@ bool fits_fusing_epilogue(const Problem& p) {
   const bool padded = p.epilogue.op == Epilogue::Op::exponentiate;
   const auto fits = [&](const Matrix& matrix, bool has_rows) {
     return matrix.dtype == p.dtype() && matrix.col_stride == 1 && !matrix.scattered &&
-           strides_aligned(matrix, kVectorBytes) &&
+           matrix.alignment == kVectorBytes &&
            (padded || matrix.row_stride == (has_rows ? p.n : 0));
   };
   return p.epilogue.op != Epilogue::Op::linear && p.batch == 1 &&

@@ -1,6 +1,7 @@
 """Times eager steps of several ops against torch's, with the host's time included."""
 
 import importlib
+import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -17,7 +18,7 @@ Step = Callable[[], Sequence[Tensor]]
 Sides = dict[str, Step]
 """"torch", "ours" and peers. "P alone" and "with P" are a tool without and with ours."""
 
-_RUN_US, _LEAST_STEPS = 20_000, 3
+_RUN_US, _LEAST_STEPS, _ROUNDS = 20_000, 2, 3
 
 
 @dataclass(frozen=True)
@@ -40,8 +41,7 @@ def measure(work: Work, peers: Sequence[str], quick: bool) -> dict[str, Any]:
     correct = {name: all(map(is_near, expected, step())) for name, step in sides.items()}
     del expected
     megabytes = {name: peak_megabytes(step, work.counts_inputs) for name, step in sides.items()}
-    times = timing.sustained([_eager(step) for step in sides.values()], quick)
-    us = dict(zip(sides, times, strict=True))
+    us = _times({name: _eager(step) for name, step in sides.items()}, 1 if quick else _ROUNDS)
 
     def ratio(peer: str, ours: str) -> float | None:
         return us[peer] / us[ours] if correct.get(peer) and correct.get(ours) else None
@@ -75,6 +75,15 @@ def needed(module: str, package: str) -> Any:
         return importlib.import_module(module)
     except ImportError:
         raise SystemExit(f"bench: this needs {package}. Run `pip install {package}`.") from None
+
+
+def _times(works: dict[str, timing.Work], rounds: int) -> dict[str, float]:
+    """Medians, since a card's power control can slow one run in several by over a tenth."""
+    times: dict[str, list[float]] = {name: [] for name in works}
+    for turn in range(rounds):
+        for name in reversed(works) if turn % 2 else works:
+            times[name] += timing.sustained([works[name]], quick=True)
+    return {name: statistics.median(own) for name, own in times.items()}
 
 
 def _eager(step: Step) -> timing.Work:

@@ -205,7 +205,7 @@ class _Loss(torch.autograd.Function):
             for right in head.right_operands(x, factors, wanted):
                 found.append(None if right is None else ops.gemm.default(terms.T, right))
         elif ctx.keeps == "gradients":
-            found = [head.scaled(own, grad.view(1), x.dtype) for own in kept]
+            found = [ops._scaled.default(own, grad, x.dtype) for own in kept]
         else:
             row_grads = settings.row_grads(grad, counts)
             found = settings.in_chunks((x, weight, bias, target), row_grads, wanted)[1:]

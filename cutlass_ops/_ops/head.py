@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from .._native import native
 from . import layer
 from .call import call_of, ops
 from .logits import logit_terms, wide
@@ -16,20 +17,29 @@ def most_rows(x: Tensor, weight: Tensor, chunk_size: int | None) -> int:
     return chunk_size or max(1, fitting // _TILE_ROWS) * _TILE_ROWS
 
 
-def scaled(tensor: Tensor, factors: Tensor, dtype: torch.dtype) -> Tensor:
-    """With one rounding, and no wide copy."""
-    return torch.mul(tensor, factors, out=tensor.new_empty(tensor.shape, dtype=dtype))
+def _scaled(matrix: Tensor, factors: Tensor, dtype: torch.dtype) -> Tensor:
+    """By a factor for each row, or by one for all, with one rounding and no wide copy."""
+    result = _fake_scaled(matrix, factors, dtype)
+    if matrix.is_cuda and native.scale_rows(matrix, factors, result):
+        return result
+    return torch.mul(matrix, factors.reshape(factors.numel(), 1), out=result)
+
+
+@layer.fake_of("_scaled", _scaled)
+def _fake_scaled(matrix: Tensor, factors: Tensor, dtype: torch.dtype) -> Tensor:
+    return matrix.new_empty(matrix.shape, dtype=dtype)
 
 
 def input_gradient(terms: Tensor, factors: Tensor, weight: Tensor) -> Tensor:
     sums = ops.gemm.default(terms, weight, out_dtype=wide(weight))
-    return scaled(sums, factors[:, None], weight.dtype)
+    result: Tensor = ops._scaled.default(sums, factors, weight.dtype)
+    return result
 
 
 def right_operands(x: Tensor, factors: Tensor, wanted: list[bool]) -> list[Tensor | None]:
     """By which the terms' transpose is multiplied, for the weight's gradient and the bias's."""
     return [
-        scaled(x, factors[:, None], x.dtype) if wanted[1] else None,
+        ops._scaled.default(x, factors, x.dtype) if wanted[1] else None,
         factors[:, None].to(x.dtype) if wanted[2] else None,
     ]
 
@@ -79,7 +89,7 @@ def _fake_loss(x: Tensor, weight: Tensor, *others: list[bool]) -> tuple[Tensor, 
 def _empty_results(x: Tensor, weight: Tensor, wanted: list[bool]) -> tuple[Tensor, ...]:
     return (
         x.new_empty(x.size(0), dtype=wide(x)),
-        x.new_empty(x.shape if wanted[0] else (0,)),
-        x.new_empty(weight.shape if wanted[1] else (0,), dtype=wide(x)),
-        x.new_empty((weight.size(0), 1) if wanted[2] else (0,), dtype=wide(x)),
+        x.new_empty(x.shape if wanted[0] else (0, 0)),
+        x.new_empty(weight.shape if wanted[1] else (0, 0), dtype=wide(x)),
+        x.new_empty((weight.size(0), 1) if wanted[2] else (0, 0), dtype=wide(x)),
     )

@@ -16,6 +16,8 @@ Ran gemm(const Arguments&, at::IntArrayRef) { refuse(); }
 
 Ran gemm_into(const Arguments&, const Tensor&, const Plan*) { refuse(); }
 
+bool scale_rows(const Tensor&, const Tensor&, const Tensor&) { refuse(); }
+
 int free_tile_counters(int) { refuse(); }
 
 Tensor wmma_baseline(const Arguments&) { refuse(); }

@@ -18,6 +18,16 @@ cudaError_t repack(const RepackJob (&jobs)[2], int device, cudaStream_t stream);
 // Sums the slices of `partials` in a fixed order into `launch.out`. No slices give beta * c.
 cudaError_t reduce(const Launch& launch, const View& partials);
 
+// target = source * factor, for contiguous and aligned 16-bit elements. The source may be float32.
+struct ScaleJob {
+  static constexpr int kRun = 8;  // of which each factor has a whole number
+  View source, target;
+  const float* factors;
+  int64_t elements, elements_per_factor;
+};
+
+cudaError_t scale_rows(const ScaleJob& job, int device, cudaStream_t stream);
+
 // After `exponentiate`: merges each row's sums in a fixed order, into its loss and its gradient.
 cudaError_t finish_softmax(const Launch& launch);
 

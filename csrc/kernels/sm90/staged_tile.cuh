@@ -112,8 +112,7 @@ class StagedTile {
 
   template <class Out>
   __device__ __forceinline__ static void send_by_tma(const Subtile<Out>& subtile,
-                                                     const CUtensorMap& map,
-                                                     Policy policy = Policy::EVICT_NORMAL) {
+                                                     const CUtensorMap& map, Policy policy) {
     cute::tma_store_fence();
     __syncwarp();
     if (subtile.lane == 0)

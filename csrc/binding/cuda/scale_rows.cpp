@@ -1,0 +1,25 @@
+#include <c10/cuda/CUDAGuard.h>
+
+#include "binding/backends.h"
+#include "kernels/passes/passes.h"
+
+namespace cutlass_ops::cuda {
+
+bool scale_rows(const Tensor& source, const Tensor& factors, const Tensor& target) {
+  const View from{const_cast<void*>(source.const_data_ptr()), 0, 1, 0,
+                  *dtype_of(source.scalar_type())};
+  const View to{target.mutable_data_ptr(), 0, 1, 0, *dtype_of(target.scalar_type())};
+  if (source.numel() == 0 || size_of(to.dtype) != 2) return false;
+  const ScaleJob job{from, to, factors.const_data_ptr<float>(), source.numel(),
+                     source.numel() / factors.numel()};
+  if (job.elements_per_factor % ScaleJob::kRun != 0 || !source.is_contiguous() ||
+      !factors.is_contiguous() || !rows_aligned(from, kVectorBytes / size_of(from.dtype))) {
+    return false;
+  }
+  const c10::cuda::CUDAGuard guard(target.device());
+  C10_CUDA_CHECK(
+      cutlass_ops::scale_rows(job, target.get_device(), c10::cuda::getCurrentCUDAStream()));
+  return true;
+}
+
+}  // namespace cutlass_ops::cuda
