@@ -50,6 +50,7 @@ def test_many_small_products_agree_by_every_route():
     ("page", "words"),
     [
         ("README.md", "plan"),
+        ("docs/models.md", "model.layers.*.mlp (2): gated_mlp"),
         ("docs/tiles.md", "A nearby legal shape"),
         pytest.param("docs/tuning.md", "2 plans", marks=pytest.mark.gpu),
     ],
