@@ -28,6 +28,7 @@ OPTIONS = {
     "smoothing": {"label_smoothing": 0.1},
     "scale": {"logit_scale": -0.7},
     "cap": {"softcap": 2.0},
+    "far cap": {"softcap": 1e6},
     "z_loss": {"z_loss": 0.1},
     "no cap": {"label_smoothing": 0.2, "logit_scale": 3, "z_loss": 0.01, "reduction": "none"},
     "no smoothing": {"softcap": 30, "logit_scale": 8, "z_loss": 0.01, "ignore_index": 3},
@@ -303,6 +304,8 @@ def test_bad_input():
     ]:
         with pytest.raises(RuntimeError, match=words):
             linear_cross_entropy(*inputs)
+    with pytest.raises(TypeError, match="are numbers"):
+        linear_cross_entropy(x, weight, target, logit_scale=torch.ones((), requires_grad=True))
     bad = {"reduction": "max", "label_smoothing": 2, "softcap": 0, "chunk_size": 0}
     for name, value in (bad | {"logit_scale": math.inf, "z_loss": math.nan}).items():
         with pytest.raises(ValueError, match=f"{name} must be"):

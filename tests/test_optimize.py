@@ -1,6 +1,7 @@
 """`optimize` on tiny models of transformers, against the same models as they were."""
 
 import copy
+import functools
 import inspect
 import pickle
 
@@ -244,13 +245,55 @@ def test_copies_undo_and_a_second_call():
     assert (fused_calls(model), fused_calls(twin)) == ((0, 0), (2, 1))
     assert_alike(twin, stock)
     assert_alike(unpickled, stock)
+    assert fused_calls(unpickled) == (0, 0)
+    assert not optimize(unpickled).skipped and fused_calls(unpickled) == (2, 1)
+
+
+def doubled(function):
+    return functools.wraps(function)(lambda *given, **options: 2 * function(*given, **options))
+
+
+def with_z_loss(original):
+    @functools.wraps(original)
+    def forward(self, *given, **options):
+        output = original(self, *given, **options)
+        output.loss += output.logits.logsumexp(-1).square().mean()
+        return output
+
+    return forward
+
+
+@pytest.mark.parametrize("optimize_first", [False, True])
+@pytest.mark.parametrize("changed", ["loss", "forward", "eps"])
+def test_a_change_under_the_old_name_is_obeyed(changed, optimize_first, monkeypatch):
+    stock, model = tiny_model("llama"), tiny_model("llama")
+    if optimize_first:
+        optimize(model)
+    if changed == "forward":
+        monkeypatch.setattr(type(model), "forward", with_z_loss(type(model).forward))
+    elif changed == "loss":
+        stock.loss_function = model.loss_function = doubled(model.loss_function)
+    else:
+        stock.model.norm.variance_epsilon = model.model.norm.variance_epsilon = 1.0
+    optimize(model)
+    assert_alike(model, stock)
+
+
+def test_tracing_sees_the_stock_modules():
+    layer, x = pair()[1].model.layers[0], torch.randn(3, 32)
+    both = torch.nn.Sequential(layer.input_layernorm, layer.mlp)
+    for traced in (torch.fx.symbolic_trace(both), torch.jit.trace(both, x)):
+        torch.testing.assert_close(traced(x), both(x))
+
+
+NO_AUTOCAST = torch.autocast("cpu", enabled=False)
 
 
 class OwnMLP(torch.nn.Module):
     def __init__(self, function):
         super().__init__()
         self.w1, self.w2, self.w3 = (torch.nn.Linear(8, 8, bias=False) for _ in range(3))
-        self.function = function
+        self.function, self.seen = function, []
 
     def forward(self, x):
         return self.function(self, x)
@@ -268,11 +311,16 @@ class OwnMLP(torch.nn.Module):
         (lambda m, x: F.dropout(m.w2(F.silu(m.w1(x)) * m.w3(x)), 0, m.training), "in training"),
         (lambda m, x: m.w2(F.silu(m.w1(x)) * m.w3(x)) if x.sum() > 0 else x, "cannot be traced"),
         (lambda m, x: (x.mul_(1), m.w2(F.silu(m.w1(x)) * m.w3(x)))[1], "side effects"),
+        (lambda m, x: m.w2(F.silu(m.w1(m.seen.append(x) or x)) * m.w3(x)), "side effects"),
+        (lambda m, x: m.w2(F.silu(m.w1(setattr(m, "x", x) or x)) * m.w3(x)), "side effects"),
+        (lambda m, x: m.w2(F.silu(torch.no_grad()(m.w1.__call__)(x)) * m.w3(x)), "switches"),
+        (lambda m, x: m.w2(F.silu(NO_AUTOCAST(m.w1.__call__)(x)) * m.w3(x)), "switches"),
     ],
 )
 def test_an_mlp_is_known_by_its_math(function, reason):
     module, x = OwnMLP(function), torch.randn(3, 8)
     expected, report = module(x), optimize(module)
+    assert len(module.seen) <= 1
     assert reason in report.skipped[""] if reason else report.changed == {"": "gated_mlp"}
     torch.testing.assert_close(module(x), expected)
 

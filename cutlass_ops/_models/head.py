@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import Module
+from torch.nn.utils.parametrize import is_parametrized
 
 from .._ops.cross_entropy import linear_cross_entropy
 from .._plain import has_global_hooks, is_plain_tensor
@@ -50,26 +51,29 @@ def is_candidate(module: Module) -> bool:
 def forward_for(model: Any) -> Callable[..., Any]:
     original = inspect.unwrap(type(model).forward)
     name = original.__qualname__.removesuffix(".forward")
-    if not original.__module__.startswith("transformers.models.") or name not in _MODELS:
+    if not _is_from_transformers(type(model).forward) or name not in _MODELS:
         raise Skip(f"what {original.__qualname__} does with its logits is not known")
     used = original.__code__.co_names
     if "loss_function" not in used or ("tanh" in used) != (_MODELS[name] is _capped):
         raise Skip(f"this version of transformers computes the loss of {name} in another way")
-    if not _has_usual_loss(model):
+    usual = model.loss_function
+    if not _is_from_transformers(usual) or usual.__name__ != "ForCausalLMLoss":
         raise Skip("it has a loss_function of its own")
-    if type(head := model.lm_head).forward is not torch.nn.Linear.forward:
+    if type(head := model.lm_head).forward is not torch.nn.Linear.forward or is_parametrized(head):
         raise Skip(f"lm_head is a {type(head).__module__}.{type(head).__name__}")
     place = list(inspect.signature(original).parameters).index("labels") - 1
-    return _fused_forward(_MODELS[name], place)
+    return _fused_forward(_MODELS[name], usual, place)
 
 
 @cache
-def _fused_forward(options_of: Options, place_of_labels: int) -> Callable[..., Any]:
+def _fused_forward(
+    options_of: Options, usual_loss: Any, place_of_labels: int
+) -> Callable[..., Any]:
     def forward(model: Any, *arguments: Any, **options: Any) -> Any:
         given = len(arguments) > place_of_labels
         labels = arguments[place_of_labels] if given else options.get("labels")
         head = model.lm_head
-        fuses = model.training and labels is not None and _has_usual_loss(model)
+        fuses = model.training and labels is not None and model.loss_function is usual_loss
         if not (fuses and (_is_plain(head) or _is_fsdp_unit(head))):
             return type(model).forward(model, *arguments, **options)
         output = type(model).forward(_StandIn(model, options_of(model)), *arguments, **options)
@@ -144,11 +148,16 @@ def _is_fsdp_unit(head: Any) -> bool:
         )
         and not ("forward" in head.__dict__ or head._backward_hooks or has_global_hooks())
         and is_plain_tensor(getattr(head.weight, "_local_tensor", head.weight))
+        # It would round the loss.
+        and head._get_fsdp_state()._mp_policy.output_dtype in (None, torch.float32)
     )
 
 
-def _has_usual_loss(model: Any) -> bool:
-    return getattr(model.loss_function, "__name__", None) == "ForCausalLMLoss"
+def _is_from_transformers(function: Any) -> bool:
+    """With all its wrappers, which may have taken its name and its `__module__`."""
+    if not getattr(function, "__globals__", {}).get("__name__", "").startswith("transformers."):
+        return False
+    return not hasattr(function, "__wrapped__") or _is_from_transformers(function.__wrapped__)
 
 
 def _is_placeholder(value: Any) -> bool:

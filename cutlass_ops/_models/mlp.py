@@ -46,7 +46,7 @@ def forward_for(module: Module) -> Callable[..., Any]:
     others: Any = tuple((name, type(own)) for name, own in children.items() if name not in weighted)
     for names in permutations(weighted):
         for form, activation in _forms(names):
-            if form == expression:
+            if form == expression and len({children[own].out_features for own in names[:-1]}) == 1:
                 return _fused_forward(names, activation, others)
     raise Skip(f"it computes {expression}")
 

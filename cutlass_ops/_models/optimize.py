@@ -1,21 +1,16 @@
 """Replaces the `forward` of each module of a model that a fused layer can stand in for."""
 
-import inspect
 import re
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cache
 from types import MethodType
 from typing import Any
 
 from torch.nn import Module
 
-from . import head, norm
+from . import head, norm, switch
 from . import mlp as gated
-from .expression import Skip
-
-_MARK = "_is_fused_by_cutlass_ops"
+from .expression import Skip, settings_of
 
 
 @dataclass(frozen=True, repr=False)
@@ -31,11 +26,7 @@ class Report:
     def undo(self) -> None:
         """Gives the changed modules their own `forward` back."""
         for forward in self._forwards:
-            attributes = vars(forward.__self__)
-            # A tool that has wrapped it since keeps its wrapper, and the mark alone turns it off.
-            attributes.pop(_MARK, None)
-            if attributes.get("forward") is forward:
-                del attributes["forward"]
+            switch.restore(forward)
         self._forwards.clear()
 
     def __repr__(self) -> str:
@@ -69,31 +60,12 @@ def optimize(model: Module, *, mlp: bool = True, loss: bool = True, norms: bool 
         for wanted, kind, function in kinds:
             if wanted and kind.is_candidate(module):
                 try:
-                    report._forwards.append(_replace_forward(module, kind.forward_for))
+                    switch.check_replaceable(module)
+                    fused = kind.forward_for(module)
+                    settings = () if kind is head else settings_of(module)
+                    report._forwards.append(switch.replace(module, fused, settings))
                     report.changed[name] = function
                 except Skip as reason:
                     report.skipped[name] = str(reason)
                 break
     return report
-
-
-def _replace_forward(module: Module, forward_for: Callable[[Module], Any]) -> MethodType:
-    attributes = vars(module)
-    if "forward" in attributes:
-        ours = _MARK in attributes
-        raise Skip("it is optimized already" if ours else "another tool has replaced its forward")
-    forward = MethodType(_switched(forward_for(module), type(module).forward), module)
-    attributes.update({"forward": forward, _MARK: True})
-    return forward
-
-
-@cache
-def _switched(fused: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
-    # By this name, a pickled model gets the forward of its class and needs nothing of ours.
-    def forward(module: Module, *arguments: Any, **options: Any) -> Any:
-        run = fused if getattr(module, _MARK, False) else original
-        return run(module, *arguments, **options)
-
-    # Trainer and generate read it.
-    vars(forward)["__signature__"] = inspect.signature(original)
-    return forward

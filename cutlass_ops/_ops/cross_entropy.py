@@ -66,13 +66,16 @@ def _check_options(
     z_loss: float,
     chunk_size: int | None,
 ) -> None:
+    if any(isinstance(own, Tensor) for own in (smoothing, scale, softcap, z_loss)):
+        raise TypeError("linear_cross_entropy: its options are numbers. To learn a scale, scale x")
+    counts = chunk_size is None or (not isinstance(chunk_size, float) and chunk_size >= 1)
     rules = [
         ("reduction", reduction, reduction in get_args(Reduction), "'mean', 'sum' or 'none'"),
         ("label_smoothing", smoothing, 0 <= smoothing <= 1, "from 0 to 1"),
         ("logit_scale", scale, abs(scale) < 1e38, "finite"),
         ("softcap", softcap, softcap is None or 0 < softcap < 1e38, "None, or finite and over 0"),
         ("z_loss", z_loss, abs(z_loss) < 1e38, "finite"),
-        ("chunk_size", chunk_size, chunk_size is None or chunk_size >= 1, "None, or 1 or more"),
+        ("chunk_size", chunk_size, counts, "None, or an integer from 1 on"),
     ]
     for name, value, holds, rule in rules:
         if not holds:

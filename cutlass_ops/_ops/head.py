@@ -19,7 +19,7 @@ def most_rows(x: Tensor, weight: Tensor, chunk_size: int | None) -> int:
 
 def _scaled(matrix: Tensor, factors: Tensor, dtype: torch.dtype) -> Tensor:
     """By a factor for each row, or by one for all, with one rounding and no wide copy."""
-    result = _fake_scaled(matrix, factors, dtype)
+    result: Tensor = _fake_scaled(matrix, factors, dtype)
     if matrix.is_cuda and native.scale_rows(matrix, factors, result):
         return result
     return torch.mul(matrix, factors.reshape(factors.numel(), 1), out=result)

@@ -12,6 +12,8 @@ from .call import call_of, ops
 _PADDING = 64
 """Rows of logits start on cache lines, whatever the vocabulary's size."""
 _UNFUSED_ELEMENTS = 1 << 25
+_MOST_FUSED_CAP = 1000
+"""The epilogue's tanh is exact to a rounding of the cap, not of the logit."""
 
 
 class Objective(NamedTuple):
@@ -66,7 +68,8 @@ def logit_terms(
     if bias is not None:
         bias = F.pad(bias, (0, _PADDING))[:vocabulary]
     # With both, a term would need the row's sum before the cap's derivative could be folded in.
-    if x.is_cuda and x.element_size() == 2 and not (own.cap and own.smoothing):
+    suits = not (own.cap and own.smoothing) and own.cap <= _MOST_FUSED_CAP
+    if x.is_cuda and x.element_size() == 2 and suits:
         of_targets = _target_sums(x, weight, bias, target)
         fused = call_of(x, weight.T, bias, kernel=kernel_name).exponentiate(
             terms, target, of_targets, row_grads,

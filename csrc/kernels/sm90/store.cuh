@@ -43,7 +43,9 @@ class Store {
     params.d_transposed = !params.d_by_tma && params.access.d_by_columns &&
                           launch.m * size_of(d.dtype) % kVectorBytes == 0 &&
                           (!c.data || c.col_stride == 0);
-    params.c_prefetched = c.data && c.col_stride == 1 && c.row_stride != 0 && !launch.joined;
+    // A fused epilogue fetches far enough ahead by itself. More would push the operands out of L2.
+    params.c_prefetched = c.data && c.col_stride == 1 && c.row_stride != 0 && !launch.joined &&
+                          launch.epilogue.op == Epilogue::Op::linear;
     // A plain bias is also cheaper from registers than as a c.
     params.fused = launch.epilogue.op != Epilogue::Op::linear ||
                    (!Row::kVariant && params.access.c_aligned && params.d_by_tma &&
@@ -71,9 +73,16 @@ class Store {
 
   // Runs on one warp: brings a tile of c into L2 while its product is computed.
   __device__ static void prefetch_c(const Params& p, const WorkTile& work) {
-    prefetch(p, p.c.data, work);
-    if constexpr (Row::kFusedOp == Epilogue::Op::backpropagate_gate) {
-      if (p.fused) prefetch(p, p.variant.paired, work);
+    const int size = holds_wide<T>(p.c) ? sizeof(float) : sizeof(T);
+    const int rows = min(Row::kTileM, p.m - work.m0), bytes = min(p.tile_n, p.n - work.n0) * size;
+#pragma unroll 1
+    for (int row = threadIdx.x % 32; row < rows; row += 32) {
+      const char* start = static_cast<const char*>(p.c.data) +
+                          offset_of(p.c, work.out_matrix, work.m0 + row, work.n0) * size;
+#pragma unroll 1
+      for (int byte = 0; byte < bytes; byte += 128) {
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(start + byte));
+      }
     }
   }
 
@@ -102,20 +111,6 @@ class Store {
   }
 
  private:
-  __device__ static void prefetch(const Params& p, const void* c, const WorkTile& work) {
-    const int size = holds_wide<T>(p.c) ? sizeof(float) : sizeof(T);
-    const int rows = min(Row::kTileM, p.m - work.m0), bytes = min(p.tile_n, p.n - work.n0) * size;
-#pragma unroll 1
-    for (int row = threadIdx.x % 32; row < rows; row += 32) {
-      const char* start = static_cast<const char*>(c) +
-                          offset_of(p.c, work.out_matrix, work.m0 + row, work.n0) * size;
-#pragma unroll 1
-      for (int byte = 0; byte < bytes; byte += 128) {
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(start + byte));
-      }
-    }
-  }
-
   const Tile tile_;
 };
 
