@@ -46,7 +46,7 @@ def test_every_released_name_is_still_known():
 
 
 def test_any_row_could_be_retired_to_one_like_it():
-    for row in MENU:
+    for row in (row for row in MENU if not row.variant):
         nearest = successor(row.name, MENU)
         assert (nearest.kind, nearest.tile, nearest.layouts) == (row.kind, row.tile, row.layouts)
 

@@ -42,9 +42,7 @@ SLOWEST_THAT_MATTERS = 2.5
 # is higher by the softness is chosen 1/e as often.
 STEPS = [(0.3, 0.03)] * 3 + [(0.15, 0.02)] * 3 + [(0.05, 0.01)] * 4 + [(0.02, 0.005)] * 4
 OUTLIER = 0.08  # an error beyond this counts by its size, not by its square
-ERROR_WEIGHT, CHANGE_WEIGHT = 10.0, 2e-4
-# The prices of the other kernels rest on some 5,000 shapes, far more than the data has of theirs.
-WGMMA_KINDS, STIFFNESS_OF_OTHERS = ("pingpong", "cooperative", "streamk"), 8
+ERROR_WEIGHT, CHANGE_WEIGHT = 10.0, 1.6e-3
 
 
 def read_records(paths: list[Path]) -> list[dict[str, Any]]:
@@ -136,9 +134,6 @@ class Fit:
         self.shares = nearness / self._total(nearness)
         self.everything = np.arange(len(self.plans))
         self.reach = self._reach()
-        is_wgmma = np.array([p["key"].split("_")[2] in WGMMA_KINDS for p in self.plans])
-        others = np.array([not is_wgmma[reach].any() for reach in self.reach.values()])
-        self.stiffness = CHANGE_WEIGHT * np.where(others, STIFFNESS_OF_OTHERS, 1)
         self.first = np.array([model[name] for name in self.reach])
 
     def step(self, most: float, softness: float) -> None:
@@ -151,8 +146,8 @@ class Fit:
             badness, gradient = self.badness(estimates + slopes @ moves, softness)
             change = values + moves - self.first
             return (
-                badness + float(self.stiffness @ change**2),
-                slopes.T @ gradient + 2 * self.stiffness * change,
+                badness + CHANGE_WEIGHT * float(change @ change),
+                slopes.T @ gradient + 2 * CHANGE_WEIGHT * change,
             )
 
         bounds = [(-most, most)] * len(values)

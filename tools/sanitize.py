@@ -46,7 +46,7 @@ def matrices(
     return stored.mT if order == "col" else stored
 
 
-def exercise(row: cutlass_ops.Kernel) -> None:
+def exercise(row: cutlass_ops.Kernel, tool: str) -> None:
     m, n, k = (max(side, 16) for side in row.tile)
     long_k = min(5 * k, 240) if row.kind in ("packed", "shallow") else 5 * k
     run_plans(row, m + 8, n + 24, long_k + 8)  # in place
@@ -65,7 +65,7 @@ def exercise(row: cutlass_ops.Kernel) -> None:
     if row.fuses:
         run_fused(row, m + 8, n + 24, k + 8)
     if row.variant:
-        run_variant(row, m + 8, n + 24, k + 8)
+        run_variant(row, m + 8, n + 24, k + 8, tool)
 
 
 def run_plans(
@@ -113,7 +113,7 @@ def run_fused(row: cutlass_ops.Kernel, m: int, n: int, k: int) -> None:
         torch.cuda.synchronize()
 
 
-def run_variant(row: cutlass_ops.Kernel, m: int, n: int, k: int) -> None:
+def run_variant(row: cutlass_ops.Kernel, m: int, n: int, k: int, tool: str) -> None:
     a, b = matrices(m, k, "row", row.dtype)[1], matrices(k, n, row.layouts[1], row.dtype)
     ops = torch.ops.cutlass_ops
     if row.variant == "gate":
@@ -121,11 +121,14 @@ def run_variant(row: cutlass_ops.Kernel, m: int, n: int, k: int) -> None:
     elif row.variant == "dgate":
         ops._backpropagated_gate(a, b[1], *matrices(m, n, "row", row.dtype), "silu", row.name)
     else:
-        # Such logits are far apart, so some rows overflow and are repaired.
+        # Such logits are far apart, so some rows overflow and are repaired. That reads TMA's stores,
+        # which initcheck has not seen.
         weight, bias = b[1].T[3:], matrices(1, n - 3, "row", row.dtype)[1, 0]
         target = torch.randint(n - 3, (m,)).cuda()
         for cap in (0, 30):
-            ops._logit_terms(a, weight, bias, target, [0, 1, cap, 0], row.name)
+            ops._logit_terms(
+                a, weight, bias, target, [0, 1, cap, 0], row.name, None, tool != "initcheck"
+            )
     torch.cuda.synchronize()
 
 
@@ -165,7 +168,7 @@ def main() -> None:
     tools = given.tools or TOOLS
     if given.shard is not None:
         for row in rows_for(tools[0], given.rows)[given.shard :: given.jobs]:
-            exercise(row)
+            exercise(row, tools[0])
         return
     with ThreadPoolExecutor(len(tools) * given.jobs) as pool:
         shards = range(given.jobs)
