@@ -121,8 +121,8 @@ def run_variant(row: cutlass_ops.Kernel, m: int, n: int, k: int, tool: str) -> N
     elif row.variant == "dgate":
         ops._backpropagated_gate(a, b[1], *matrices(m, n, "row", row.dtype), "silu", row.name)
     else:
-        # Such logits are far apart, so some rows overflow and are repaired. That reads TMA's stores,
-        # which initcheck has not seen.
+        # Such logits are far apart, so some rows overflow and are repaired. That reads TMA's
+        # stores, which initcheck has not seen.
         weight, bias = b[1].T[3:], matrices(1, n - 3, "row", row.dtype)[1, 0]
         target = torch.randint(n - 3, (m,)).cuda()
         for cap in (0, 30):
