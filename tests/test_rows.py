@@ -82,7 +82,7 @@ def test_slices_that_a_cluster_joins(kernel):
         a, b = operands(kernel, m + 24, cols, 8 * k - 8, batch=(2,))
         c = integers(2, m + 24, cols, dtype=kernel.dtype)
         plans = call_of(a, b, kernel=kernel.name, split_k=2).candidates_on_gpu(0)
-        assert any(plan.fields()["joined"] for plan in plans)
+        assert any(plan.fields()["joined"] for plan in plans) == (not kernel.variant)
         for split_k in (2, 4):
             check_each_plan(a, b, kernel=kernel.name, split_k=split_k)
             check_each_plan(a, b, c, 2, -3, kernel=kernel.name, split_k=split_k)
