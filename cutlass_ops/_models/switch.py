@@ -49,7 +49,8 @@ def _switched(fused: Forward, original: Forward, settings: Settings) -> Forward:
             getattr(module, _MARK, False)
             and current is original
             and all(getattr(module, name) == value for name, value in settings)
-            and not (torch._C._is_tracing() or any(isinstance(own, Proxy) for own in arguments))
+            and not any(isinstance(own, Proxy) for own in arguments)
+            and not torch.jit.is_tracing()  # type: ignore[attr-defined]
         )
         return (fused if holds else current)(module, *arguments, **options)
 
