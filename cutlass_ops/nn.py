@@ -107,13 +107,17 @@ class GatedMLP(torch.nn.Module):
 
     def forward(self, input: Tensor) -> Tensor:
         gate, up, down = self.gate_proj, self.up_proj, self.down_proj
-        if all(_is_plain(layer) and layer.bias is None for layer in (gate, up, down)):
+        if _are_bare(gate, up, down):
             return gated_mlp(input, gate.weight, up.weight, down.weight, activation=self.activation)
         result: Tensor = down(ACTIVATIONS[self.activation](gate(input)) * up(input))
         return result
 
     def extra_repr(self) -> str:
         return f"activation={self.activation!r}"
+
+
+def _are_bare(*layers: torch.nn.Module) -> bool:
+    return all(_is_plain(layer) and layer.bias is None for layer in layers)
 
 
 def _is_plain(layer: torch.nn.Module) -> bool:

@@ -27,6 +27,11 @@ class _ShallowTracer(fx.Tracer):
         return super().create_node(*arguments, **options)
 
 
+def has_replaced_forward(module: Module) -> bool:
+    """Unpickling leaves a module the `forward` of its class as an attribute, which is no change."""
+    return getattr(module.forward, "__func__", None) is not type(module).forward
+
+
 def settings_of(module: Module) -> tuple[tuple[str, Any], ...]:
     """The attributes that a trace takes for constants. A layer's number would only split caches."""
     return tuple(
@@ -46,7 +51,7 @@ def expression_of(module: Module) -> str:
 
 
 def _nodes_of(module: Module, training: bool) -> list[fx.Node]:
-    if getattr(module.forward, "__func__", None) is not type(module).forward:
+    if has_replaced_forward(module):
         raise Skip("the forward of one of its children has been replaced")
     if list(module.buffers(recurse=False)):
         raise Skip("it has buffers")

@@ -12,7 +12,7 @@ from torch.nn import Module
 from .._ops.activations import Activation
 from .._ops.gated_mlp import gated_mlp
 from .._plain import is_unhooked
-from ..nn import _is_plain
+from ..nn import _are_bare
 from .expression import Skip, expression_of
 
 _ACTIVATIONS: dict[str, Activation] = {
@@ -71,7 +71,7 @@ def _fused_forward(
     def forward(module: Module, *arguments: Tensor, **options: Tensor) -> Any:
         # Adapters and hooks can be added at any time.
         layers = [getattr(module, name) for name in names]
-        is_bare = all(_is_plain(layer) and layer.bias is None for layer in layers) and all(
+        is_bare = _are_bare(*layers) and all(
             type(getattr(module, name)) is kind and is_unhooked(getattr(module, name))
             for name, kind in others
         )

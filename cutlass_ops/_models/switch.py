@@ -10,7 +10,7 @@ import torch
 from torch.fx import Proxy
 from torch.nn import Module
 
-from .expression import Skip
+from .expression import Skip, has_replaced_forward
 
 Forward = Callable[..., Any]
 Settings = tuple[tuple[str, Any], ...]
@@ -18,9 +18,7 @@ _MARK = "_is_fused_by_cutlass_ops"
 
 
 def check_replaceable(module: Module) -> None:
-    """Unpickling leaves a module the `forward` of its class, as an attribute."""
-    own = getattr(module.forward, "__func__", None)
-    if own is not type(module).forward:
+    if has_replaced_forward(module):
         ours = _MARK in vars(module)
         raise Skip("it is optimized already" if ours else "another tool has replaced its forward")
 

@@ -148,7 +148,7 @@ def _loss_of_rows(
     counts = torch.where(target == inside, 1, math.nan).to(wide(x))
     counts = counts.masked_fill(target == ignore_index, 0)
     tensors = x, weight, bias, inside
-    if layer.is_transformed(x, weight, bias) or layer.is_wrapped(x, weight, bias):
+    if layer.is_transformed_or_wrapped(x, weight, bias):
         return settings.unfused(tensors, counts)
     if layer.needs_graph(x, weight, bias):
         loss: Tensor = _Loss.apply(*tensors, counts, settings)

@@ -61,7 +61,7 @@ def _gated_mlp_of_rows(
     kernel_name: str | None,
     backward_kernel: str | None,
 ) -> Tensor:
-    if layer.is_transformed(x, gate, up, down) or layer.is_wrapped(x, gate, up, down):
+    if layer.is_transformed_or_wrapped(x, gate, up, down):
         of_gate, of_up = (affine(x, weight, None, kernel_name) for weight in (gate, up))
         return affine(ACTIVATIONS[activation](of_gate) * of_up, down, None)
     if layer.needs_graph(x, gate, up):

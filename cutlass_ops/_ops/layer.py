@@ -162,9 +162,11 @@ def is_transformed(*tensors: Tensor | None) -> bool:
     )
 
 
-def is_wrapped(*tensors: Tensor | None) -> bool:
-    """As a DTensor is, which has rules for `gemm` but none for some fused ops."""
-    return any(hasattr(tensor, "__tensor_flatten__") for tensor in tensors)
+def is_transformed_or_wrapped(*tensors: Tensor | None) -> bool:
+    """A DTensor is wrapped. It has rules for `gemm`, but none for some fused ops."""
+    return is_transformed(*tensors) or any(
+        hasattr(tensor, "__tensor_flatten__") for tensor in tensors
+    )
 
 
 def needs_graph(*tensors: Tensor | None) -> bool:

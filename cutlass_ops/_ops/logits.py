@@ -67,7 +67,7 @@ def logit_terms(
     terms, target = padded[:, :vocabulary], target.contiguous()
     if bias is not None:
         bias = F.pad(bias, (0, _PADDING))[:vocabulary]
-    # With both, a term would need the row's sum before the cap's derivative could be folded in.
+    # With a cap and smoothing, a term would need its row's sum before the cap's derivative.
     suits = not (own.cap and own.smoothing) and own.cap <= _MOST_FUSED_CAP
     if x.is_cuda and x.element_size() == 2 and suits:
         of_targets = _target_sums(x, weight, bias, target)
