@@ -1,5 +1,7 @@
 """Tells whether a module's work may be done for it, without calling it."""
 
+from typing import Any
+
 import torch
 from torch.nn import Module
 from torch.nn.modules import module as _module
@@ -12,19 +14,26 @@ def is_plain_tensor(tensor: torch.Tensor) -> bool:
     return type(tensor) in (torch.nn.Parameter, torch.Tensor)
 
 
-def is_unhooked(module: Module) -> bool:
-    """Whether calling it would only run the `forward` of its class."""
-    return not (
-        "forward" in module.__dict__
-        or module._forward_pre_hooks
-        or module._forward_hooks
-        or module._backward_pre_hooks
-        or module._backward_hooks
-        or has_global_hooks()
+def _hooks_of(module: Module) -> list[Any]:
+    return [
+        *module._forward_pre_hooks.values(),
+        *module._forward_hooks.values(),
+        *module._backward_pre_hooks.values(),
+        *module._backward_hooks.values(),
+    ]
+
+
+def is_unhooked(module: Module, but_for: str | None = None) -> bool:
+    """Whether calling it would only run the `forward` of its class, and one package's hooks."""
+    if "forward" in module.__dict__ or _has_global_hooks():
+        return False
+    return all(
+        but_for and getattr(hook, "__module__", "").startswith(but_for)
+        for hook in _hooks_of(module)
     )
 
 
-def has_global_hooks() -> bool:
+def _has_global_hooks() -> bool:
     """A tracker, as in FlopCounterMode, only watches, and may see just half of a checkpoint."""
     hooks = [
         *_module._global_forward_pre_hooks.values(),

@@ -13,7 +13,7 @@ from torch.nn import Module
 from torch.nn.utils.parametrize import is_parametrized
 
 from .._ops.cross_entropy import linear_cross_entropy
-from .._plain import has_global_hooks, is_plain_tensor
+from .._plain import is_plain_tensor, is_unhooked
 from ..nn import _is_plain
 from .expression import Skip
 
@@ -139,14 +139,10 @@ def _inside(head: Any, loss_of: Callable[[Tensor], Tensor], hidden: Tensor) -> T
 
 def _is_fsdp_unit(head: Any) -> bool:
     """With no other hook, which would expect logits."""
-    hooks = [*head._forward_pre_hooks.values(), *head._forward_hooks.values()]
     return (
         type(head).__name__ == "FSDPLinear"
         and type(head).forward is torch.nn.Linear.forward
-        and all(
-            getattr(own, "__module__", "").startswith("torch.distributed.fsdp") for own in hooks
-        )
-        and not ("forward" in head.__dict__ or head._backward_hooks or has_global_hooks())
+        and is_unhooked(head, but_for="torch.distributed.fsdp")
         and is_plain_tensor(getattr(head.weight, "_local_tensor", head.weight))
         # It would round the loss.
         and head._get_fsdp_state()._mp_policy.output_dtype in (None, torch.float32)
