@@ -10,8 +10,10 @@ from . import _rules, nn, tiles  # noqa: F401
 from ._configure import configure
 from ._models.optimize import Report, optimize
 from ._ops.cross_entropy import linear_cross_entropy
+from ._ops.experts import experts
 from ._ops.gated_mlp import gated_mlp
 from ._ops.gemm import gemm
+from ._ops.grouped_gemm import grouped_gemm
 from ._ops.layer import ops_to_save
 from ._ops.linear import linear
 from ._ops.mlp import mlp
@@ -22,7 +24,7 @@ from ._planning.tuning import load_tuning, unload_tuning
 from ._routing import Route, disable, enable, enabled, routed
 
 # A pickled graph names these by their module, and the public one never moves.
-for _layer in (linear, mlp, gated_mlp, linear_cross_entropy):
+for _layer in (linear, mlp, gated_mlp, linear_cross_entropy, grouped_gemm, experts):
     _layer.__module__ = __name__
 # Stored graphs and records may name these modules instead.
 for _name in ("_explain", "_layers", "_menu", "_tune"):
@@ -40,9 +42,11 @@ __all__ = [
     "disable",
     "enable",
     "enabled",
+    "experts",
     "explain",
     "gated_mlp",
     "gemm",
+    "grouped_gemm",
     "kernels",
     "linear",
     "linear_cross_entropy",

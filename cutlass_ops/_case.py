@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ._ops.gemm import gemm
+
 DTYPES = {
     "fp16": torch.float16,
     "bf16": torch.bfloat16,
@@ -91,6 +93,13 @@ class Case:
         if c is None:
             return (torch.bmm if self._batch else torch.mm)(a, b, **self.scalars)
         return (torch.baddbmm if self._batch else torch.addmm)(c, a, b, **self.scalars)
+
+    def with_ours(self, a: Tensor, b: Tensor, c: Tensor | None) -> Tensor:
+        return gemm(a, b, c, **self.options)
+
+    def exactly(self, a: Tensor, b: Tensor, c: Tensor | None) -> Tensor:
+        product = a.double() @ b.double()
+        return product if c is None else product.mul_(ALPHA).add_(c, alpha=BETA)
 
     def precision(self) -> AbstractContextManager[None]:
         return matmul_precision(self.dtype)

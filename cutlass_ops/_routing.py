@@ -41,7 +41,7 @@ class Route:
 
 
 def enable(everything: bool = False) -> None:
-    """From now on, CUDA `mm`, `addmm`, `bmm` and `baddbmm` use the menu, on every thread.
+    """On every thread, CUDA `mm`, `addmm`, `bmm`, `baddbmm` and `_grouped_mm` now use the menu.
 
     So do `nn.Linear`, `@` and `einsum`, forward and backward. Calls that the menu does not serve,
     or that torch is expected to run faster, go on to torch's kernel. Do not switch while another

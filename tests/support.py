@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import textwrap
+import time
 from collections import Counter
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,6 +16,7 @@ import torch
 import torch.nn.functional as F
 
 import cutlass_ops
+from cutlass_ops._native import native
 from cutlass_ops._ops.call import call_of
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -173,6 +175,33 @@ def matmul_setting(name, value):
         yield
     finally:
         setattr(torch.backends.cuda.matmul, name, before)
+
+
+@contextmanager
+def never_waiting():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@contextmanager
+def counters_used_up(product):
+    """By graphs of a product that draws its tiles, which give them back afterwards."""
+    torch.cuda.synchronize()
+    graphs, pool = [], torch.cuda.graph_pool_handle()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        while native.free_tile_counters(0) > 0:
+            graphs.append(torch.cuda.CUDAGraph())
+            graphs[-1].capture_begin(pool)
+            product()
+            graphs[-1].capture_end()
+    yield
+    graphs.clear()
+    deadline = time.monotonic() + 10
+    while native.free_tile_counters(0) == 0:
+        assert time.monotonic() < deadline, "no counter came back"
 
 
 def no_split_k(dtype=torch.bfloat16):

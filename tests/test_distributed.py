@@ -151,6 +151,13 @@ def optimized_fsdp2(mesh):
         for optimize_first in (True, False):
             check_optimized(functools.partial(shard, more), optimize_first)
 
+    model, tokens = tiny_model("llama"), torch.randint(101, (2, 9))
+    optimize(model)
+    seen = []
+    model.lm_head.register_full_backward_pre_hook(lambda _, grads: seen.append(grads[0].shape))
+    shard(lambda own: [own.lm_head], model)(tokens, labels=tokens).loss.backward()
+    assert seen == [(2, 9, 101)]
+
 
 def run_rank(rank, check, meeting):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"

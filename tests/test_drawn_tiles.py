@@ -1,6 +1,5 @@
 """Tiles are drawn from a counter: the bits do not depend on who runs them, or beside what."""
 
-import time
 from functools import partial
 
 import pytest
@@ -8,9 +7,15 @@ import torch
 
 from cutlass_ops import _timing as timing
 from cutlass_ops import gemm
-from cutlass_ops._native import native
 from cutlass_ops._ops.call import call_of
-from support import assert_exact, check_each_plan, integers, needs_hopper, run_python
+from support import (
+    assert_exact,
+    check_each_plan,
+    counters_used_up,
+    integers,
+    needs_hopper,
+    run_python,
+)
 
 ROWS = [
     "sm90_bf16_pingpong_128x128x64_rc",
@@ -102,25 +107,14 @@ def test_a_first_draw_inside_a_capture():
 @pytest.mark.gpu
 def test_with_no_counter_free_the_bits_stay_and_graphs_give_theirs_back():
     a, b = real_operands()
-    out, stream = torch.empty(len(a), b.size(1), device="cuda"), torch.cuda.Stream()
+    out = torch.empty(len(a), b.size(1), device="cuda")
     product = partial(gemm, a, b, kernel=ROWS[-1], out=out)
     drawn = product().clone()
-    torch.cuda.synchronize()
-    graphs, pool = [], torch.cuda.graph_pool_handle()
-    with torch.cuda.stream(stream):
-        while native.free_tile_counters(0) > 0:
-            graphs.append(torch.cuda.CUDAGraph())
-            graphs[-1].capture_begin(pool)
-            product()
-            graphs[-1].capture_end()
-    fixed = timing.captured(product, [()], 1)
+    with counters_used_up(product):
+        fixed = timing.captured(product, [()], 1)
     out.fill_(torch.nan)
     fixed.run()
     assert_exact(out, drawn)
-    graphs.clear()
-    deadline = time.monotonic() + 10
-    while native.free_tile_counters(0) == 0:
-        assert time.monotonic() < deadline, "no counter came back"
 
 
 @pytest.mark.gpu

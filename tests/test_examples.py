@@ -51,6 +51,7 @@ def test_many_small_products_agree_by_every_route():
     [
         ("README.md", "plan"),
         ("docs/models.md", "model.layers.*.mlp (2): gated_mlp"),
+        ("docs/experts.md", "torch.Size([100, 64])"),
         ("docs/tiles.md", "A nearby legal shape"),
         pytest.param("docs/tuning.md", "2 plans", marks=pytest.mark.gpu),
     ],

@@ -1,4 +1,4 @@
-"""`gated_mlp` and `linear_cross_entropy` under torch's transforms and tools."""
+"""`gated_mlp`, `linear_cross_entropy` and `experts` under torch's transforms and tools."""
 
 from functools import partial
 
@@ -7,7 +7,7 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-from cutlass_ops import gated_mlp, linear_cross_entropy, ops_to_save
+from cutlass_ops import experts, gated_mlp, linear_cross_entropy, ops_to_save
 from support import assert_exact, ops_run_by, relative_error, result_and_gradients
 
 ops = torch.ops.cutlass_ops
@@ -19,6 +19,9 @@ LAYERS = {
     ),
     "by row": lambda x, first, second, target: linear_cross_entropy(
         x, first, target, second[0], chunk_size=128, reduction="none"
+    ),
+    "experts": lambda x, first, second, target: experts(
+        x, first.view(4, 16, 64), second.view(8, 64, 8)[:4], target[:, None] % 5, x[:, :1].sign()
     ),
 }
 
@@ -44,7 +47,7 @@ def test_compile(device, layer):
     inputs, compiled = inputs_of(device), torch.compile(layer, fullgraph=True)
     assert_near(result_and_gradients(compiled, inputs), result_and_gradients(layer, inputs))
     ran = ops_run_by(lambda: result_and_gradients(compiled, inputs))
-    names = "_backpropagated_gate", "_logit_terms", "_chunked_loss"
+    names = "_backpropagated_gate", "_logit_terms", "_chunked_loss", "_grouped_gate"
     assert any(f"cutlass_ops::{name}" in ran for name in names)
 
 

@@ -19,7 +19,7 @@ import cutlass_ops
 from cutlass_ops._ops.call import call_of
 
 WGMMA_KINDS = ("pingpong", "cooperative", "streamk")
-OWN_KINDS = (*WGMMA_KINDS, "sliced", "dmma", "shallow", "streaming", "packed", "direct")
+OWN_KINDS = (*WGMMA_KINDS, "sliced", "dmma", "shallow", "streaming", "packed", "direct", "plain")
 TOOLS = ("memcheck", "racecheck", "initcheck")
 
 
@@ -66,6 +66,10 @@ def exercise(row: cutlass_ops.Kernel, tool: str) -> None:
         run_fused(row, m + 8, n + 24, k + 8)
     if row.variant:
         run_variant(row, m + 8, n + 24, k + 8, tool)
+    if row.kind == "plain" or (row.kind in WGMMA_KINDS[:2] and row.dtype.itemsize == 2):
+        run_groups(row, m, n + 8, k + 8)
+    if row.variant in ("gate", "dgate"):
+        run_gathered(row, m, n + 8, k + 8)
 
 
 def run_plans(
@@ -129,6 +133,45 @@ def run_variant(row: cutlass_ops.Kernel, m: int, n: int, k: int, tool: str) -> N
             ops._logit_terms(
                 a, weight, bias, target, [0, 1, cap, 0], row.name, None, tool != "initcheck"
             )
+    torch.cuda.synchronize()
+
+
+def ragged_offsets(tile: int) -> tuple[Tensor, int]:
+    """Groups that are short, empty and over a tile, then a bad offset, and the extent to divide."""
+    return torch.tensor([3, 3, tile + 9, -1, tile + 30]).int(), tile + 37
+
+
+def run_groups(row: cutlass_ops.Kernel, m: int, n: int, k: int) -> None:
+    forms = {"row": ["m"], "col": ["k"] * (row.layouts[1] == "row"), "any": ["m", "k"]}
+    for form in forms[row.layouts[0]]:
+        offsets, extent = ragged_offsets(m if form == "m" else k)
+        rows, depth = (extent, k) if form == "m" else (m + 8, extent)
+        a = matrices(rows, depth, row.layouts[0], row.dtype)[1]
+        b = matrices(depth, n, row.layouts[1], row.dtype)[1]
+        b = b.expand(len(offsets), -1, -1) if form == "m" else b
+        # The last group also takes the last rows.
+        for bias, last in ((None, 1 << 30), (matrices(len(offsets), n, "row", row.dtype)[1], 0)):
+            offsets[-1] = last or extent - 7
+            exact = cutlass_ops.grouped_gemm(
+                on_host(a), on_host(b), offsets, bias=None if bias is None else on_host(bias)
+            )
+            call = call_of(a, b, bias, kernel=row.name, offsets=offsets.cuda())
+            check(call, max(call.candidates_on_gpu(0), key=complexity), exact.to(row.dtype))
+
+
+def run_gathered(row: cutlass_ops.Kernel, m: int, n: int, k: int) -> None:
+    offsets, extent = ragged_offsets(m)
+    a, tokens = matrices(7, k, "row", row.dtype)[1], torch.randint(7, (extent,)).int().cuda()
+    ops, count, ends = torch.ops.cutlass_ops, len(offsets), offsets.cuda()
+    if row.variant == "gate":
+        gate_up = matrices(2 * n, k, "row", row.dtype)[1].expand(count, -1, -1)
+        ops._grouped_gate(a, tokens, gate_up, ends, "silu", True, row.name)
+    else:
+        down = matrices(k, n, "row", row.dtype)[1].expand(count, -1, -1)
+        inner = matrices(extent, n, "row", row.dtype)
+        ops._grouped_backpropagated_gate(a, tokens, down, ends, inner, "silu", row.name)
+    places = torch.randint(-1, 7, (9, 5)).int().cuda()
+    ops._summed(a, places, torch.ones(9, 5).cuda())
     torch.cuda.synchronize()
 
 

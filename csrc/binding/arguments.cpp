@@ -7,6 +7,7 @@
 #include <mutex>
 #include <set>
 
+#include "binding/groups.h"
 #include "binding/settings.h"
 #include "core/overlap.h"
 
@@ -23,11 +24,15 @@ std::optional<DType> dtype_of(ScalarType type) {
   return by_type[size_t(type)];
 }
 
-namespace {
-
 std::string spell(ScalarType type) {
   return "torch." + std::string(c10::getDtypeNames(type).first);
 }
+
+bool must_equal(const c10::SymInt& left, const c10::SymInt& right) {
+  return left.sym_eq(right).expect_true(__FILE__, __LINE__);
+}
+
+namespace {
 
 Precision precision_named(std::string_view name) {
   for (const Precision precision : {Precision::ieee, Precision::tf32, Precision::tf32x3}) {
@@ -57,10 +62,11 @@ void check_types(const Arguments& arguments) {
               "gemm: the result of ", spell(input), " inputs cannot be ", spell(output),
               "; only 16-bit inputs can have another dtype, torch.float32");
   if (arguments.has_c()) {
-    check_tensor("c", *arguments.c, a);
+    const char* name = arguments.offsets ? "bias" : "c";
+    check_tensor(name, *arguments.c, a);
     const ScalarType added = arguments.c->scalar_type();
-    TORCH_CHECK(added == input || added == output, "gemm: c is ", spell(added), " but a and b are ",
-                spell(input), " and the result is ", spell(output));
+    TORCH_CHECK(added == input || added == output, "gemm: ", name, " is ", spell(added),
+                " but a and b are ", spell(input), " and the result is ", spell(output));
   }
 }
 
@@ -109,10 +115,6 @@ void check_epilogue(const Arguments& arguments) {
 
 bool is_one(const c10::SymInt& size) { return TORCH_GUARD_OR_FALSE(size.sym_eq(1)); }
 
-bool must_equal(const c10::SymInt& left, const c10::SymInt& right) {
-  return left.sym_eq(right).expect_true(__FILE__, __LINE__);
-}
-
 bool expands_to(c10::SymIntArrayRef sizes, c10::SymIntArrayRef shape) {
   return sizes.size() <= shape.size() && std::equal(sizes.rbegin(), sizes.rend(), shape.rbegin(),
                                                     [](const auto& own, const auto& to) {
@@ -151,8 +153,9 @@ Precision precision_of(const Arguments& arguments, const Request& request) {
 
 Problem problem_into(const Arguments& arguments, const Request& request, const Strided& result) {
   const auto c = arguments.reads_c() ? std::optional(strided(*arguments.c)) : std::nullopt;
-  Problem problem = describe(strided(arguments.a), strided(arguments.b), c, result,
-                             precision_of(arguments, request));
+  const Strided a = strided(arguments.a), b = strided(arguments.b);
+  Problem problem = arguments.offsets ? describe_groups(arguments, a, b, c, result)
+                                      : describe(a, b, c, result, precision_of(arguments, request));
   problem.epilogue = arguments.epilogue;
   if (arguments.alpha.toDouble() == 0) problem.k = 0;
   return problem;
@@ -173,6 +176,7 @@ c10::SymDimVector result_shape(const Arguments& arguments) {
   check_types(arguments);
   check_options(arguments);
   check_epilogue(arguments);
+  if (arguments.offsets) return grouped_shape(arguments);
   const auto a = arguments.a.sym_sizes(), b = arguments.b.sym_sizes();
   TORCH_CHECK(a.size() >= 2 && b.size() >= 2,
               "gemm: a and b need at least 2 dimensions, but their shapes are ", a, " and ", b);

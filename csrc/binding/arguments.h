@@ -29,6 +29,7 @@ struct Arguments {
   Epilogue epilogue;
   const Tensor* paired = nullptr;  // as in Extras
   const Softmax* softmax = nullptr;
+  const Tensor *offsets = nullptr, *rows_of_a = nullptr;
 
   bool has_c() const { return c && c->defined(); }
   bool reads_c() const { return has_c() && beta.toDouble() != 0; }
@@ -41,6 +42,10 @@ struct Computed {
 };
 
 std::optional<DType> dtype_of(ScalarType type);
+
+std::string spell(ScalarType type);
+
+bool must_equal(const c10::SymInt& left, const c10::SymInt& right);
 
 // Checks the arguments. Sizes may be symbolic.
 c10::SymDimVector result_shape(const Arguments& arguments);

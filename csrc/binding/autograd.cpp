@@ -1,33 +1,14 @@
-// Derivatives, as a node like torch's own: autograd::Function would cost more on each call, and
-// has neither forward mode nor torch.func.
-#include <torch/csrc/autograd/functions/utils.h>
-#include <torch/csrc/autograd/saved_variable.h>
+// gemm's derivatives.
 #include <torch/library.h>
 
 #include <numeric>
 
+#include "binding/node.h"
 #include "binding/ops.h"
 #include "core/problem.h"
 
 namespace cutlass_ops {
 namespace {
-
-namespace autograd = torch::autograd;
-
-// torch holds nodes by shared_ptr in some supported versions, and by intrusive_ptr in others.
-template <class Node, class Pointer = decltype(autograd::Edge::function)>
-auto make_node() {
-  if constexpr (std::is_same_v<Pointer, std::shared_ptr<autograd::Node>>) {
-    return std::shared_ptr<Node>(new Node, [](auto* node) { deleteNode(node); });
-  } else {
-    return c10::make_intrusive<Node>();
-  }
-}
-
-bool is_column_major(const Tensor& tensor) {
-  return TORCH_GUARD_OR_FALSE(tensor.sym_stride(-2).sym_eq(1)) &&
-         TORCH_GUARD_OR_FALSE(tensor.sym_stride(-1).sym_eq(tensor.sym_size(-2)));
-}
 
 Tensor scaled(const Tensor& tensor, const Scalar& factor) {
   return !factor.isSymbolic() && factor.toDouble() == 1 ? tensor : tensor.mul(factor);
@@ -57,26 +38,18 @@ Tensor folded_into_rows(const Tensor& tensor, at::IntArrayRef dims, int64_t rank
   return folded;
 }
 
-struct GemmBackward final : autograd::Node {
+struct GemmBackward final : ProductBackward {
   // What a gradient must know of its operand, which itself may not be saved.
   struct Form {
     c10::SymDimVector sizes;
     bool column_major;
   };
 
-  autograd::SavedVariable a, b;
   Form form_a, form_b;
   Scalar alpha, beta;
-  ScalarType dtype;
   std::optional<std::string> precision;
 
   std::string name() const override { return "GemmBackward"; }
-
-  void release_variables() override {
-    const std::lock_guard lock(mutex_);
-    a.reset_data();
-    b.reset_data();
-  }
 
   // The engine sums each gradient over broadcast dimensions and casts it to its input's dtype.
   autograd::variable_list apply(autograd::variable_list&& grads) override {
@@ -147,17 +120,12 @@ Tensor gemm(c10::DispatchKeySet keys, const Tensor& a, const Tensor& b, const Op
   }();
 
   if (autograd::compute_requires_grad(a, b, c)) {
-    const auto node = make_node<GemmBackward>();
-    node->set_next_edges(autograd::collect_next_edges(a, b, c));
-    if (b.requires_grad()) node->a = autograd::SavedVariable(a, false);
-    if (a.requires_grad()) node->b = autograd::SavedVariable(b, false);
+    const auto node = record_product<GemmBackward>(result, a, b, c);
     node->form_a = {c10::SymDimVector(a.sym_sizes()), is_column_major(a)};
     node->form_b = {c10::SymDimVector(b.sym_sizes()), is_column_major(b)};
     node->alpha = alpha;
     node->beta = beta;
-    node->dtype = a.scalar_type();
     node->precision = precision;
-    autograd::set_history(result, node);
   }
   const Tensor tangent = tangent_of({a, b, c, alpha, beta, out_dtype, precision, {}, {}}, result);
   if (tangent.defined()) result._set_fw_grad(tangent, 0, /*is_inplace_op=*/false);

@@ -27,9 +27,15 @@ Ran gemm(const Arguments& arguments, at::IntArrayRef shape);
 // `plan` must be one of candidates() for the problem of these very arguments.
 Ran gemm_into(const Arguments& arguments, const Tensor& out, const Plan* plan = nullptr);
 
-// A matrix times a float32 factor for each row, or one for all, into a new `target`. Returns
-// whether the tensors suit the kernel, which is several times faster than ATen's for mixed dtypes.
-bool scale_rows(const Tensor& source, const Tensor& factors, const Tensor& target);
+// Runs only a plan that is fused, and returns whether it was. Further outputs are laid out like
+// `out`.
+bool gemm_if_fused(const Arguments& arguments, const Tensor& out,
+                   const std::array<Tensor, 2>& further);
+
+// As RowSums, into a new `target`. With no places, `factors` has one for each row or one for all.
+// Returns whether the tensors suit the kernel, which is several times faster than ATen's.
+bool sum_rows(const Tensor& source, const Tensor& factors, const OptionalTensor& places,
+              const Tensor& target);
 
 const Device& whole_device(int index);
 

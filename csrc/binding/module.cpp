@@ -31,7 +31,7 @@ struct Call {
   std::optional<int64_t> split_k;
   std::optional<std::string> activation;
   bool backward, keeps_inputs;
-  OptionalTensor paired;
+  OptionalTensor paired, offsets, rows_of_a;
 
   Epilogue epilogue() const {
     using Op = Epilogue::Op;
@@ -54,7 +54,10 @@ struct Call {
             kernel,
             split_k,
             epilogue(),
-            paired ? &*paired : nullptr};
+            paired ? &*paired : nullptr,
+            nullptr,
+            offsets ? &*offsets : nullptr,
+            rows_of_a ? &*rows_of_a : nullptr};
   }
 };
 
@@ -191,7 +194,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("set_tuning", set_tuning);
   module.def("typical_archs", typical_archs);
   module.def("free_tile_counters", cuda::free_tile_counters);
-  module.def("scale_rows", cuda::scale_rows);
+  module.def("sum_rows", cuda::sum_rows);
   module.def("hold_sms", cuda::hold_sms);
   module.def("set_reserved_sms", settings::set_reserved_sms);
   module.def("set_routing", set_routing);
@@ -229,7 +232,8 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   py::class_<Call>(module, "Call", py::module_local())
       .def(py::init<Tensor, Tensor, OptionalTensor, double, double, std::optional<ScalarType>,
                     std::optional<std::string>, std::optional<std::string>, std::optional<int64_t>,
-                    std::optional<std::string>, bool, bool, OptionalTensor>())
+                    std::optional<std::string>, bool, bool, OptionalTensor, OptionalTensor,
+                    OptionalTensor>())
       .def("result_shape",
            [](const Call& call) {
              const c10::SymDimVector shape = result_shape(call.arguments());
@@ -269,6 +273,16 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
                  call.arguments(),
                  {targets, target_sums, row_grads, scale, cap, smoothing, z_loss, wants_gradient},
                  out);
+           })
+      .def("run_if_fused",
+           [](const Call& call, const Tensor& out, const std::vector<Tensor>& outputs) {
+             std::array<Tensor, 2> further;
+             std::copy_n(outputs.begin(), std::min(outputs.size(), further.size()),
+                         further.begin());
+             Arguments arguments = call.arguments();
+             arguments.epilogue.keeps_inputs &= !outputs.empty();
+             check_out(arguments, out);
+             return out.is_cuda() && cuda::gemm_if_fused(arguments, out, further);
            })
       .def("wmma_baseline", [](const Call& call) { return cuda::wmma_baseline(call.arguments()); })
       .def("run", run_candidate);

@@ -13,6 +13,11 @@ const char* reason_to_keep(const Arguments& arguments, const Problem& problem, c
     return "allow_fp16_accumulation is set, and the menu has no kernel with float16 sums";
   }
   const bool timed = has_timed_kernels(menu, device, problem.dtype(), problem.precision);
+  if (problem.is_grouped()) {
+    return timed && size_of(problem.dtype()) == 2
+               ? nullptr
+               : "groups of this dtype have only the plain kernel on this GPU";
+  }
   if (settings::forbids_split_k(dtype)) {
     return timed ? nullptr
                  : "split-K is forbidden, and routing only some shapes would change a row's bits";

@@ -17,14 +17,16 @@ std::map<Route, Count> ours, torchs;
 Route route_of(const char* op, const Arguments& arguments, const Kernel* kernel,
                const char* reason) {
   const Tensor &a = arguments.a, &b = arguments.b;
-  return {op,     a.scalar_type(), a.dim() == 3 ? a.size(0) : 1, a.size(-2), b.size(-1), a.size(-1),
-          kernel, reason};
+  const int64_t batch = arguments.offsets ? arguments.offsets->numel()
+                        : a.dim() == 3    ? a.size(0)
+                                          : 1;
+  return {op, a.scalar_type(), batch, a.size(-2), b.size(-1), a.size(-1), kernel, reason};
 }
 
 void count(const Route& route, const std::optional<Problem>& problem) {
   auto& record = std::get<const Kernel*>(route) ? ours : torchs;
-  const auto key =
-      problem && has_product(*problem) ? std::optional(key_of(*problem)) : std::nullopt;
+  const bool tunable = problem && has_product(*problem) && !problem->is_grouped();
+  const auto key = tunable ? std::optional(key_of(*problem)) : std::nullopt;
   const std::lock_guard lock(mutex);
   if (record.size() == kMaxRoutes && !record.count(route)) return;
   auto& [calls, problems] = record[route];

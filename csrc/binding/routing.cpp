@@ -1,5 +1,7 @@
 #include "binding/routing.h"
 
+#include <ATen/ops/empty.h>
+
 #include <atomic>
 #include <list>
 
@@ -50,6 +52,25 @@ struct Overload : Override {
   const int out = op().operator_name().name.back() == '_' ? 0 : place("out");
 };
 
+// The result of _grouped_mm has rows of whole vectors.
+Tensor empty_as_torchs(const Arguments& arguments, c10::SymDimVector shape) {
+  const int64_t cols = shape.back().expect_int();
+  shape.back() = round_up(cols, kVectorBytes / arguments.a.element_size());
+  const Tensor padded = at::empty_symint(shape, arguments.a.options());
+  shape.back() = cols;
+  padded.unsafeGetTensorImpl()->set_sizes_and_strides(shape,
+                                                      c10::SymDimVector(padded.sym_strides()));
+  return padded;
+}
+
+void route_groups(const c10::OperatorHandle&, c10::DispatchKeySet keys, torch::jit::Stack* stack);
+
+Override& grouped_mm() {
+  static auto& own = *new Override(
+      "_grouped_mm", torch::CppFunction::makeFromBoxedFunction<route_groups>, __FILE__);
+  return own;
+}
+
 // Never freed: other threads may outlive static objects.
 std::list<Overload>& overloads() {
   static auto& all = *new std::list<Overload>(std::begin(kNames), std::end(kNames));
@@ -99,11 +120,26 @@ Verdict judge(const Arguments& arguments, const OptionalTensor& out) {
           shape, problem};
 }
 
+template <class Run>
+void follow(const Verdict& verdict, Override& own, const Arguments& arguments,
+            c10::DispatchKeySet keys, torch::jit::Stack* stack, Run run) {
+  const auto& [kept_because, shape, problem] = verdict;
+  if (kept_because) {
+    // The call takes its arguments off the stack, and counts only if it is no error.
+    const Route kept = route_of(own.name(), arguments, nullptr, kept_because);
+    own.call_covered(keys, stack);
+    return count(kept, problem);
+  }
+  cuda::Ran ran = run(shape);
+  if (ran.kernel) count(route_of(own.name(), arguments, ran.kernel, nullptr), problem);
+  torch::jit::drop(*stack, own.op().schema().arguments().size());
+  stack->emplace_back(std::move(ran.result));
+}
+
 void route(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
   Overload& overload = *std::find_if(overloads().begin(), overloads().end(),
                                      [&](const Overload& known) { return known.op() == op; });
-  const size_t count_of_arguments = op.schema().arguments().size();
-  const auto values = torch::jit::last(*stack, count_of_arguments);
+  const auto values = torch::jit::last(*stack, op.schema().arguments().size());
   const auto tensor_at = [&](int at) { return at < 0 ? OptionalTensor() : values[at].toTensor(); };
   const auto scalar_at = [&](int at) { return at < 0 ? Scalar(1) : values[at].toScalar(); };
   const OptionalTensor c = tensor_at(overload.c), out = tensor_at(overload.out);
@@ -117,18 +153,34 @@ void route(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::
       (overload.rank == 3 && a.size(0) != b.size(0))) {
     return overload.call_covered(keys, stack);
   }
-  const auto [kept_because, shape, problem] = judge(arguments, out);
-  if (kept_because) {
-    // The call takes its arguments off the stack, and counts only if it is no error.
-    const Route kept = route_of(overload.name(), arguments, nullptr, kept_because);
-    overload.call_covered(keys, stack);
-    return count(kept, problem);
+  follow(judge(arguments, out), overload, arguments, keys, stack, [&](const auto& shape) {
+    return out ? cuda::gemm_into(arguments, *out)
+               : cuda::gemm(arguments, C10_AS_INTARRAYREF_SLOW(shape));
+  });
+}
+
+// With no offsets, it is a batch.
+void route_groups(const c10::OperatorHandle&, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+  const auto values = torch::jit::last(*stack, 5);
+  const Tensor &a = values[0].toTensor(), &b = values[1].toTensor();
+  const OptionalTensor offsets = values[2].toOptional<Tensor>(), no_c;
+  const Scalar one = 1;
+  Arguments arguments{a, b, no_c, one, one};
+  arguments.offsets = offsets ? &*offsets : nullptr;
+  const bool is_batch = a.dim() == 3 && b.dim() == 3 && a.size(0) == b.size(0);
+  const bool has_options = !values[3].isNone() || values[4].toOptional<ScalarType>().value_or(
+                                                      a.scalar_type()) != a.scalar_type();
+  if (timer == Timer::tuner || a.dim() < 2 || b.dim() < 2 || has_options || a.element_size() > 4 ||
+      is_batch == offsets.has_value()) {
+    return grouped_mm().call_covered(keys, stack);
   }
-  cuda::Ran ran = out ? cuda::gemm_into(arguments, *out)
-                      : cuda::gemm(arguments, C10_AS_INTARRAYREF_SLOW(shape));
-  if (ran.kernel) count(route_of(overload.name(), arguments, ran.kernel, nullptr), problem);
-  torch::jit::drop(*stack, count_of_arguments);
-  stack->emplace_back(std::move(ran.result));
+  const Verdict verdict = offsets && a.dim() == 3 ? Verdict{"the menu has no groups in N"}
+                          : offsets && (a.size(1) == 0 || offsets->numel() == 0)
+                              ? Verdict{"there is no product to compute"}
+                              : judge(arguments, {});
+  follow(verdict, grouped_mm(), arguments, keys, stack, [&](const auto& shape) {
+    return cuda::gemm_into(arguments, empty_as_torchs(arguments, shape));
+  });
 }
 
 }  // namespace
@@ -136,6 +188,7 @@ void route(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::
 void set_routing(bool on, bool everything) {
   routes_everything = everything;
   for (Overload& overload : overloads()) on ? overload.install() : overload.remove();
+  on ? grouped_mm().install() : grouped_mm().remove();
 }
 
 Timer set_timer(Timer own) { return std::exchange(timer, own); }

@@ -37,7 +37,8 @@ double estimate_microseconds(const Plan& plan, const Problem& problem, const Dev
   return plan.passes * pass_microseconds(plan, accumulating(problem, plan.padded_k), device);
 }
 
-Usage usage_of(const Plan& plan, const Problem& problem, const Device& device) {
+Usage usage_of(const Plan& plan, const Problem& seen, const Device& device) {
+  const Problem problem = typical(seen, plan.tile.m * plan.cluster.m);
   const Work work{plan, problem, device};
   const Times times = plan.kernel->family->times(work);
   const std::pair<double, const char*> limits[] = {
@@ -45,7 +46,8 @@ Usage usage_of(const Plan& plan, const Problem& problem, const Device& device) {
       {times.latency, "latency"}, {times.dram, "DRAM"},
       {times.l2, "L2"},           {times.power, "the power limit"}};
   const Tile& tile = plan.tile;
-  const double elements = double(problem.batch) * problem.m * problem.n * plan.slices;
+  const double matrices = seen.grouped == Grouped::in_m ? 1 : seen.batch;
+  const double elements = matrices * seen.m * seen.n * plan.slices;
   const double blocks = std::ceil(work.tiles / plan.kernel->family->tiles_per_block(tile));
   const double rounds = std::ceil(blocks / plan.blocks_per_cluster() / plan.resident_clusters);
   const double shared = (plan.stream_k.shares - plan.stream_k.tiles) * plan.cluster.size();
@@ -55,11 +57,9 @@ Usage usage_of(const Plan& plan, const Problem& problem, const Device& device) {
 }
 
 double unfused_microseconds(double product, const Problem& problem, const Device& device) {
-  constexpr int kPassesByOp[] = {0, 1, 1, 2, 4, 16};
   const double moved = 2 * bytes_of(problem.d, problem.batch, problem.m, problem.n);
   return problem.epilogue.products() * product +
-         kPassesByOp[int(problem.epilogue.op)] *
-             (kPointwiseStart + moved / device.dram_bytes_per_us);
+         problem.epilogue.unfused_passes() * (kPointwiseStart + moved / device.dram_bytes_per_us);
 }
 
 Floor floor_of(const Problem& problem, const Device& device) {
@@ -73,8 +73,8 @@ Floor floor_of(const Problem& problem, const Device& device) {
     const bool tensor = problem.precision != Precision::ieee && device.arch >= 80;
     rate = tensor ? tensor_rate(device, DType::f32, problem.precision) : device.f32_rate;
   }
-  return {moved / device.dram_bytes_per_us,
-          batch * m * n * k / (rate * device.sm_count * device.cycles_per_us)};
+  return {moved / device.dram_bytes_per_us, (problem.is_grouped() ? 1 : batch) * m * n * k /
+                                                (rate * device.sm_count * device.cycles_per_us)};
 }
 
 }  // namespace cutlass_ops

@@ -39,6 +39,7 @@ Menu Menu::built_for(int arch) const {
 Obstacle obstacle(const Menu& menu, const Kernel& kernel, const Problem& problem,
                   const Device& device) {
   if (kernel.dtype != problem.dtype()) return Obstacle::dtype;
+  if (!kernel.family->serves(kernel, problem.grouped)) return Obstacle::groups;
   if (kernel.precision != Precision::ieee && kernel.precision != problem.precision) {
     return Obstacle::precision;
   }
@@ -59,6 +60,8 @@ std::string explain(Obstacle obstacle, const Kernel& kernel, const Problem& prob
   switch (obstacle) {
     case Obstacle::dtype:
       return std::string("it takes ") + name_of(kernel.dtype) + ", not " + name_of(problem.dtype());
+    case Obstacle::groups:
+      return std::string("it takes no groups in ") + (problem.grouped == Grouped::in_m ? "M" : "K");
     case Obstacle::precision:
       return std::string("it computes in ") + name_of(kernel.precision) +
              ", but the precision is " + name_of(problem.precision);

@@ -49,7 +49,17 @@ struct Menu {
 
 const Menu& compiled_menu();
 
-enum class Obstacle { none, dtype, precision, arch, shared_memory, not_built, too_large, long_k };
+enum class Obstacle {
+  none,
+  dtype,
+  groups,
+  precision,
+  arch,
+  shared_memory,
+  not_built,
+  too_large,
+  long_k
+};
 
 // Layout and alignment are never obstacles, since an operand can be repacked.
 Obstacle obstacle(const Menu& menu, const Kernel& kernel, const Problem& problem,

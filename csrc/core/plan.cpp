@@ -103,6 +103,7 @@ Plan whole_plan(const Plan& sourced, const Tile& tile, const Cluster& cluster,
   Plan plan = sourced;
   plan.tile = tile;
   plan.cluster = cluster;
+  if (problem.grouped == Grouped::in_k) plan.slice_k = problem.k;
   plan.sm_count = device.sm_count;
   plan.resident_clusters = device.resident_clusters(cluster.size());
   plan.kernel->family->arrange(plan, problem, device);

@@ -1,6 +1,7 @@
 #include "core/problem.h"
 
 #include <algorithm>
+#include <cmath>
 #include <tuple>
 
 namespace cutlass_ops {
@@ -57,9 +58,10 @@ auto fields(const Matrix& m) {
 }
 
 auto fields(const Problem& p) {
-  return std::tuple_cat(std::tie(p.batch, p.m, p.n, p.k, p.has_c, p.precision, p.epilogue.op,
-                                 p.epilogue.activation, p.epilogue.keeps_inputs),
-                        fields(p.a), fields(p.b), fields(p.c), fields(p.d));
+  return std::tuple_cat(
+      std::tie(p.batch, p.m, p.n, p.k, p.grouped, p.gathers_a, p.has_c, p.precision, p.epilogue.op,
+               p.epilogue.activation, p.epilogue.keeps_inputs),
+      fields(p.a), fields(p.b), fields(p.c), fields(p.d));
 }
 
 }  // namespace
@@ -67,7 +69,7 @@ auto fields(const Problem& p) {
 bool operator==(const Problem& left, const Problem& right) { return fields(left) == fields(right); }
 
 Problem describe(const Strided& a, const Strided& b, const std::optional<Strided>& c,
-                 const Strided& d, Precision precision) {
+                 const Strided& d, Precision precision, Grouped grouped) {
   const auto folded = [&](Folding folding) {
     Problem problem;
     problem.folding = folding;
@@ -84,7 +86,8 @@ Problem describe(const Strided& a, const Strided& b, const std::optional<Strided
     return problem;
   };
   Problem best = folded({});
-  if (best.batch <= 1) return best;
+  best.grouped = grouped;
+  if (best.batch <= 1 || best.is_grouped()) return best;
 
   uint64_t share_b = 0, share_a = 0;
   for (int dim = 2; dim < std::min(d.rank, 64); ++dim) {
@@ -100,6 +103,17 @@ Problem describe(const Strided& a, const Strided& b, const std::optional<Strided
   if (share_b) weigh({share_b, 0});
   if (share_a && share_b) weigh({share_b, share_a});
   return best;
+}
+
+Problem typical(Problem problem, int span) {
+  if (problem.grouped == Grouped::in_k) problem.k = ceil_div(problem.k, problem.batch);
+  if (problem.grouped != Grouped::in_m) return problem;
+  const int64_t occupied = std::min(problem.batch, problem.m);
+  const double spans = std::max<double>(occupied, double(problem.m) / span + occupied / 2.0);
+  const int64_t each = std::llround(spans / occupied), rows = ceil_div(problem.m, occupied);
+  problem.m = 2 * rows <= span ? rows : each * span;
+  problem.batch = std::llround(spans / each);
+  return problem;
 }
 
 Matrix transposed(Matrix matrix) {

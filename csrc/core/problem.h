@@ -53,6 +53,7 @@ struct Problem : Domain {
   Matrix a, b, c, d;
   Epilogue epilogue;
   bool has_c = false;
+  bool gathers_a = false;  // whether a list names the rows of a, which only a gate's kernels can do
   Precision precision = Precision::ieee;
 
   DType dtype() const { return a.dtype; }
@@ -67,7 +68,11 @@ bool operator==(const Problem& left, const Problem& right);
 // The operands must broadcast against `d`. A batch that shares an operand is folded into one
 // product, unless the copies that this takes would cost more than they save.
 Problem describe(const Strided& a, const Strided& b, const std::optional<Strided>& c,
-                 const Strided& d, Precision precision);
+                 const Strided& d, Precision precision, Grouped grouped = Grouped::no);
+
+// What a grouped problem is likely to cost: a batch of equal products, with the rows that fill up
+// each group's last `span`. Any other problem stays as it is.
+Problem typical(Problem problem, int span);
 
 // The same product computed as d' = b' @ a'.
 Problem swapped(const Problem& problem);

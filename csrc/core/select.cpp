@@ -20,18 +20,27 @@ constexpr int kManySlices = 8;
 // Shorter sums than this are exact enough.
 constexpr int kLongSlice = 512;
 
-// A fusing epilogue moves whole aligned vectors of contiguous rows. The caller of `exponentiate`
-// pads them.
+// A fusing epilogue moves whole aligned vectors of contiguous rows. Those of a dense result have no
+// gaps, since its further outputs are new tensors.
 bool fits_fusing_epilogue(const Problem& p) {
-  const bool padded = p.epilogue.op == Epilogue::Op::exponentiate;
+  const bool padded = p.epilogue.is_padded();
   const auto fits = [&](const Matrix& matrix, bool has_rows) {
     return matrix.dtype == p.dtype() && matrix.col_stride == 1 && !matrix.scattered &&
            matrix.alignment == kVectorBytes &&
-           (padded || matrix.row_stride == (has_rows ? p.n : 0));
+           matrix.row_stride * size_of(p.dtype()) % kVectorBytes == 0 &&
+           (padded || p.is_grouped() || matrix.row_stride == (has_rows ? p.n : 0));
   };
-  return p.epilogue.op != Epilogue::Op::linear && p.batch == 1 &&
+  return p.epilogue.op != Epilogue::Op::linear && (p.batch == 1 || p.is_grouped()) &&
          (padded || p.n * size_of(p.dtype()) % kVectorBytes == 0) && fits(p.d, p.m > 1) &&
          (!p.has_c || fits(p.c, p.epilogue.is_backward() && p.m > 1));
+}
+
+// Nothing repacks the second b of a gate, or rows that are gathered.
+bool reads_as_it_must(const Plan& fused, const Problem& p) {
+  const int size = size_of(p.dtype());
+  const bool can_gather = !fused.a.in_workspace() && p.k * size % kVectorBytes == 0 &&
+                          p.a.row_stride * size <= kMaxExtent;
+  return (p.epilogue.products() == 1 || !fused.b.in_workspace()) && (!p.gathers_a || can_gather);
 }
 
 [[noreturn]] void refuse(const Menu& menu, const Problem& problem, const Device& device,
@@ -91,7 +100,8 @@ class Search {
         request_(request) {
     const bool may_fuse = request.slices <= 1 && fits_fusing_epilogue(problem);
     for (const Kernel& kernel : menu.kernels) {
-      if (request.kernel ? request.kernel != &kernel : !kernel.family->runs_unforced()) continue;
+      if (request.kernel ? request.kernel != &kernel : !kernel.family->runs_unforced(problem))
+        continue;
       if (obstacle(menu, kernel, problem, device) != Obstacle::none) continue;
       const auto add = [&](const Problem& seen, bool swap) {
         ways_.push_back({sourced_plan(kernel, seen, swap, request.whole_k), &seen});
@@ -99,17 +109,18 @@ class Search {
       if (may_fuse && kernel.fused_op == problem.epilogue.op &&
           fused_.n <= kernel.family->most_extent()) {
         add(fused_, false);
-        // Nothing repacks the second b of a gate.
-        if (fused_.n > problem.n && ways_.back().sourced.b.in_workspace()) {
+        if (!reads_as_it_must(ways_.back().sourced, problem)) {
           ways_.pop_back();
         } else if (request.kernel) {
           break;
         }
       }
       if (kernel.is_variant() && !request.kernel) continue;
-      for (const bool swap : {false, true}) add(orientations_[swap], swap);
+      add(orientations_[0], false);
+      if (!problem.is_grouped()) add(orientations_[1], true);
     }
-    if (request.whole_k) keep_ways_that_sum_alike();
+    // Groups have K whole, and so always take tensor cores and fuse where they can.
+    if (request.whole_k || problem.is_grouped()) keep_ways_that_sum_alike();
   }
 
   std::vector<Plan> all(const Kernel* only = nullptr) const {
@@ -180,11 +191,14 @@ class Search {
   }
 
   std::vector<Tile> tiles_of(const Way& way) const {
-    return way.sourced.kernel->family->tiles(way.sourced, *way.problem, device_, request_.whole_k);
+    const Kernel& kernel = *way.sourced.kernel;
+    return kernel.family->tiles(way.sourced, typical(*way.problem, kernel.tile.m), device_,
+                                request_.whole_k);
   }
 
   std::vector<Cluster> clusters_of(const Tiling& tiling) const {
-    return tiling.way->sourced.kernel->family->clusters(tiling.tile, *tiling.way->problem, device_);
+    return tiling.way->sourced.kernel->family->clusters(
+        tiling.tile, typical(*tiling.way->problem, tiling.tile.m), device_);
   }
 
   void keep_ways_that_sum_alike() {
@@ -196,12 +210,12 @@ class Search {
 
   template <class Visit>
   void for_each_plan(const Tiling& tiling, const Cluster& cluster, Visit visit) const {
-    const Problem& problem = *tiling.way->problem;
+    const Problem problem = typical(*tiling.way->problem, tiling.tile.m * cluster.m);
     const Plan whole = whole_plan(tiling.way->sourced, tiling.tile, cluster, problem, device_);
     const Family& family = *whole.kernel->family;
     const bool needs_pass = problem_.epilogue.op != problem.epilogue.op;
     splits_.clear();
-    if (request_.whole_k || whole.fused) {
+    if (request_.whole_k || whole.fused || problem.is_grouped()) {
       splits_.push_back(whole);
     } else {
       family.add_splits(whole, problem, device_, request_.slices, splits_);

@@ -45,7 +45,7 @@ class Tuning {
   void add(TuningKey key, const Entry& entry, bool serves_range);
 
   // An exact entry goes before the nearest of those for a range. An activation that has no entry
-  // takes that of its bare product, to be fused. The other epilogues have no entries.
+  // takes that of its bare product, to be fused. Groups and the other epilogues have no entries.
   std::optional<Entry> find(Problem problem) const;
 
   uint64_t serial = 0;

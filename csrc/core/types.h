@@ -10,9 +10,15 @@ namespace cutlass_ops {
 // `either` needs contiguous rows or contiguous columns; `any` takes any strides.
 enum class Layout { row, col, either, any };
 
-// The sums that a call asks for: those of `batch` dense products of m x k by k x n.
+enum class Grouped { no, in_m, in_k };
+
+// The sums that a call asks for: those of `batch` products of m x k by k x n. If they are grouped,
+// offsets on the device give each its own part of M or of K, and they share what lies along it.
 struct Domain {
   int64_t batch = 1, m = 0, n = 0, k = 0;
+  Grouped grouped = Grouped::no;
+
+  constexpr bool is_grouped() const { return grouped != Grouped::no; }
 };
 
 enum class Activation { none, relu, gelu, gelu_tanh, silu };
@@ -37,6 +43,16 @@ struct Epilogue {
   }
   // Whether the ordinary rows of the menu can fuse it. The others need a variant.
   constexpr bool is_activation() const { return op == Op::activate || op == Op::backpropagate; }
+  // Whether the caller pads the rows of c and d to whole vectors.
+  constexpr bool is_padded() const { return op == Op::exponentiate; }
+  // How often pointwise kernels read and write as much as the result, when it is not fused.
+  constexpr int unfused_passes() const {
+    return op == Op::exponentiate         ? 16
+           : op == Op::backpropagate_gate ? 4
+           : op == Op::gate               ? 2
+                                          : is_activation();
+  }
+  constexpr bool is_gate() const { return op == Op::gate || op == Op::backpropagate_gate; }
   constexpr int products() const { return op == Op::gate ? 2 : 1; }
   constexpr int further_outputs() const {
     return op == Op::backpropagate_gate ? 1 : keeps_inputs * products();

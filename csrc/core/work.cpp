@@ -23,7 +23,11 @@ double Work::peak_rate() const { return kernel.family->peak_rate(kernel, device)
 // What each wave reads comes from DRAM again, unless L2 can keep it.
 double Work::dram() const {
   const double batch = problem.batch, m = problem.m, n = problem.n, k = problem.k;
-  const double a = bytes_of(plan.a.matrix, batch, m, k), b = bytes_of(plan.b.matrix, batch, k, n);
+  const auto read = [&](Matrix matrix, double rows, double cols) {
+    matrix.batch_stride += problem.is_grouped();
+    return bytes_of(matrix, batch, rows, cols);
+  };
+  const double a = read(plan.a.matrix, m, k), b = read(plan.b.matrix, k, n);
   const bool along_m = plan.raster == Raster::along_m;
   const double band =
       double(plan.swizzle) * (along_m ? tile.n * plan.cluster.n : tile.m * plan.cluster.m);

@@ -136,7 +136,7 @@ def _entry(row: Row, built: bool) -> str:
 
 def _layout(row: Row, operand: int) -> str:
     if not row.layouts:
-        return "Layout::any" if row.kind == "direct" else "Layout::either"
+        return "Layout::any" if row.kind in ("direct", "plain") else "Layout::either"
     return "Layout::row" if row.layouts[operand] == "r" else "Layout::col"
 
 

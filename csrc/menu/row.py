@@ -49,6 +49,7 @@ FAMILIES = {
     "streaming": Family("streaming", "small/streaming.cuh"),
     "packed": Family("packed", "small/packed.cuh"),
     "direct": Family("direct", "small/direct.cuh"),
+    "plain": Family("plain", "plain/gemm.cuh"),
 }
 """By kind. Each kind also has a function in csrc/core/families, for selection."""
 

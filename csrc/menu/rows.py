@@ -103,6 +103,9 @@ MENU: tuple[Row, ...] = (
     *_rows(70, "f16 bf16 f32", "packed", "", (4, 4, 1), blocks_per_sm=8),
     *_rows(70, "f64", "packed", "", (4, 4, 1), blocks_per_sm=5),
     *_rows(70, "f16 bf16 f32 f64", "direct", "", (1, 1, 1)),
+
+    # Groups, where the Hopper kernel does not serve them.
+    *_rows(70, "f16 bf16 f32 f64", "plain", "", (64, 64, 16), blocks_per_sm=2),
 )
 
 RETIRED: tuple[str, ...] = (

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from .._case import ALPHA, BETA, Case, Operands
+from .._case import Case, Operands
 
 _TOLERANCE = 0.02
 """Of two results, relative to their norm: a few roundings of bfloat16."""
@@ -16,14 +16,17 @@ def is_near(expected: Tensor, result: Tensor) -> bool:
     return bool((result - expected).float().norm() <= _TOLERANCE * expected.float().norm())
 
 
+def is_as_accurate(exact: Tensor, torchs: Tensor, result: Tensor) -> bool:
+    """Within twice torch's error and one rounding: in a deep model, that is itself over 2%."""
+    rounding = torch.finfo(torch.bfloat16).eps * exact.norm()
+    return bool((result - exact).norm() <= 2 * (torchs - exact).norm() + rounding)
+
+
 class Yardstick:
     """Allows twice torch's largest error, and one rounding."""
 
     def __init__(self, case: Case, operands: Operands) -> None:
-        a, b, c = operands
-        self._exact = a.double() @ b.double()
-        if c is not None:
-            self._exact.mul_(ALPHA).add_(c, alpha=BETA)
+        self._exact = case.exactly(*operands)
         theirs = case.with_torch(*operands)
         rounding = torch.finfo(theirs.dtype).eps * float(self._exact.abs().max())
         # In float64 the reference is torch's own result, and as inexact as any other order of sums.

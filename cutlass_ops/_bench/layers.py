@@ -9,9 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._ops.cross_entropy import linear_cross_entropy
+from .._ops.experts import experts
 from .._ops.gated_mlp import gated_mlp
 from .._ops.linear import linear
 from .._ops.mlp import mlp
+from .groups import popularity
 from .steps import Sides, Work, needed
 
 Layer = Callable[..., Tensor]
@@ -89,6 +91,27 @@ def _loss(tokens: int, width: int, vocabulary: int, peers: Sequence[str]) -> Sid
     return _training(layers, peers, inputs, None)
 
 
+def _experts(
+    tokens: int, count: int, width: int, hidden: int, top: int, peers: Sequence[str]
+) -> Sides:
+    family = needed("transformers.models.mixtral.modeling_mixtral", "transformers")
+    config = family.MixtralConfig(
+        num_local_experts=count, hidden_size=width, intermediate_size=hidden
+    )
+    config._experts_implementation = "grouped_mm"
+    with torch.device("meta"):
+        module = family.MixtralExperts(config)
+    module.gate_up_proj, module.down_proj = (
+        torch.nn.Parameter(_weight(count * outputs, inputs).view(count, outputs, inputs))
+        for outputs, inputs in ((2 * hidden, width), (width, hidden))
+    )
+    ids = torch.multinomial(popularity(count).cuda().expand(tokens, -1), top)
+    weights = module.gate_up_proj, module.down_proj
+    inputs = [_random(tokens, width), *weights, ids, _random(tokens, top).softmax(1)]
+    layers: dict[str, Layer] = {"torch": lambda x, _, __, *routing: module(x, *routing)}
+    return _training(layers | {"ours": experts}, peers, inputs, _random(tokens, width))
+
+
 def _with_options(function: type[torch.autograd.Function], options: dict[str, int]) -> Layer:
     """An autograd function takes no keywords."""
     _, _, _, _, *rest = inspect.signature(function.forward).parameters.values()
@@ -102,10 +125,17 @@ def _each(group: str, sides: Callable[..., Sides], shapes: Sequence[tuple[int, .
 
 _GATED = [(8192, 4096, 14336), (16384, 2048, 8192), (16384, 1024, 3072), (16384, 896, 4864)]
 _HEADS = [(8192, 4096, 128256), (16384, 1024, 151936), (16384, 768, 50257), (8192, 2304, 256000)]
+_EXPERTS = [
+    (8192, 128, 2048, 768, 8),
+    (16384, 64, 2048, 1024, 8),
+    (4096, 32, 7168, 2048, 8),
+    (8192, 8, 4096, 14336, 2),
+]
 WORK = [
     Work("models", "linear", partial(_linear, False)),
     Work("models", "linear-vs-fused", partial(_linear, True)),
     Work("models", "mlp", _mlp),
     *_each("gated", _gated, _GATED),
     *_each("loss", _loss, _HEADS),
+    *_each("experts", _experts, _EXPERTS),
 ]

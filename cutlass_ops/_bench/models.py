@@ -45,6 +45,17 @@ class _Training:
         self.optimizer.step()
         return [loss.detach(), self.model.get_output_embeddings().weight.grad]
 
+    def exactly(self) -> Sequence[Tensor]:
+        """One sequence at a time, so that it fits."""
+        model = copy.deepcopy(self.model).float().requires_grad_(False)
+        weight = model.get_output_embeddings().weight.requires_grad_()
+        weight.grad, losses = None, []
+        for tokens in self.tokens.split(1):
+            loss = model(tokens, labels=tokens).loss / len(self.tokens)
+            loss.backward()
+            losses.append(loss.detach())
+        return [torch.stack(losses).sum(), weight.grad]
+
     def with_liger(self, optimized: bool = False, **options: bool) -> Step:
         patches = needed("liger_kernel.transformers", "liger-kernel")
         apply = getattr(patches, f"apply_liger_kernel_to_{self.model.config.model_type}")
@@ -72,6 +83,7 @@ def _routed(make: Callable[[], _Training], peers: Sequence[str]) -> Sides:
 def _optimized(make: Callable[[], _Training], peers: Sequence[str]) -> Sides:
     training = make()
     sides: Sides = {
+        "exact": training.exactly,
         "torch": partial(training.step, training.model),
         "ours": enabled()(partial(training.step, training.twin(optimized=True))),
     }
@@ -100,6 +112,14 @@ def _sizes(layers: int, width: int, hidden: int, heads: int, vocabulary: int) ->
 
 
 _TIED: dict[str, Any] = {"tie_word_embeddings": True}
+_EXPERTS: dict[str, Any] = {
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "norm_topk_prob": True,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+}
 _ROUTED = {
     "gpt2": partial(_Training, "gpt2", 16, 1024, True),
     "llama": partial(_Training, "llama", 4, 2048, True, **_sizes(4, 4096, 14336, 32, 32000)),
@@ -113,6 +133,9 @@ _OPTIMIZED = {
     ),
     "llama-8b-widths": partial(
         _Training, "llama", 4, 2048, False, **_sizes(4, 4096, 14336, 32, 128256)
+    ),
+    "qwen3-moe": partial(
+        _Training, "qwen3_moe", 4, 2048, False, **_sizes(2, 2048, 6144, 32, 151936) | _EXPERTS
     ),
 }
 WORK = [

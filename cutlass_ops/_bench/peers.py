@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .._case import Case
 from .._timing import Contender
+from .groups import deepgemm
 
 
 def _cublaslt(case: Case) -> Contender:
@@ -39,4 +40,8 @@ def _compiled(case: Case) -> Contender:
     return contender
 
 
-PEERS: dict[str, Callable[[Case], Contender]] = {"cublaslt": _cublaslt, "compile": _compiled}
+PEERS: dict[str, Callable[[Case], Contender | None]] = {
+    "cublaslt": _cublaslt,
+    "compile": _compiled,
+    "deepgemm": deepgemm,
+}

@@ -1,13 +1,11 @@
-"""Times `gemm` against torch, and against other peers."""
+"""Times a product against torch, and against other peers."""
 
 from collections.abc import Sequence
 from dataclasses import asdict
-from functools import partial
 from typing import Any
 
 from .. import _timing as timing
 from .._case import Case
-from .._ops.gemm import gemm
 from .._planning.explain import Plan, explain
 from .accuracy import Yardstick
 from .peers import PEERS
@@ -19,15 +17,12 @@ def measure(
     """A ratio is the other side's time over ours. Fields that name no condition are the first's."""
     inputs = case.rotation()
     yardstick = Yardstick(case, inputs[0])
-    sides: dict[str, timing.Contender] = {
-        "torch": case.with_torch,
-        "ours": partial(gemm, **case.options),
-    }
+    sides: dict[str, timing.Contender] = {"torch": case.with_torch, "ours": case.with_ours}
     correct = yardstick.accepts(sides["ours"](*inputs[0]))
     for name in peers:
         peer = PEERS[name](case)
         # A peer with a wrong result has no time worth comparing.
-        if yardstick.accepts(peer(*inputs[0])):
+        if peer and yardstick.accepts(peer(*inputs[0])):
             sides[name] = peer
     del yardstick
 

@@ -11,12 +11,15 @@ import torch
 from torch import Tensor
 
 from .. import _timing as timing
-from .accuracy import is_near
+from .accuracy import is_as_accurate, is_near
 
 Step = Callable[[], Sequence[Tensor]]
 """Returns results that depend on all of its products."""
 Sides = dict[str, Step]
-""""torch", "ours" and peers. "P alone" and "with P" are a tool without and with ours."""
+""""torch", "ours" and peers. "P alone" and "with P" are a tool without and with ours.
+
+"exact", if it is there, is not timed: it is the step in float32, by which the others are judged.
+"""
 
 _RUN_US, _LEAST_STEPS, _ROUNDS = 20_000, 2, 3
 
@@ -37,9 +40,7 @@ class Work:
 
 def measure(work: Work, peers: Sequence[str], quick: bool) -> dict[str, Any]:
     sides = work.sides(peers)
-    expected = sides["torch"]()
-    correct = {name: all(map(is_near, expected, step())) for name, step in sides.items()}
-    del expected
+    correct = verdicts(sides)
     megabytes = {name: peak_megabytes(step, work.counts_inputs) for name, step in sides.items()}
     us = _times({name: _eager(step) for name, step in sides.items()}, 1 if quick else _ROUNDS)
 
@@ -61,6 +62,13 @@ def measure(work: Work, peers: Sequence[str], quick: bool) -> dict[str, Any]:
         "peaks_mb": megabytes,
         "correct": correct["ours"],
     }
+
+
+def verdicts(sides: Sides) -> dict[str, bool]:
+    """Takes "exact" out of the sides."""
+    exact = [sides.pop("exact")()] if "exact" in sides else []
+    expected, accepts = sides["torch"](), is_as_accurate if exact else is_near
+    return {name: all(map(accepts, *exact, expected, step())) for name, step in sides.items()}
 
 
 def peak_megabytes(step: Callable[[], object], counts_inputs: bool = False) -> float:

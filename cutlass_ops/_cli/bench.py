@@ -17,6 +17,7 @@ import torch
 from .._bench import (
     cases,
     cliffs,
+    groups,
     host,
     instructions,
     layers,
@@ -40,6 +41,7 @@ _RATIOS = {
     "random": "torch's time over ours",
     "layers": "torch's time over ours",
     "sweep": "torch's time over ours",
+    "grouped": "torch's time over ours",
     "cliffs": "torch's time over ours",
     "selection": "the chosen plan's time over the best plan's",
     "models": "torch eager's time over ours",
@@ -58,7 +60,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="suite: the given shapes, or else the shipped ones, against torch (the default); "
         "random: random shapes against torch; layers: random layers of transformers against torch; "
         "sweep: a layer's product with M around the edges of tiles; cliffs: awkward strides and "
-        "broadcasts; "
+        "broadcasts; grouped: experts' products against torch._grouped_mm; "
         "selection: the chosen plan against the others, on random shapes; host: the host's time "
         "for a call; wmma: a naive WMMA kernel beside the mma and wgmma kernels; models: training "
         "steps and fused layers",
@@ -69,16 +71,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         choices=[*PEERS, "liger"],
         default=[],
-        help="also time these; liger is for --mode models",
+        help="also time these; liger is for --mode models, and deepgemm for grouped",
     )
     add(
         "--conditions",
         nargs="+",
         choices=list(CONDITIONS),
         default=list(CONDITIONS),
-        help="for suite, random, layers and sweep: a burst after a rest, sustained at the power "
-        "limit, or a burst beside a kernel that holds 1 or 16 SMs (default: all). The times shown "
-        "are those of the first",
+        help="for suite, random, layers, sweep and grouped: a burst after a rest, sustained at "
+        "the power limit, or a burst beside a kernel that holds 1 or 16 SMs (default: all). The "
+        "times shown are those of the first",
     )
     count, seed = common.integer(1, 1_000_000), common.integer(-(2**63), 2**64 - 1)
     add("--count", type=count, default=200, help="how many random shapes (default: 200)")
@@ -135,6 +137,7 @@ def _work(arguments: argparse.Namespace) -> tuple[Sequence[Subject], Measure]:
         "random": (partial(cases.random_cases, *draw), against_torch),
         "layers": (partial(cases.layer_cases, *draw), against_torch),
         "sweep": (cases.sweep_cases, against_torch),
+        "grouped": (groups.cases, against_torch),
         "cliffs": (lambda: cliffs.CASES, partial(cliffs.measure, quick=quick)),
         "selection": (partial(cases.random_cases, *draw), partial(selection.measure, quick=quick)),
         "wmma": (lambda: instructions.CASES, partial(instructions.measure, quick=quick)),
@@ -144,8 +147,9 @@ def _work(arguments: argparse.Namespace) -> tuple[Sequence[Subject], Measure]:
         ),
         "host": (lambda: host.CASES, host.measure),
     }
-    if "liger" in arguments.peers and arguments.mode != "models":
-        raise SystemExit("bench: liger is a peer only for --mode models")
+    for peer, mode in (("liger", "models"), ("deepgemm", "grouped")):
+        if peer in arguments.peers and arguments.mode != mode:
+            raise SystemExit(f"bench: {peer} is a peer only for --mode {mode}")
     own_subjects, measure = modes[arguments.mode]
     available: Sequence[Subject]
     if arguments.shapes:
@@ -165,8 +169,8 @@ def _matching(available: Sequence[Subject], patterns: Sequence[str]) -> list[Sub
 
     for pattern in patterns:
         if not any(matches(case, pattern) for case in available):
-            groups = ", ".join(dict.fromkeys(case.group for case in available))
-            raise SystemExit(f"bench: no shape matches {pattern!r}; the groups are {groups}")
+            known = ", ".join(dict.fromkeys(case.group for case in available))
+            raise SystemExit(f"bench: no shape matches {pattern!r}; the groups are {known}")
     return [case for case in available if any(matches(case, pattern) for pattern in patterns)]
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch.nn import Module
 
+from . import experts as mixture
 from . import head, norm, switch
 from . import mlp as gated
 from .expression import Skip, settings_of
@@ -39,19 +40,23 @@ class Report:
         return "\n".join(lines)
 
 
-def optimize(model: Module, *, mlp: bool = True, loss: bool = True, norms: bool = True) -> Report:
+def optimize(
+    model: Module, *, mlp: bool = True, loss: bool = True, experts: bool = True, norms: bool = True
+) -> Report:
     """Gives a model fused layers, in place. Its parameters and its state dict do not change.
 
     Args:
         mlp: Gated MLPs run `gated_mlp`.
         loss: A language model of transformers runs `linear_cross_entropy`. A call with labels in
             training mode then returns no logits.
+        experts: The experts of a model of transformers run `experts`.
         norms: RMS norms run torch's fused `rms_norm`.
     """
     if not isinstance(model, Module):
         raise TypeError(f"optimize: model must be a torch.nn.Module, not {type(model).__name__}")
     kinds: list[tuple[bool, Any, str]] = [
         (loss, head, "linear_cross_entropy"),
+        (experts, mixture, "experts"),
         (mlp, gated, "gated_mlp"),
         (norms, norm, "rms_norm"),
     ]

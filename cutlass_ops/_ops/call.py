@@ -28,11 +28,13 @@ def call_of(
     activation: str | None = None,
     backward: bool = False,
     up: Tensor | None = None,
+    offsets: Tensor | None = None,
+    rows: Tensor | None = None,
 ) -> Any:
-    """A forward call with an activation is as in training."""
+    """A forward call with an activation is as in training. `rows` are gathered from `a`."""
     return native.Call(
         a, b, c, alpha, beta, out_dtype, precision, kernel, split_k,
-        activation, backward, up is not None or needs_inputs(activation), up,
+        activation, backward, up is not None or needs_inputs(activation), up, offsets, rows,
     )  # fmt: skip
 
 

@@ -10,7 +10,7 @@ from torch.fx import Proxy
 from . import head, layer
 from .call import ops
 from .linear import affine
-from .logits import Objective, wide
+from .logits import Objective
 
 Reduction = Literal["mean", "sum", "none"]
 
@@ -84,21 +84,19 @@ def _check_options(
 
 def _check_tensors(x: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None) -> None:
     name = "linear_cross_entropy"
-    if x.is_nested or target.is_nested:
-        raise RuntimeError(f"{name}: x and target must be dense; pass a jagged tensor's values()")
+    layer.check_tensors(
+        name, x=x, weight=weight, target=target, **{"bias": bias} if bias is not None else {}
+    )
     layer.check_shapes(name, x.shape, weight, bias, "weight")
     if weight.size(0) == 0:
         raise RuntimeError(f"{name}: weight has no rows, so the vocabulary is empty")
-    if target.is_floating_point() or target.is_complex() or target.dtype == torch.bool:
+    if not layer.holds_indices(target):
         raise RuntimeError(f"{name}: target must hold class indices, not {target.dtype}")
     if target.shape != x.shape[:-1]:
         raise RuntimeError(
             f"{name}: target has shape {list(target.shape)}, but x of shape {list(x.shape)} "
             f"needs {list(x.shape[:-1])}"
         )
-    for label, tensor in (("weight", weight), ("target", target), ("bias", bias)):
-        if tensor is not None and tensor.device != x.device:
-            raise RuntimeError(f"{name}: x is on {x.device} but {label} is on {tensor.device}")
 
 
 class _Settings(NamedTuple):
@@ -145,7 +143,7 @@ def _loss_of_rows(
     settings = _Settings(reduction, objective, kernel_name, chunk_size)
     inside = target.clamp(0, weight.size(0) - 1)
     # How often each token counts.
-    counts = torch.where(target == inside, 1, math.nan).to(wide(x))
+    counts = torch.where(target == inside, 1, math.nan).to(layer.wide(x))
     counts = counts.masked_fill(target == ignore_index, 0)
     tensors = x, weight, bias, inside
     if layer.is_transformed_or_wrapped(x, weight, bias):
@@ -193,12 +191,12 @@ class _Loss(torch.autograd.Function):
         x, weight, bias, target, counts, *kept = ctx.saved_tensors
         found: list[Any]
         if torch.is_grad_enabled():
-            # Views, so that one tensor in two slots gets each slot's gradient once.
-            leaves = [own if own is None else own.view_as(own) for own in (x, weight, bias)]
-            loss = settings.unfused((*leaves, target), counts)
-            asked: list[Any] = [leaf for leaf, wants in zip(leaves, wanted, strict=True) if wants]
-            own = iter(torch.autograd.grad(loss, asked, grad, create_graph=True))
-            found = [next(own) if wants else None for wants in wanted]
+            found = layer.differentiated(
+                lambda *own: settings.unfused((*own, target), counts),
+                (x, weight, bias),
+                wanted,
+                grad,
+            )
         elif ctx.keeps == "terms":
             terms, factors = (
                 kept[0][:, : weight.size(0)],

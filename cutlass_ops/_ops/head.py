@@ -3,10 +3,11 @@
 import torch
 from torch import Tensor
 
-from .._native import native
 from . import layer
+from . import rows as _defines_scaled  # noqa: F401
 from .call import call_of, ops
-from .logits import logit_terms, wide
+from .layer import wide
+from .logits import logit_terms
 
 _CHUNK_BYTES = 1 << 31
 _TILE_ROWS = 128
@@ -15,19 +16,6 @@ _TILE_ROWS = 128
 def most_rows(x: Tensor, weight: Tensor, chunk_size: int | None) -> int:
     fitting = _CHUNK_BYTES // (weight.size(0) * x.element_size())
     return chunk_size or max(1, fitting // _TILE_ROWS) * _TILE_ROWS
-
-
-def _scaled(matrix: Tensor, factors: Tensor, dtype: torch.dtype) -> Tensor:
-    """By a factor for each row, or by one for all, with one rounding and no wide copy."""
-    result: Tensor = _fake_scaled(matrix, factors, dtype)
-    if matrix.is_cuda and native.scale_rows(matrix, factors, result):
-        return result
-    return torch.mul(matrix, factors.reshape(factors.numel(), 1), out=result)
-
-
-@layer.fake_of("_scaled", _scaled)
-def _fake_scaled(matrix: Tensor, factors: Tensor, dtype: torch.dtype) -> Tensor:
-    return matrix.new_empty(matrix.shape, dtype=dtype)
 
 
 def input_gradient(terms: Tensor, factors: Tensor, weight: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """What the layers share: checks, the forms of their input, and a product's gradients."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import torch
@@ -52,7 +52,7 @@ def _define(name: str, function: Callable[..., Any], key: str) -> None:
 def ops_to_save() -> list[Any]:
     """The ops in which `gemm` and the layers multiply, for a selective checkpointing policy."""
     names = "gemm", "_gemm", "_activated", "_gated", "_logit_terms", "_chunked_loss"
-    return [getattr(ops, name).default for name in names]
+    return [getattr(ops, name).default for name in (*names, "_grouped", "_grouped_gate")]
 
 
 def check_shapes(
@@ -73,6 +73,27 @@ def check_shapes(
             f"{function}: {bias_name} has shape {list(bias.shape)}, but {weight_name} of shape "
             f"{list(weight.shape)} needs [{weight.size(0)}]"
         )
+
+
+def check_tensors(function: str, **tensors: Any) -> None:
+    """That they are dense tensors, all on one device."""
+    for name, tensor in tensors.items():
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"{function}: {name} must be a tensor, not {type(tensor).__name__}")
+        if tensor.is_nested:
+            raise RuntimeError(f"{function}: {name} must be dense; pass a jagged tensor's values()")
+    (first, device), *others = ((name, own.device) for name, own in tensors.items())
+    for name, own in others:
+        if own != device:
+            raise RuntimeError(f"{function}: {first} is on {device} but {name} is on {own}")
+
+
+def holds_indices(tensor: Tensor) -> bool:
+    return not (tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool)
+
+
+def wide(tensor: Tensor) -> torch.dtype:
+    return torch.promote_types(tensor.dtype, torch.float32)
 
 
 def autocast(*tensors: Any) -> tuple[Any, ...]:
@@ -139,6 +160,17 @@ def gradients(
         ops.gemm.default(grad.T, x) if wanted[1] else None,
         _column_sums(grad) if wanted[2] else None,
     )
+
+
+def differentiated(
+    function: Callable[..., Tensor], tensors: Sequence[Any], wanted: Sequence[bool], grad: Tensor
+) -> list[Tensor | None]:
+    """Gradients that have derivatives themselves, from running an unfused `function` again."""
+    # Views, so that one tensor in two slots gets each slot's gradient once.
+    leaves = [own if own is None else own.view_as(own) for own in tensors]
+    asked = [leaf for leaf, wants in zip(leaves, wanted, strict=True) if wants]
+    found = iter(torch.autograd.grad(function(*leaves), asked, grad, create_graph=True))
+    return [next(found) if wants else None for wants in wanted]
 
 
 def _column_sums(grad: Tensor) -> Tensor:

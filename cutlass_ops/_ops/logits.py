@@ -8,6 +8,7 @@ from torch import Tensor
 
 from . import layer
 from .call import call_of, ops
+from .layer import wide
 
 _PADDING = 64
 """Rows of logits start on cache lines, whatever the vocabulary's size."""
@@ -42,10 +43,6 @@ class Objective(NamedTuple):
         if self.cap:
             grad *= 1 - (logits / self.cap).square()
         return grad.mul_(self.scale)
-
-
-def wide(tensor: Tensor) -> torch.dtype:
-    return torch.promote_types(tensor.dtype, torch.float32)
 
 
 def logit_terms(

@@ -132,6 +132,7 @@ def explain(
     activation: Activation | None = None,
     backward: bool = False,
     up: Tensor | None = None,
+    offsets: Tensor | None = None,
 ) -> Explanation:
     """The plan for `gemm` with these arguments, outside autocast. Runs nothing.
 
@@ -143,11 +144,12 @@ def explain(
         backward: Plans `(a @ b) * activation'(c)` instead, as in the backward pass of `mlp`.
         up: Plans a product of `gated_mlp`: `activation(a @ b) * (a @ up)` or, backward, the
             gradients of the gate's inputs `c` and `up`.
+        offsets: Plans `grouped_gemm`, with `c` as its bias. Only their number matters.
     """
     call = call_of(
         a, b, c, alpha, beta,
         out_dtype=out_dtype, precision=precision, kernel=kernel, split_k=within_int64(split_k),
-        activation=activation, backward=backward, up=up,
+        activation=activation, backward=backward, up=up, offsets=offsets,
     )  # fmt: skip
     if arch is None and a.is_cpu:
         call.result_shape()

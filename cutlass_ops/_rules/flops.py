@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import register_flop_formula
 
-from .._ops import head  # noqa: F401
+from .._ops import experts, head  # noqa: F401
 
 _ops = torch.ops.cutlass_ops
 
@@ -34,6 +34,19 @@ def _of_chunks(x: torch.Size, weight: torch.Size, *others: Any, **options: Any) 
     return products * _of_logits(x, weight)
 
 
+def _of_groups(a: torch.Size, b: torch.Size, *others: Any, **options: Any) -> int:
+    """As if every row were in a group, which only the device knows."""
+    return 2 * a.numel() * b[-1]
+
+
+def _of_gathered(
+    x: Any, tokens: torch.Size, weights: torch.Size, *others: Any, **options: Any
+) -> int:
+    return 2 * tokens[0] * weights[1] * weights[2]
+
+
+register_flop_formula(_ops._grouped)(_of_groups)
+register_flop_formula([_ops._grouped_gate, _ops._grouped_backpropagated_gate])(_of_gathered)
 register_flop_formula(
     [_ops.gemm, _ops._gemm, _ops._activated, _ops._backpropagated, _ops._backpropagated_gate]
 )(_of_product)

@@ -41,16 +41,11 @@ const Tensor& gather(const Tensor& view, Tensor tensor) {
   return view.copy_(tensor);
 }
 
-// Returns the further outputs of a fused epilogue.
-std::array<Tensor, 2> run(const Plan& plan, const Problem& problem, const Arguments& arguments,
-                          const Tensor& out) {
+void run(const Plan& plan, const Problem& problem, const Arguments& arguments, const Tensor& out,
+         const std::array<Tensor, 2>& further) {
+  if (out.numel() == 0) return;
   const at::Device device = out.device();
   Tensor workspace;
-  std::array<Tensor, 2> further;
-  for (int output = 0; plan.fused && output < problem.epilogue.further_outputs(); ++output) {
-    further[output] = empty(out.sizes(), out.scalar_type(), device);
-  }
-  if (out.numel() == 0) return further;
   if (plan.workspace_bytes > 0) {
     workspace = empty({plan.workspace_bytes}, at::kByte, device);
     const auto gather_operand = [&](const Tensor& operand, Source source, Folding::Role lacks) {
@@ -80,9 +75,13 @@ std::array<Tensor, 2> run(const Plan& plan, const Problem& problem, const Argume
   const auto write = [](const Tensor& own) {
     return own.defined() ? own.mutable_data_ptr() : nullptr;
   };
-  const Extras extras{arguments.paired ? read(*arguments.paired) : nullptr,
-                      {write(further[0]), write(further[1])},
-                      arguments.softmax ? *arguments.softmax : Softmax{}};
+  const Tensor offsets = arguments.offsets ? arguments.offsets->contiguous() : Tensor();
+  const Extras extras{
+      arguments.paired ? read(*arguments.paired) : nullptr,
+      {write(further[0]), write(further[1])},
+      arguments.softmax ? *arguments.softmax : Softmax{},
+      offsets.defined() ? offsets.const_data_ptr<int32_t>() : nullptr,
+      arguments.rows_of_a ? arguments.rows_of_a->const_data_ptr<int32_t>() : nullptr};
   const cudaError_t status =
       execute(plan, problem,
               {read(arguments.a), read(arguments.b), c, written, extras, arguments.alpha.toDouble(),
@@ -95,7 +94,6 @@ std::array<Tensor, 2> run(const Plan& plan, const Problem& problem, const Argume
                 " did not launch: ", cudaGetErrorString(status));
   }
   if (own_d.defined()) out.copy_(own_d);
-  return further;
 }
 
 const Plan& cached_plan(const Problem& problem, int index, Request request) {
@@ -115,9 +113,23 @@ Ran gemm_into(const Arguments& arguments, const Tensor& out, const Plan* plan) {
   const Request request = request_of(arguments, compiled_menu());
   const Problem problem = problem_of(arguments, request, out);
   if (!plan) plan = &cached_plan(problem, out.get_device(), request);
-  const auto further = run(*plan, problem, arguments, out);
+  std::array<Tensor, 2> further;
+  for (int output = 0; plan->fused && output < problem.epilogue.further_outputs(); ++output) {
+    further[output] = empty(out.sizes(), out.scalar_type(), out.device());
+  }
+  run(*plan, problem, arguments, out, further);
   return {plan->fused ? Computed{out, further} : activation_pass(arguments, out), plan->kernel,
           plan->fused};
+}
+
+bool gemm_if_fused(const Arguments& arguments, const Tensor& out,
+                   const std::array<Tensor, 2>& further) {
+  const c10::cuda::CUDAGuard guard(out.device());
+  const Request request = request_of(arguments, compiled_menu());
+  const Problem problem = problem_of(arguments, request, out);
+  const Plan& plan = cached_plan(problem, out.get_device(), request);
+  if (plan.fused) run(plan, problem, arguments, out, further);
+  return plan.fused;
 }
 
 }  // namespace cutlass_ops::cuda

@@ -16,7 +16,9 @@ Ran gemm(const Arguments&, at::IntArrayRef) { refuse(); }
 
 Ran gemm_into(const Arguments&, const Tensor&, const Plan*) { refuse(); }
 
-bool scale_rows(const Tensor&, const Tensor&, const Tensor&) { refuse(); }
+bool gemm_if_fused(const Arguments&, const Tensor&, const std::array<Tensor, 2>&) { refuse(); }
+
+bool sum_rows(const Tensor&, const Tensor&, const OptionalTensor&, const Tensor&) { refuse(); }
 
 int free_tile_counters(int) { refuse(); }
 

@@ -20,7 +20,10 @@ void Family::set_bands(Plan& plan, const Problem& problem, const Device& device,
       std::max(least_width,
                std::sqrt(double(device.sm_count) * plan.kernel->blocks_per_sm * tile.m * tile.n));
   plan.raster = along_m ? Raster::along_m : Raster::along_n;
-  plan.swizzle = std::ceil(std::ceil(breadth / step) / std::max(1.0, std::round(breadth / width)));
+  const double bands = std::max(1.0, std::round(breadth / width));
+  // The scheduler evens out the bands of each group.
+  plan.swizzle = std::ceil(problem.grouped == Grouped::in_m ? width / step
+                                                            : std::ceil(breadth / step) / bands);
 }
 
 // Splitting K pays only by filling the GPU, so the counts worth a look are those that fill waves.

@@ -15,7 +15,8 @@ constexpr int64_t kMaxUnpipelinedK = 256;
 class Family {
  public:
   // What it can run. The most extent also limits the count of tiles.
-  virtual bool runs_unforced() const { return true; }
+  virtual bool serves(const Kernel&, Grouped grouped) const { return grouped == Grouped::no; }
+  virtual bool runs_unforced(const Problem&) const { return true; }
   virtual int64_t most_extent() const { return kMaxTiledExtent; }
   virtual int64_t most_k() const { return kMaxExtent; }
   // Of aligned, contiguous rows of `cols` elements.

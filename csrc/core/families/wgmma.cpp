@@ -28,6 +28,15 @@ struct Wgmma : Family {
 
 // Ours, in which two warp groups share each tile.
 struct Cooperative : Wgmma {
+  // As kGroupedOf has it.
+  bool serves(const Kernel& kernel, Grouped grouped) const override {
+    if (grouped == Grouped::no) return true;
+    return size_of(kernel.dtype) == 2 && !divides_k(kernel) &&
+           (grouped == Grouped::in_m
+                ? kernel.layout_a == Layout::row
+                : kernel.layout_a == Layout::col && kernel.layout_b == Layout::row);
+  }
+
   int most_cluster_side() const override { return kMaxClusterSide; }
   bool stores_columns() const override { return true; }
 
@@ -49,7 +58,7 @@ struct Cooperative : Wgmma {
     const int64_t fewest = ceil_div(problem.n, kernel.tile.n);
     add(fewest, std::max<int>(kernel.step_n, kCacheLineBytes / size_of(problem.d.dtype)));
     add(fewest, kernel.step_n);
-    if (down >= kManyWaves * device.sm_count / fewest) return tiles;
+    if (down >= kManyWaves * device.sm_count / fewest || problem.is_grouped()) return tiles;
     const int64_t room = round_up(down * fewest, device.sm_count) / down;
     add(room, kernel.step_n);
     add(room / 2 * 2, kernel.step_n);
@@ -62,7 +71,9 @@ struct Cooperative : Wgmma {
 
   std::vector<Cluster> clusters(const Tile& tile, const Problem& problem,
                                 const Device& device) const override {
-    const int64_t down = ceil_div(problem.m, tile.m), across = ceil_div(problem.n, tile.n);
+    const int64_t down = ceil_div(problem.m, tile.m);
+    // Gathered rows cannot be multicast.
+    const int64_t across = problem.gathers_a ? 1 : ceil_div(problem.n, tile.n);
     std::vector<Cluster> clusters;
     for (int m = 1; m <= kMaxClusterSide && m / 2 < down; m *= 2) {
       for (int n = 1; n <= kMaxClusterSide && n / 2 < across; n *= 2) {
@@ -80,9 +91,10 @@ struct Cooperative : Wgmma {
     const Tile& tile = plan.tile;
     const int stage_bytes = (tile.m + tile.n) * tile.k * size_of(problem.dtype());
     plan.stages = std::min(kMaxStages, plan.kernel->stage_room / stage_bytes);
-    const bool along_m = plan.cluster.size() > 1 ? plan.cluster.m >= plan.cluster.n
-                         : tile.m != tile.n      ? tile.m > tile.n
-                                                 : problem.m >= problem.n;
+    const bool along_m = problem.grouped == Grouped::in_m ? false
+                         : plan.cluster.size() > 1        ? plan.cluster.m >= plan.cluster.n
+                         : tile.m != tile.n               ? tile.m > tile.n
+                                                          : problem.m >= problem.n;
     const double step = along_m ? tile.n * plan.cluster.n : tile.m * plan.cluster.m;
     const double run = tile.m * tile.n <= 128 * 128 ? 32 : tile.m * tile.n < 128 * 256 ? 16 : 8;
     const double cached = device.operand_cache_bytes() / (problem.k * size_of(problem.dtype()));
@@ -115,10 +127,12 @@ struct Cooperative : Wgmma {
   void finish(Plan& plan, const Problem& problem, const Device& device,
               bool any_order) const override {
     const int64_t tiles = tile_count(plan, problem) / plan.cluster.size() * plan.stored_slices();
-    plan.drawn = tiles - plan.stream_k.tiles + plan.stream_k.shares > plan.resident_clusters;
+    plan.drawn = problem.is_grouped() ||
+                 tiles - plan.stream_k.tiles + plan.stream_k.shares > plan.resident_clusters;
     const double side = std::sqrt(device.sm_count * plan.tile.m * plan.tile.n);
     const double in_use = 2 * side * plan.slice_k * size_of(problem.dtype());
-    plan.alternates_k = any_order && plan.drawn && in_use > 2 * device.operand_cache_bytes();
+    plan.alternates_k = any_order && plan.drawn && problem.grouped != Grouped::in_k &&
+                        in_use > 2 * device.operand_cache_bytes();
   }
 
   cost::Times times(const cost::Work& work) const override { return wgmma_times(work, false); }
@@ -157,7 +171,7 @@ class StreamKCooperative : public Cooperative {
 
 // CUTLASS's own cooperative kernel, as a baseline. Its epilogue is fixed when it is compiled.
 struct Stock : Wgmma {
-  bool runs_unforced() const override { return false; }
+  bool runs_unforced(const Problem&) const override { return false; }
 
   void finish(Plan& plan, const Problem& problem, const Device&, bool) const override {
     const auto suits = [&](const Matrix& matrix) {

@@ -1,4 +1,4 @@
-// What some epilogues read and write besides c and d.
+// What some calls read and write besides a, b, c and d.
 #pragma once
 
 #include <cstdint>
@@ -22,6 +22,8 @@ struct Extras {
   const void* paired = nullptr;  // laid out like b for `gate`, and like c for `backpropagate_gate`
   void* outputs[2] = {};         // laid out like d
   Softmax softmax;
+  const int32_t* offsets = nullptr;    // where each group ends
+  const int32_t* rows_of_a = nullptr;  // for each row of d, if they are gathered
 };
 
 }  // namespace cutlass_ops

@@ -50,4 +50,15 @@ class TileOrder {
   cutlass::FastDivmod per_matrix_, per_band_, width_, last_width_;
 };
 
+// The same walk along N, for extents that only the device knows. Bands are about `width` wide.
+__device__ inline TileIndex tile_in_bands(uint32_t index, uint32_t tiles_m, uint32_t tiles_n,
+                                          uint32_t width) {
+  const uint32_t bands = max(1u, (tiles_m + width / 2) / width);
+  width = (tiles_m + bands - 1) / bands;
+  const uint32_t band = index / (width * tiles_n), in_band = index - band * width * tiles_n;
+  const uint32_t own_width = min(width, tiles_m - band * width), step = in_band / own_width;
+  return {int(band * width + in_band - step * own_width),
+          int(band % 2 ? tiles_n - 1 - step : step)};
+}
+
 }  // namespace cutlass_ops

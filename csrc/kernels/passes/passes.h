@@ -18,15 +18,18 @@ cudaError_t repack(const RepackJob (&jobs)[2], int device, cudaStream_t stream);
 // Sums the slices of `partials` in a fixed order into `launch.out`. No slices give beta * c.
 cudaError_t reduce(const Launch& launch, const View& partials);
 
-// target = source * factor, for contiguous and aligned 16-bit elements. The source may be float32.
-struct ScaleJob {
-  static constexpr int kRun = 8;  // of which each factor has a whole number
+// Each row of a contiguous 16-bit target is a sum of `terms` rows of the source, each times its
+// factor, in their order. The source is contiguous and aligned, and may be float32.
+struct RowSums {
+  static constexpr int kRun = 8;  // of which a row has a whole number
   View source, target;
   const float* factors;
-  int64_t elements, elements_per_factor;
+  const int32_t* places;  // the row of each term, or negative to skip it. Without, a row is its own
+  int64_t rows, cols;
+  int terms;
 };
 
-cudaError_t scale_rows(const ScaleJob& job, int device, cudaStream_t stream);
+cudaError_t sum_rows(const RowSums& job, int device, cudaStream_t stream);
 
 // After `exponentiate`: merges each row's sums in a fixed order, into its loss and its gradient.
 cudaError_t finish_softmax(const Launch& launch);

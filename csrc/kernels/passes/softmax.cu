@@ -18,13 +18,6 @@ struct Params {
   int m, n, tile_n, tiles;
 };
 
-template <class Merge>
-__device__ float across_warp(float value, Merge merge) {
-  for (int gap = kWarp / 2; gap > 0; gap /= 2)
-    value = merge(value, __shfl_xor_sync(~0u, value, gap));
-  return value;
-}
-
 // A warp takes a row. Usually it writes only the target's term, and leaves the rest to the factor.
 template <class T, bool kCapped>
 __global__ void __launch_bounds__(kWarp* kRowsPerBlock) merge_tile_sums(const Params p) {
@@ -41,13 +34,13 @@ __global__ void __launch_bounds__(kWarp* kRowsPerBlock) merge_tile_sums(const Pa
     least = fminf(least, of_tile(tile).shift);
     shift = fmaxf(shift, of_tile(tile).shift);
   }
-  least = across_warp(least, [](float x, float y) { return fminf(x, y); });
-  shift = across_warp(shift, [](float x, float y) { return fmaxf(x, y); });
+  least = across_lanes<kWarp>(least, [](float x, float y) { return fminf(x, y); });
+  shift = across_lanes<kWarp>(shift, [](float x, float y) { return fmaxf(x, y); });
 #pragma unroll 4
   for (int tile = lane; tile < p.tiles; tile += kWarp) {
     others += of_tile(tile).sum * exp2f(of_tile(tile).shift - shift);
   }
-  others = across_warp(others, [](float x, float y) { return x + y; });
+  others = across_lanes<kWarp>(others, [](float x, float y) { return x + y; });
 
   const Logits<kCapped> logits(s);
   const float logit = logits(s.target_sums[row]), own = exp2f(logit - shift), total = own + others;

@@ -21,8 +21,9 @@ cudaError_t launch(const Launch& launch) {
   static_assert(kSharedBytes <= Row::kSharedBytes);
 
   typename Gemm::Params params;
-  if (auto error = Mainloop<Row>::make_params(launch, params.mainloop)) return error;
-  if (auto error = Store<Row>::make_params(launch, params.store)) return error;
+  const Launch windowed = in_windows(launch);
+  if (auto error = Mainloop<Row>::make_params(windowed, params.mainloop)) return error;
+  if (auto error = Store<Row>::make_params(windowed, params.store)) return error;
   params.scheduler = typename Scheduler<Row>::Params(launch);
 
   const auto [m, n] = launch.cluster;

@@ -1,5 +1,5 @@
 // The Hopper kernel: a GemmUniversal for our schedule tag. Of the first warp group, one warp loads,
-// one schedules and one prefetches c. The other two groups multiply and store.
+// one schedules, and the others prefetch c or gather a. The other two groups multiply and store.
 #pragma once
 
 #include "cutlass/arch/reg_reconfig.h"
@@ -46,9 +46,11 @@ class Kernel {
     const int warp = cutlass::canonical_warp_idx_sync(), group = warp / 4 - 1;
     Scheduler scheduler(params.scheduler);
     const bool schedules = warp == kSchedulingWarp && scheduler.runs_here();
+    const bool gathers = params.mainloop.gather.in_use();
     if (schedules) scheduler.take_first_ticket();
     if (warp == kSpareWarp && cute::elect_one_sync()) {
-      shared.queue.init(1 + kMathWarps + params.store.c_prefetched, scheduler.blocks());
+      const int helpers = gathers ? kGatheringWarps : params.store.c_prefetched;
+      shared.queue.init(1 + kMathWarps + helpers, scheduler.blocks());
       if (kPingpong) shared.stored.init(128);
       shared.join.init();
     } else if (warp == kPrefetchingWarp && cute::elect_one_sync()) {
@@ -63,17 +65,20 @@ class Kernel {
     Ring ring = Mainloop::ring(params.mainloop, shared.barriers, shared.stages);
     WorkQueue queue(shared.queue, scheduler.draws());
     // A small product would feel the queue's latency, so a first tile that is known skips it.
-    const bool knows_first = warp == kLoadingWarp && !scheduler.draws();
+    const bool dense = !scheduler.has_groups();
+    const bool knows_first = warp == kLoadingWarp && !scheduler.draws() && dense;
     if (knows_first) scheduler.take_first_ticket();
-    const WorkTile first = schedules || knows_first ? scheduler.decode() : WorkTile{};
+    const WorkTile first = (schedules && dense) || knows_first ? scheduler.decode() : WorkTile{};
     cute::cluster_wait();
 
     if (group < 0) {
       cutlass::arch::warpgroup_reg_dealloc<kLoadRegisters>();
       if (schedules) {
-        scheduler.run(first, queue);
+        dense ? scheduler.run(first, queue) : scheduler.run_groups(queue);
       } else if (warp == kLoadingWarp) {
         load(params, ring, queue, knows_first ? HeldTile::of(first) : queue.pop());
+      } else if (warp >= kPrefetchingWarp && gathers) {
+        gather(params, ring, queue, warp - kPrefetchingWarp);
       } else if (warp == kPrefetchingWarp && params.store.c_prefetched) {
         prefetch(params, queue);
       }
@@ -102,6 +107,16 @@ class Kernel {
       if (queue.count() == 1 && params.store.c_prefetched) Barrier::arrive(64, kFirstTileLoaded);
     }
     ring.drain();
+  }
+
+  __device__ __forceinline__ static void gather(const Params& params, Ring& ring, WorkQueue& queue,
+                                                int warp) {
+    wait_for_earlier_kernels();
+    for (WorkTile work; (work = queue.pop().unpacked()).steps > 0;) {
+      params.mainloop.gather.load(work, warp, ring);
+    }
+    detail::close_copy_group();
+    detail::wait_for_copies<0>();
   }
 
   // One tile ahead of the stores: any sooner, and c would get in the way of the operands.

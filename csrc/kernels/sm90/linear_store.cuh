@@ -152,7 +152,7 @@ class LinearStore {
   template <class Out>
   __device__ __forceinline__ void store_any(const float* sums) const {
     constexpr int kSubtiles = kStrips * Tile::template kAcrossOf<Out>;
-    const bool has_c = p_.c.data;
+    const bool has_c = p_.c.data && tile_.matrix_of_c() >= 0;
     // Rolled, so that the address arithmetic is compiled once. Negative turns only fetch c.
 #pragma unroll 1
     for (int index = has_c ? 1 - kRing : 0; index < kSubtiles; ++index) {
@@ -209,8 +209,9 @@ class LinearStore {
   }
 
   template <class Out>
-  __device__ __forceinline__ void fetch_c(const Subtile<Out>& subtile) const {
+  __device__ __forceinline__ void fetch_c(Subtile<Out> subtile) const {
     if (subtile.empty()) return;
+    subtile.matrix = tile_.matrix_of_c();
     subtile.template fetch<T, kUnroll>(p_.c, p_.access, p_.n - subtile.col);
   }
 

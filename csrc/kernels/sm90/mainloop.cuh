@@ -3,8 +3,10 @@
 #pragma once
 
 #include "kernels/sm90/register_fed.cuh"
+#include "kernels/sm90/row_gather.cuh"
 #include "kernels/sm90/row_major.cuh"
 #include "kernels/sm90/three_products.cuh"
+#include "kernels/sm90/windows.cuh"
 #include "kernels/sm90/work_queue.cuh"
 
 namespace cutlass_ops::sm90 {
@@ -27,6 +29,9 @@ class Mainloop {
   static constexpr int kPartN = Row::kTileN / kPartsOfB;
   static constexpr int kBoxesOfA = Row::kTileM * sizeof(T) / kCacheLineBytes;
   static constexpr int kBoxesOfB = ceil_div(Row::kTileN, 32);
+
+  static constexpr bool kCanGather = Epilogue{Row::kFusedOp}.is_gate();
+  using Gather = std::conditional_t<kCanGather, RowGather<Row>, NoGather>;
 
   template <int kTileN>
   using Math = detail::WgmmaMath<T, Row::kTileM, kTileN, Row::kTileK, kMajorKOfA, kMajorKOfB,
@@ -52,7 +57,8 @@ class Mainloop {
     int tile_n;
     Cluster cluster;
     uint32_t first_row;  // the blocks of a cluster whose place along M is 0, as a mask of ranks
-    bool paired;
+    bool paired, a_in_windows;
+    Gather gather;
   };
 
   // TMA fills what the last slice reads past K with zeros.
@@ -72,7 +78,12 @@ class Mainloop {
     const int row_bytes = detail::box_row_bytes(tile.n / kAcross, sizeof(T));
     if (auto error = params.a.describe(a, tile.m, kCacheLineBytes, cluster.n, kRounds))
       return error;
-    if (auto error = params.a.describe_edge(a, round_up(launch.m, tile.m * cluster.m), kRounds)) {
+    params.gather = Gather(launch);
+    params.a_in_windows = launch.grouped == Grouped::in_m;
+    if (params.a_in_windows) {
+      params.a.fill_edge_with_zeros();
+    } else if (auto error =
+                   params.a.describe_edge(a, round_up(launch.m, tile.m * cluster.m), kRounds)) {
       return error;
     }
     const int64_t covered = round_up(launch.n, tile.n * cluster.n) / products;
@@ -96,7 +107,8 @@ class Mainloop {
   }
 
   __device__ static void init(const Params& params, typename Ring::Barriers& barriers) {
-    barriers.init(kGroups, params.cluster.m, params.cluster.n);
+    barriers.init(kGroups, params.cluster.m, params.cluster.n,
+                  32 * kGatheringWarps * params.gather.in_use());
   }
 
   // Calls near_end() once, when at most kLastSteps are left. Small tiles are bound by this loop.
@@ -109,12 +121,19 @@ class Mainloop {
     const int m = rank & (params.cluster.m - 1), n = rank >> params.cluster.m / 2;
     const uint16_t same_a = params.first_row << m;
     const uint16_t same_b = ((1 << params.cluster.m) - 1) << n * params.cluster.m;
-    const auto a = params.a.part(work.m0, n);
+    auto a = params.a.part(work.m0, n);
     const bool paired = kPartsOfB > 1 && params.paired;
-    const auto b = params.b[0].part(work.n0 >> paired, m);
+    auto b = params.b[0].part(work.n0 >> paired, m);
     const auto second_b = params.b[kPartsOfB - 1].part(paired ? work.n0 / 2 : work.n0 + kPartN, m);
+    if constexpr (kGroupedOf<Row> == Grouped::in_k) {
+      a.first_row -= work.leading_zeros();
+      b.first_row -= work.leading_zeros();
+    }
+    const bool in_windows = kGroupedOf<Row> == Grouped::in_m && params.a_in_windows;
+    const int matrix_of_a = in_windows ? work.out_matrix : work.matrix;
+    const bool loads_a = !params.gather.in_use();
     const uint32_t bytes =
-        a.arriving_bytes + b.arriving_bytes + (kPartsOfB - 1) * second_b.arriving_bytes;
+        loads_a * a.arriving_bytes + b.arriving_bytes + (kPartsOfB - 1) * second_b.arriving_bytes;
     const int stride = __shfl_sync(~0u, work.first_step < 0 ? -step_stride : step_stride, 0);
     const auto run = [&](auto shares_a, auto shares_b) {
       int step = abs(work.first_step);
@@ -122,8 +141,10 @@ class Mainloop {
 #pragma unroll 1
         for (const int end = step + count * stride; step != end; step += stride) {
           ring.fill(bytes, [&](char* stage, uint64_t* barrier) {
-            params.a.template load<kBoxesOfA, shares_a>(a, stage, barrier, step, work.matrix,
-                                                        same_a);
+            if (loads_a) {
+              params.a.template load<kBoxesOfA, shares_a>(a, stage, barrier, step, matrix_of_a,
+                                                          same_a);
+            }
 #pragma unroll
             for (int part = 0; part < kPartsOfB; ++part) {
               params.b[part].template load<kBoxesOfB, shares_b>(

@@ -3,18 +3,25 @@
 //
 // With a counter, clusters draw their tickets, so one that is not yet resident owns nothing.
 // Without, cluster i takes tickets i, i + clusters and so on.
+//
+// Groups have their tickets one after another. Only the device knows how many those in M have.
 #pragma once
 
 #include <cuda/atomic>
 
+#include "kernels/common/groups.cuh"
+#include "kernels/common/pdl.cuh"
 #include "kernels/common/tile_order.cuh"
 #include "kernels/sm90/joined_slices.cuh"
+#include "kernels/sm90/windows.cuh"
 #include "kernels/sm90/work_queue.cuh"
 
 namespace cutlass_ops::sm90 {
 
 template <class Row>
 class Scheduler {
+  static constexpr Grouped kGrouped = kGroupedOf<Row>;
+
  public:
   using Join = JoinedSlices<Row>;
 
@@ -22,18 +29,26 @@ class Scheduler {
   struct Params {
     Params() = default;
     explicit Params(const Launch& launch)
-        : order(launch, Row::kTileM * launch.cluster.m, launch.tile.n * launch.cluster.n),
+        : groups(launch, Row::kTileM * launch.cluster.m),
+          tickets_per_unit(
+              ceil_div(launch.n, launch.tile.n * launch.cluster.n) *
+              (launch.grouped == Grouped::in_k ? ceil_div(launch.m, groups.span.divisor) : 1)),
+          band(launch.swizzle),
+          order(launch, Row::kTileM * launch.cluster.m, launch.tile.n * launch.cluster.n),
           cluster(launch.cluster),
           tile_n(launch.tile.n),
           slices(launch.stored_slices()),
           all_steps(ceil_div(launch.k, Row::kTileK)),
           steps(Row::kStreamK ? ceil_div(launch.slice_k, Row::kTileK)
                               : ceil_div(all_steps, launch.slices)),
-          whole_tiles(order.count() - launch.stream_k.tiles),
+          whole_tiles(launch.grouped == Grouped::in_m
+                          ? groups.most_units_in_m() * tickets_per_unit.divisor
+                          : order.count() - launch.stream_k.tiles),
           tickets(whole_tiles + launch.stream_k.shares),
           clusters(std::min<uint32_t>(launch.resident_clusters, tickets)),
           alternating(launch.alternates_k ? whole_tiles : 0),
           wave(clusters),
+          last_draw(launch.is_grouped() ? ~0u : tickets + clusters - 1),
           counter(launch.tile_counter) {
       // Where K is the outer dimension of both operands, slices that take turns read memory in
       // order.
@@ -49,6 +64,9 @@ class Scheduler {
              launch.stream_k.flag_bytes(cluster.size()) / sizeof(float4);
     }
 
+    Groups groups;
+    cutlass::FastDivmod tickets_per_unit;
+    uint32_t band;
     TileOrder order;
     Cluster cluster;
     int tile_n;
@@ -56,6 +74,7 @@ class Scheduler {
     uint32_t all_steps, steps, whole_tiles, tickets, clusters;
     uint32_t alternating;  // the tickets that may run backward
     cutlass::FastDivmod wave;
+    uint32_t last_draw;
     uint32_t* counter;
     int slice_stride, step_stride;
     uint32_t share_steps = 0, longer_shares = 0;
@@ -66,6 +85,7 @@ class Scheduler {
   __device__ explicit Scheduler(const Params& params) : p_(params) {}
 
   __device__ bool draws() const { return p_.counter; }
+  __device__ bool has_groups() const { return kGrouped != Grouped::no && p_.groups.offsets; }
   // The blocks that one scheduling warp serves.
   __device__ int blocks() const { return draws() ? p_.cluster.size() : 1; }
   __device__ bool runs_here() const { return !draws() || cute::block_rank_in_cluster() == 0; }
@@ -96,10 +116,7 @@ class Scheduler {
       if (end < p_.steps) work.partners = -1;
     }
     const TileIndex tile = p_.order[index];
-    const int block =
-        draws() ? threadIdx.x % 32 : cute::block_rank_in_cluster() & (p_.cluster.size() - 1);
-    work.m0 = (tile.m * p_.cluster.m + (block & (p_.cluster.m - 1))) * Row::kTileM;
-    work.n0 = (tile.n * p_.cluster.n + (block >> p_.cluster.m / 2)) * p_.tile_n;
+    place(tile, work);
     int slice;
     p_.slices(work.matrix, slice, work.out_matrix = tile.matrix);
     work.first_step = (slice + blockIdx.z) * p_.slice_stride + first * p_.step_stride;
@@ -107,21 +124,21 @@ class Scheduler {
     // TMA is slow to fill the steps past K with zeros.
     const int past = work.first_step + (work.steps - 1) * p_.step_stride - (p_.all_steps - 1);
     if (past > 0) work.steps = max(1, work.steps - (p_.step_stride > 1 ? 1 : past));
-    if (ticket_ < p_.alternating && p_.wave.div(ticket_) % 2) {
-      work.first_step = -(work.first_step + (work.steps - 1) * p_.step_stride);
-    }
+    if (runs_backward()) work.first_step = -(work.first_step + (work.steps - 1) * p_.step_stride);
     return work;
   }
 
   // Feeds the queue, from the first tile on.
-  __device__ void run(WorkTile work, WorkQueue& queue) {
-    for (queue.push(work, blocks()); work.steps > 0; queue.push(work, blocks())) {
-      // A tile that is drawn early could have gone to a cluster that is free sooner.
-      if (draws()) queue.wait_until_asked();
-      if (!unfinished_) ticket_ = draws() ? draw() : ticket_ + p_.clusters;
-      work = decode();
+  __device__ void run(const WorkTile& first, WorkQueue& queue) {
+    feed(first, queue, [&] { return decode(); });
+  }
+
+  __device__ void run_groups(WorkQueue& queue) {
+    if constexpr (kGrouped != Grouped::no) {
+      wait_for_earlier_kernels();
+      GroupWalk walk(p_.groups, kGrouped);
+      feed(decode(walk), queue, [&] { return decode(walk); });
     }
-    if (blocks() > 1) queue.drain();
   }
 
   // Whether `sums` are now those of the whole tile. Shares are added in a fixed order, and a block
@@ -167,9 +184,64 @@ class Scheduler {
   }
 
  private:
+  template <class Decode>
+  __device__ __forceinline__ void feed(WorkTile work, WorkQueue& queue, Decode decode) {
+    for (queue.push(work, blocks()); work.steps > 0; queue.push(work, blocks())) {
+      // A tile that is drawn early could have gone to a cluster that is free sooner.
+      if (draws()) queue.wait_until_asked();
+      if (!unfinished_) ticket_ = draws() ? draw() : ticket_ + p_.clusters;
+      work = decode();
+    }
+    if (blocks() > 1) queue.drain();
+  }
+
+  // An empty group in K, and the rows that are in no group, take one step that is all zeros.
+  __device__ __forceinline__ WorkTile decode(GroupWalk& walk) {
+    if (draws()) ticket_ = __shfl_sync(~0u, ticket_, 0);
+    const Group group = walk.find(p_.tickets_per_unit.div(ticket_));
+    const uint32_t in_group = ticket_ - group.first_unit * p_.tickets_per_unit.divisor;
+    WorkTile work{};
+    if (group.units == 0) {
+      if (draws() && in_group == p_.clusters - 1) clear_counter();
+    } else if constexpr (kGrouped == Grouped::in_k) {
+      const int size = group.end - group.begin;
+      place(p_.order[ticket_], work);
+      work.matrix = group.begin, work.out_matrix = group.index;
+      work.steps = max(1, (size + Row::kTileK - 1) / Row::kTileK);
+      work.share = work.steps * Row::kTileK - size;
+    } else {
+      place(tile_in_bands(in_group, group.units, p_.tickets_per_unit.divisor, p_.band), work);
+      work.m0 += p_.groups.extent - (group.end - group.begin);
+      work.matrix = group.index, work.out_matrix = group.end;
+      work.first_step = runs_backward() ? 1 - p_.all_steps : 0;
+      work.steps = p_.all_steps;
+      if (group.index == p_.groups.count)
+        work.matrix = -1, work.first_step = work.steps, work.steps = 1;
+    }
+    return work;
+  }
+
+  __device__ void place(const TileIndex& tile, WorkTile& work) const {
+    const int block =
+        draws() ? threadIdx.x % 32 : cute::block_rank_in_cluster() & (p_.cluster.size() - 1);
+    work.m0 = (tile.m * p_.cluster.m + (block & (p_.cluster.m - 1))) * Row::kTileM;
+    work.n0 = (tile.n * p_.cluster.n + (block >> p_.cluster.m / 2)) * p_.tile_n;
+  }
+
+  __device__ bool runs_backward() const {
+    return ticket_ < p_.alternating && p_.wave.div(ticket_) % 2;
+  }
+
+  // After the last draw of all, where the host could not tell which that would be.
+  __device__ void clear_counter() const {
+    if (threadIdx.x % 32 == 0) atomicExch(p_.counter, 0);
+    __threadfence();
+    __syncwarp();
+  }
+
   // In lane 0. Each cluster misses exactly once, so the last draw of all wraps the counter to zero.
   __device__ uint32_t draw() const {
-    return threadIdx.x % 32 == 0 ? atomicInc(p_.counter, p_.tickets + p_.clusters - 1) : 0;
+    return threadIdx.x % 32 == 0 ? atomicInc(p_.counter, p_.last_draw) : 0;
   }
 
   __device__ uint32_t first_step_of(uint32_t share) const {

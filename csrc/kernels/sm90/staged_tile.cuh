@@ -4,6 +4,7 @@
 
 #include "cute/arch/copy_sm90_tma.hpp"
 #include "kernels/common/subtile.cuh"
+#include "kernels/sm90/windows.cuh"
 #include "kernels/sm90/work_queue.cuh"
 
 namespace cutlass_ops::sm90 {
@@ -48,7 +49,7 @@ class StagedTile {
     int m, n, tile_n;
     SubtileAccess access;
     Activation activation;
-    bool d_by_tma, d_transposed, c_prefetched, fused, keeps;
+    bool d_by_tma, d_transposed, c_prefetched, c_by_group, fused, keeps;
     std::conditional_t<kIsVariant, OfVariant, cute::tuple<>> variant;
 
     __device__ View input(int part) const {
@@ -68,6 +69,10 @@ class StagedTile {
   __device__ const Params& params() const { return p_; }
   __device__ const WorkTile& work() const { return work_; }
   __device__ int warp() const { return warp_; }
+  // Of a c that is added. It is negative for the rows that are in no group, which get none.
+  __device__ int matrix_of_c() const {
+    return kGroupedOf<Row> == Grouped::in_m && p_.c_by_group ? work_.matrix : work_.out_matrix;
+  }
   __device__ char* staging(int turn) const { return storage_.subtiles[turn][warp_]; }
   __device__ int width() const {
     return kLeastWidth == kWidth ? kWidth : unsigned(p_.tile_n) / (kTileN / kWidth);

@@ -36,9 +36,8 @@ class Store {
     params.access = access_of(launch.out);
     params.activation = launch.epilogue.activation;
     // Whole vectors only, as CUTLASS too asks of a TMA store.
-    const bool padded = launch.epilogue.op == Epilogue::Op::exponentiate;
-    const int64_t cols = padded ? round_up(launch.n, kVectorBytes / sizeof(T))
-                                : launch.n / launch.epilogue.products();
+    const int64_t cols = launch.epilogue.is_padded() ? round_up(launch.n, kVectorBytes / sizeof(T))
+                                                     : launch.n / launch.epilogue.products();
     params.d_by_tma = params.access.d_aligned && cols * size_of(d.dtype) % kVectorBytes == 0;
     params.d_transposed = !params.d_by_tma && params.access.d_by_columns &&
                           launch.m * size_of(d.dtype) % kVectorBytes == 0 &&
@@ -47,10 +46,12 @@ class Store {
     params.c_prefetched = c.data && c.col_stride == 1 && c.row_stride != 0 && !launch.joined &&
                           launch.epilogue.op == Epilogue::Op::linear;
     // A plain bias is also cheaper from registers than as a c.
-    params.fused = launch.epilogue.op != Epilogue::Op::linear ||
-                   (!Row::kVariant && params.access.c_aligned && params.d_by_tma &&
-                    size_of(d.dtype) == sizeof(T) && c.row_stride == 0 && c.batch_stride == 0 &&
-                    alpha == 1 && beta == 1 && launch.tile.n == Row::kTileN && !launch.joined);
+    params.fused =
+        launch.epilogue.op != Epilogue::Op::linear ||
+        (!Row::kVariant && params.access.c_aligned && params.d_by_tma &&
+         size_of(d.dtype) == sizeof(T) && c.row_stride == 0 && c.batch_stride == 0 && alpha == 1 &&
+         beta == 1 && launch.tile.n == Row::kTileN && !launch.joined && !launch.is_grouped());
+    params.c_by_group = launch.grouped == Grouped::in_m;
     params.keeps = launch.epilogue.keeps_inputs;
     if constexpr (Row::kVariant) {
       const Extras& extras = launch.extras;

@@ -9,10 +9,13 @@ namespace cutlass_ops::sm90 {
 struct alignas(16) WorkTile {
   int m0, n0;
   int first_step, steps;   // of K. From a negative step, K is summed backward
-  int matrix, out_matrix;  // of a and b, and of d
+  int matrix, out_matrix;  // of a and b, and of d. For groups, see windows.cuh
   // For stream-K: the sums go to the scratch of `share` if `partners` is negative. Otherwise those
   // of so many shares before it are added.
   int share, partners;
+
+  // For a group in K, which has no shares: the zeros that come before it.
+  __device__ int leading_zeros() const { return share; }
 };
 
 // A warp's copy of a WorkTile in one register, so that it costs little through the main loop.

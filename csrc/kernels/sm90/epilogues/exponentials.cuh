@@ -51,7 +51,8 @@ class Exponentials : public Functor {
     for (int i = 0; i < kCount; ++i) most[half_of(i)] = fmaxf(most[half_of(i)], logits[i]);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float highest = across_row(most[half], [](float x, float y) { return fmaxf(x, y); });
+      const float highest =
+          across_lanes<4>(most[half], [](float x, float y) { return fmaxf(x, y); });
       const float agreed = fmaxf(rintf(logits_(shift_[half])) - kUnderTarget, kLeastShift);
       shift_[half] = fmaxf(agreed, ceilf(highest) - kHeadroom);
     }
@@ -66,7 +67,7 @@ class Exponentials : public Functor {
   __device__ __forceinline__ void end_rows(const Subtile<T>& first) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float sum = across_row(sum_[half], [](float x, float y) { return x + y; });
+      const float sum = across_lanes<4>(sum_[half], [](float x, float y) { return x + y; });
       const int r = first.lane / 4 + 8 * half;
       if (first.lane % 4 == 0 && r < first.rows && first.cols > 0) {
         sums_[first.row + r] = {shift_[half], sum};
@@ -75,12 +76,6 @@ class Exponentials : public Functor {
   }
 
  private:
-  template <class Merge>
-  __device__ __forceinline__ static float across_row(float value, Merge merge) {
-    value = merge(value, __shfl_xor_sync(~0u, value, 1));
-    return merge(value, __shfl_xor_sync(~0u, value, 2));
-  }
-
   const Softmax& p_;
   const Logits<kCapped> logits_;
   TileSum* const sums_;

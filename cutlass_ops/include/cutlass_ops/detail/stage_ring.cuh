@@ -22,10 +22,10 @@ class StageRing {
 
     // By one thread, before the cluster of m x n blocks synchronizes. A stage is free once the
     // blocks that are in line with this one, and so receive its loads, have all read it.
-    __device__ void init(int warp_groups, int m = 1, int n = 1) {
+    __device__ void init(int warp_groups, int m = 1, int n = 1, int copying_threads = 0) {
 #pragma unroll
       for (int stage = 0; stage < kMostStages; ++stage) {
-        full[stage].init(1);
+        full[stage].init(1 + copying_threads);
         empty[stage].init(warp_groups * (m * n > 1 ? m + n - 1 : 128));
       }
     }
@@ -53,6 +53,16 @@ class StageRing {
       full.arrive_and_expect_tx(arriving_bytes);
       load(stage(), reinterpret_cast<uint64_t*>(&full));
     }
+    advance();
+  }
+
+  // Has each lane call copy(stage), whose asynchronous copies then count toward that stage.
+  template <class Copy>
+  __device__ __forceinline__ void fill_by_copies(Copy copy) {
+    barriers_.empty[index_].wait(phase_ ^ 1);
+    copy(stage());
+    cutlass::arch::cpasync_barrier_arrive_noinc(
+        reinterpret_cast<uint64_t*>(&barriers_.full[index_]));
     advance();
   }
 

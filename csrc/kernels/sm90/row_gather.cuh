@@ -1,0 +1,76 @@
+// Loads the rows of `a` that a list names. TMA would need a box for each, so two warps copy them.
+#pragma once
+
+#include "cutlass_ops/detail/async_copy.cuh"
+#include "kernels/common/launch.h"
+#include "kernels/sm90/work_queue.cuh"
+
+namespace cutlass_ops::sm90 {
+
+constexpr int kGatheringWarps = 2;
+
+template <class Row>
+class RowGather {
+  static constexpr int kRows = Row::kTileM / kGatheringWarps, kVectors = 8, kAtOnce = 32 / kVectors;
+
+ public:
+  RowGather() = default;
+  // Of a launch in windows.
+  explicit RowGather(const Launch& launch)
+      : data_(static_cast<const char*>(launch.a.data)),
+        rows_(launch.extras.rows_of_a),
+        pitch_(launch.a.row_stride * size_of(launch.a.dtype)),
+        m_(launch.m),
+        vectors_(launch.k * size_of(launch.a.dtype) / kVectorBytes) {}
+
+  __host__ __device__ bool in_use() const { return rows_; }
+
+  template <class Ring>
+  __device__ __forceinline__ void load(const WorkTile& work, int warp, Ring& ring) const {
+    static_assert(Row::kTileK * sizeof(typename Row::Element) == kVectors * kVectorBytes);
+    const int lane = threadIdx.x % 32, down = lane / kVectors, across = lane % kVectors;
+    const int first = work.m0 + warp * kRows, inside = m_ - first;
+    uint32_t named[kRows / 32];
+#pragma unroll
+    for (int i = 0; i < kRows / 32; ++i) {
+      const int row = i * 32 + lane;
+      named[i] = row < inside ? __ldcg(rows_ + work.out_matrix + first + row) : 0;
+    }
+    const int stride = work.first_step < 0 ? -1 : 1;
+    int step = abs(work.first_step);
+#pragma unroll 1
+    for (const int end = step + work.steps * stride; step != end; step += stride) {
+      const int vector = step * kVectors + across, left = vector < vectors_ ? inside - down : 0;
+      const char* const source = data_ + (left > 0 ? vector * kVectorBytes : 0);
+      ring.fill_by_copies([&](char* stage) {
+        char* const own = stage + (warp * kRows + down) * kCacheLineBytes;
+#pragma unroll
+        for (int row = 0; row < kRows; row += kAtOnce) {
+          const uint32_t from = __shfl_sync(~0u, named[row / 32], row % 32 + down);
+          const int swizzled = across ^ (row % 8 + down);
+          detail::copy_vector(own + row * kCacheLineBytes + swizzled * kVectorBytes,
+                              source + uint64_t(from) * pitch_, row < left ? kVectorBytes : 0);
+        }
+      });
+    }
+  }
+
+ private:
+  const char* data_;
+  const int32_t* rows_;
+  uint32_t pitch_;
+  int m_, vectors_;
+};
+
+// Stands in where a row of the menu cannot gather.
+struct NoGather {
+  NoGather() = default;
+  explicit NoGather(const Launch&) {}
+
+  __host__ __device__ static constexpr bool in_use() { return false; }
+
+  template <class Ring>
+  __device__ void load(const WorkTile&, int, Ring&) const {}
+};
+
+}  // namespace cutlass_ops::sm90
