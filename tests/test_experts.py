@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 from functools import partial
 
 import pytest
@@ -169,7 +170,7 @@ def test_on_hopper_nothing_is_left_to_pointwise_kernels(dtype, activation):
         with never_waiting():
             ran = ops_run_by(run)
         assert ran["cutlass_ops::_grouped_gate"] == 1
-        assert not [name for name in ran if name in UNFUSED or name.endswith("mm")]
+        assert not [name for name in ran if name in UNFUSED or re.fullmatch("aten::.*mm", name)]
 
 
 @pytest.mark.gpu

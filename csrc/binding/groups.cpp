@@ -1,6 +1,6 @@
 #include "binding/groups.h"
 
-#include "core/families/family.h"
+#include "core/window.h"
 
 namespace cutlass_ops {
 
@@ -32,8 +32,8 @@ c10::SymDimVector grouped_shape(const Arguments& arguments) {
 
   const c10::SymInt m = arguments.rows_of_a ? arguments.rows_of_a->sym_size(0) : a[0];
   for (const c10::SymInt* extent : {&m, &a[1], &b.back(), &groups}) {
-    TORCH_CHECK(extent->maybe_as_int().value_or(0) <= kMaxTiledExtent,
-                "grouped_gemm: extents may be at most ", kMaxTiledExtent, ", but the shapes are ",
+    TORCH_CHECK(extent->maybe_as_int().value_or(0) <= kMaxGroupedExtent,
+                "grouped_gemm: extents may be at most ", kMaxGroupedExtent, ", but the shapes are ",
                 a, " and ", b);
   }
   if (arguments.has_c()) {

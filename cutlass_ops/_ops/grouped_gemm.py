@@ -27,7 +27,7 @@ def grouped_gemm(
     Args:
         offsets: Where each group ends along T, as G values of int32 on the operands' device. One
             under the one before counts as that, and one over T as T. What lies past the last is
-            not read, and such rows of the result are 0.
+            ignored, and such rows of the result are 0.
         bias: Shape (G, N), added to each row of its group's result.
         out_dtype: As in `gemm`, and so is `kernel`.
     """

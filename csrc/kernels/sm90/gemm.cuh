@@ -21,9 +21,10 @@ cudaError_t launch(const Launch& launch) {
   static_assert(kSharedBytes <= Row::kSharedBytes);
 
   typename Gemm::Params params;
-  const Launch windowed = in_windows(launch);
-  if (auto error = Mainloop<Row>::make_params(windowed, params.mainloop)) return error;
-  if (auto error = Store<Row>::make_params(windowed, params.store)) return error;
+  if (auto error = Mainloop<Row>::make_params(with_operands_in_windows(launch), params.mainloop))
+    return error;
+  if (auto error = Store<Row>::make_params(with_result_in_windows(launch), params.store))
+    return error;
   params.scheduler = typename Scheduler<Row>::Params(launch);
 
   const auto [m, n] = launch.cluster;

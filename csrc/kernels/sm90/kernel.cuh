@@ -74,7 +74,7 @@ class Kernel {
     if (group < 0) {
       cutlass::arch::warpgroup_reg_dealloc<kLoadRegisters>();
       if (schedules) {
-        dense ? scheduler.run(first, queue) : scheduler.run_groups(queue);
+        dense ? scheduler.run(first, queue) : scheduler.run_groups(queue.apart());
       } else if (warp == kLoadingWarp) {
         load(params, ring, queue, knows_first ? HeldTile::of(first) : queue.pop());
       } else if (warp >= kPrefetchingWarp && gathers) {
@@ -93,8 +93,8 @@ class Kernel {
 
  private:
   using Barrier = cutlass::arch::NamedBarrier;
-  // The last is a pair, one for each group of a ping-pong kernel.
-  static constexpr uint32_t kFirstTileLoaded = 0, kStoreBegins = 1, kMayMultiply = 2;
+  // The last is a pair, one for each group.
+  static constexpr uint32_t kFirstTileLoaded = 0, kStoreBegins = 1, kOfGroup = 2;
 
   __device__ __forceinline__ static void load(const Params& params, Ring& ring, WorkQueue& queue,
                                               HeldTile first) {
@@ -113,7 +113,8 @@ class Kernel {
                                                 int warp) {
     wait_for_earlier_kernels();
     for (WorkTile work; (work = queue.pop().unpacked()).steps > 0;) {
-      params.mainloop.gather.load(work, warp, ring);
+      params.mainloop.gather.load(work, Mainloop::first_row_of_a(params.mainloop, work), warp,
+                                  ring);
     }
     detail::close_copy_group();
     detail::wait_for_copies<0>();
@@ -131,16 +132,26 @@ class Kernel {
     }
   }
 
+  // Leaves the tensor cores to the other group. Its warps meet, lest one fall a whole lap behind.
+  __device__ __forceinline__ static void pass_over(Ring& ring, int steps, int group) {
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step) {
+      const auto stage = ring.take();
+      Barrier::sync(128, kOfGroup + group);
+      ring.release(stage);
+    }
+  }
+
   // The next kernel may start only once the queue has ended, which is after the last draw.
   template <bool kFused>
   __device__ __forceinline__ static void compute(const Params& params, SharedStorage& shared,
                                                  Ring& ring, WorkQueue& queue, int group) {
     const auto is_own = [&] { return !kPingpong || queue.count() % 2 != group; };
     const auto await_turn = [&] {
-      if (kPingpong && queue.count() > 1) Barrier::sync(256, kMayMultiply + group);
+      if (kPingpong && queue.count() > 1) Barrier::sync(256, kOfGroup + group);
     };
     const auto pass_turn = [&] {
-      if (kPingpong) Barrier::arrive(256, kMayMultiply + (group ^ 1));
+      if (kPingpong) Barrier::arrive(256, kOfGroup + (group ^ 1));
     };
     const int thread = threadIdx.x % Mainloop::kMathThreads;
     typename Store::Leftover leftover;
@@ -152,6 +163,11 @@ class Kernel {
     for (HeldTile held = queue.pop(); const int steps = held.steps(); held = queue.pop()) {
       if (!is_own()) {
         ring.skip(steps);
+        continue;
+      }
+      if (Mainloop::has_no_rows(params.mainloop, held, group ^ 1)) {
+        store_leftover();
+        pass_over(ring, steps, group);
         continue;
       }
       typename Mainloop::Sums sums;

@@ -57,7 +57,8 @@ class Mainloop {
     int tile_n;
     Cluster cluster;
     uint32_t first_row;  // the blocks of a cluster whose place along M is 0, as a mask of ranks
-    bool paired, a_in_windows;
+    int window;          // the rows of one of the result's, or 0
+    bool paired;
     Gather gather;
   };
 
@@ -79,13 +80,10 @@ class Mainloop {
     if (auto error = params.a.describe(a, tile.m, kCacheLineBytes, cluster.n, kRounds))
       return error;
     params.gather = Gather(launch);
-    params.a_in_windows = launch.grouped == Grouped::in_m;
-    if (params.a_in_windows) {
-      params.a.fill_edge_with_zeros();
-    } else if (auto error =
-                   params.a.describe_edge(a, round_up(launch.m, tile.m * cluster.m), kRounds)) {
-      return error;
-    }
+    params.window = launch.grouped == Grouped::in_m ? window_rows(launch.m) : 0;
+    // A group's tiles start anywhere. They load the rows that follow it, and store none of those.
+    const int64_t rows = params.window ? launch.m : round_up(launch.m, tile.m * cluster.m);
+    if (auto error = params.a.describe_edge(a, rows, kRounds)) return error;
     const int64_t covered = round_up(launch.n, tile.n * cluster.n) / products;
     for (auto& part : params.b) {
       if (auto error = part.describe(b, tile.n / kPartsOfB, row_bytes, cluster.m, kRounds))
@@ -111,6 +109,17 @@ class Mainloop {
                   32 * kGatheringWarps * params.gather.in_use());
   }
 
+  __device__ static int first_row_of_a(const Params& params, const WorkTile& work) {
+    const bool in_windows = kGroupedOf<Row> == Grouped::in_m && params.window;
+    return in_windows ? work.m0 - params.window + work.out_matrix : work.m0;
+  }
+
+  // Whether a warp group's one strip lies wholly past the end of a group in M.
+  __device__ static bool has_no_rows(const Params& params, const HeldTile& tile, int group) {
+    if (kGroupedOf<Row> != Grouped::in_m || Row::kPingpong || Row::kTileM != 128) return false;
+    return params.window && tile.field(offsetof(WorkTile, m0)) + 64 * group >= params.window;
+  }
+
   // Calls near_end() once, when at most kLastSteps are left. Small tiles are bound by this loop.
   template <int kLastSteps, class NearEnd>
   __device__ __forceinline__ static void load(const Params& params, const WorkTile& work,
@@ -121,7 +130,7 @@ class Mainloop {
     const int m = rank & (params.cluster.m - 1), n = rank >> params.cluster.m / 2;
     const uint16_t same_a = params.first_row << m;
     const uint16_t same_b = ((1 << params.cluster.m) - 1) << n * params.cluster.m;
-    auto a = params.a.part(work.m0, n);
+    auto a = params.a.part(first_row_of_a(params, work), n);
     const bool paired = kPartsOfB > 1 && params.paired;
     auto b = params.b[0].part(work.n0 >> paired, m);
     const auto second_b = params.b[kPartsOfB - 1].part(paired ? work.n0 / 2 : work.n0 + kPartN, m);
@@ -129,8 +138,6 @@ class Mainloop {
       a.first_row -= work.leading_zeros();
       b.first_row -= work.leading_zeros();
     }
-    const bool in_windows = kGroupedOf<Row> == Grouped::in_m && params.a_in_windows;
-    const int matrix_of_a = in_windows ? work.out_matrix : work.matrix;
     const bool loads_a = !params.gather.in_use();
     const uint32_t bytes =
         loads_a * a.arriving_bytes + b.arriving_bytes + (kPartsOfB - 1) * second_b.arriving_bytes;
@@ -142,7 +149,7 @@ class Mainloop {
         for (const int end = step + count * stride; step != end; step += stride) {
           ring.fill(bytes, [&](char* stage, uint64_t* barrier) {
             if (loads_a) {
-              params.a.template load<kBoxesOfA, shares_a>(a, stage, barrier, step, matrix_of_a,
+              params.a.template load<kBoxesOfA, shares_a>(a, stage, barrier, step, work.matrix,
                                                           same_a);
             }
 #pragma unroll

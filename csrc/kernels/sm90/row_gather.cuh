@@ -15,26 +15,27 @@ class RowGather {
 
  public:
   RowGather() = default;
-  // Of a launch in windows.
   explicit RowGather(const Launch& launch)
       : data_(static_cast<const char*>(launch.a.data)),
         rows_(launch.extras.rows_of_a),
         pitch_(launch.a.row_stride * size_of(launch.a.dtype)),
-        m_(launch.m),
         vectors_(launch.k * size_of(launch.a.dtype) / kVectorBytes) {}
 
   __host__ __device__ bool in_use() const { return rows_; }
 
+  // Of a tile that starts at row `first` of the list, in a group that ends at `work.out_matrix`.
   template <class Ring>
-  __device__ __forceinline__ void load(const WorkTile& work, int warp, Ring& ring) const {
+  __device__ __forceinline__ void load(const WorkTile& work, int first, int warp,
+                                       Ring& ring) const {
     static_assert(Row::kTileK * sizeof(typename Row::Element) == kVectors * kVectorBytes);
     const int lane = threadIdx.x % 32, down = lane / kVectors, across = lane % kVectors;
-    const int first = work.m0 + warp * kRows, inside = m_ - first;
+    first += warp * kRows;
+    const int inside = work.out_matrix - first;
     uint32_t named[kRows / 32];
 #pragma unroll
     for (int i = 0; i < kRows / 32; ++i) {
       const int row = i * 32 + lane;
-      named[i] = row < inside ? __ldcg(rows_ + work.out_matrix + first + row) : 0;
+      named[i] = row < inside ? __ldcg(rows_ + first + row) : 0;
     }
     const int stride = work.first_step < 0 ? -1 : 1;
     int step = abs(work.first_step);
@@ -59,7 +60,7 @@ class RowGather {
   const char* data_;
   const int32_t* rows_;
   uint32_t pitch_;
-  int m_, vectors_;
+  int vectors_;
 };
 
 // Stands in where a row of the menu cannot gather.
@@ -70,7 +71,7 @@ struct NoGather {
   __host__ __device__ static constexpr bool in_use() { return false; }
 
   template <class Ring>
-  __device__ void load(const WorkTile&, int, Ring&) const {}
+  __device__ void load(const WorkTile&, int, int, Ring&) const {}
 };
 
 }  // namespace cutlass_ops::sm90

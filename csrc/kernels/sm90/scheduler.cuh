@@ -34,6 +34,7 @@ class Scheduler {
               ceil_div(launch.n, launch.tile.n * launch.cluster.n) *
               (launch.grouped == Grouped::in_k ? ceil_div(launch.m, groups.span.divisor) : 1)),
           band(launch.swizzle),
+          window(window_rows(groups.extent)),
           order(launch, Row::kTileM * launch.cluster.m, launch.tile.n * launch.cluster.n),
           cluster(launch.cluster),
           tile_n(launch.tile.n),
@@ -66,7 +67,7 @@ class Scheduler {
 
     Groups groups;
     cutlass::FastDivmod tickets_per_unit;
-    uint32_t band;
+    uint32_t band, window;
     TileOrder order;
     Cluster cluster;
     int tile_n;
@@ -133,7 +134,7 @@ class Scheduler {
     feed(first, queue, [&] { return decode(); });
   }
 
-  __device__ void run_groups(WorkQueue& queue) {
+  __device__ void run_groups(WorkQueue queue) {
     if constexpr (kGrouped != Grouped::no) {
       wait_for_earlier_kernels();
       GroupWalk walk(p_.groups, kGrouped);
@@ -206,12 +207,12 @@ class Scheduler {
     } else if constexpr (kGrouped == Grouped::in_k) {
       const int size = group.end - group.begin;
       place(p_.order[ticket_], work);
-      work.matrix = group.begin, work.out_matrix = group.index;
+      work.matrix = size > 0 ? group.begin : 0, work.out_matrix = group.index;
       work.steps = max(1, (size + Row::kTileK - 1) / Row::kTileK);
       work.share = work.steps * Row::kTileK - size;
     } else {
       place(tile_in_bands(in_group, group.units, p_.tickets_per_unit.divisor, p_.band), work);
-      work.m0 += p_.groups.extent - (group.end - group.begin);
+      work.m0 += p_.window - (group.end - group.begin);
       work.matrix = group.index, work.out_matrix = group.end;
       work.first_step = runs_backward() ? 1 - p_.all_steps : 0;
       work.steps = p_.all_steps;

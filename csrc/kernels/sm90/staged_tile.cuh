@@ -24,6 +24,7 @@ class StagedTile {
   // The largest tiles leave no registers for unrolling, or for addresses hoisted out of loops.
   static constexpr bool kTight = kTileM * kTileN / (32 * kWarps) > 128;
 
+  static constexpr bool kInWindows = kGroupedOf<Row> == Grouped::in_m;
   static constexpr bool kIsVariant = Row::kVariant;
   static constexpr bool kCanKeep =
       Row::kFusedOp == Epilogue::Op::activate || Row::kFusedOp == Epilogue::Op::gate;
@@ -71,7 +72,7 @@ class StagedTile {
   __device__ int warp() const { return warp_; }
   // Of a c that is added. It is negative for the rows that are in no group, which get none.
   __device__ int matrix_of_c() const {
-    return kGroupedOf<Row> == Grouped::in_m && p_.c_by_group ? work_.matrix : work_.out_matrix;
+    return kInWindows && p_.c_by_group ? work_.matrix : work_.out_matrix;
   }
   __device__ char* staging(int turn) const { return storage_.subtiles[turn][warp_]; }
   __device__ int width() const {
@@ -127,11 +128,20 @@ class StagedTile {
   // CuTe's store takes no L2 policy.
   __device__ __forceinline__ static void store_box(const CUtensorMap& map, Policy policy,
                                                    const char* staged, int x, int y, int matrix) {
-    asm volatile(
-        "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint"
-        " [%0, {%2, %3, %4}], [%1], %5;" ::"l"(&map),
-        "r"(cute::cast_smem_ptr_to_uint(staged)), "r"(x), "r"(y), "r"(matrix), "l"(uint64_t(policy))
-        : "memory");
+    const uint32_t from = cute::cast_smem_ptr_to_uint(staged);
+    if constexpr (kInWindows) {
+      asm volatile(
+          "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group.L2::cache_hint"
+          " [%0, {%2, %3, %4, %6}], [%1], %5;" ::"l"(&map),
+          "r"(from), "r"(x), "r"(y), "r"(matrix), "l"(uint64_t(policy)), "r"(kWindowStep)
+          : "memory");
+    } else {
+      asm volatile(
+          "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint"
+          " [%0, {%2, %3, %4}], [%1], %5;" ::"l"(&map),
+          "r"(from), "r"(x), "r"(y), "r"(matrix), "l"(uint64_t(policy))
+          : "memory");
+    }
   }
 
  private:

@@ -63,7 +63,8 @@ class Store {
     const int outputs = params.d_by_tma + params.d_transposed + launch.epilogue.further_outputs();
     for (int output = 0; output < outputs; ++output) {
       if (output > 0) stored.data = launch.extras.outputs[output - 1];
-      if (auto error = detail::encode_tensor_map(params.maps[output], stored, box)) return error;
+      const auto seen = Tile::kInWindows ? from_true_start(stored, launch.grouped) : stored;
+      if (auto error = detail::encode_tensor_map(params.maps[output], seen, box)) return error;
     }
     return cudaSuccess;
   }

@@ -1,13 +1,11 @@
 // TMA stops only at the edges of a matrix, so a group's edge is made one. The rows that are grouped
-// become a batch of overlapping windows, each one row after the last and as long as all of them.
-//
-// In M, window e ends at row e. A tile of a group that ends there neither reads nor writes past it.
-// In K, window b starts at row b. A group's first step starts so far before it, where TMA gives
-// zeros, that its last step ends with the group.
+// become a batch of overlapping windows, each one row after the last.
 #pragma once
 
 #include <algorithm>
 
+#include "core/window.h"
+#include "cutlass_ops/detail/tensor_map.cuh"
 #include "kernels/common/launch.h"
 
 namespace cutlass_ops::sm90 {
@@ -19,29 +17,47 @@ constexpr Grouped kGroupedOf = sizeof(typename Row::Element) != 2 || Row::kStrea
                                : Row::kLayoutB == Layout::row                      ? Grouped::in_k
                                                                                    : Grouped::no;
 
-inline Launch in_windows(Launch launch) {
-  if (launch.grouped == Grouped::no) return launch;
-  if (launch.grouped == Grouped::in_k) {
-    launch.a.batch_stride = launch.a.col_stride;
-    launch.b.batch_stride = launch.b.row_stride;
-    launch.batch = std::max(launch.batch, launch.k + 1);
-    return launch;
-  }
-  const auto move_back = [&](auto*& pointer, int64_t row_bytes) {
-    using Pointer = std::remove_reference_t<decltype(pointer)>;
-    pointer = Pointer(reinterpret_cast<uintptr_t>(pointer) - launch.m * row_bytes);
-  };
-  const auto slide = [&](View& view, auto*&... laid_out_alike) {
-    const int64_t row_bytes = view.row_stride * size_of(view.dtype);
-    view.batch_stride = view.row_stride;
-    (move_back(view.data, row_bytes), ..., move_back(laid_out_alike, row_bytes));
-  };
-  Extras& extras = launch.extras;
-  extras.rows_of_a ? move_back(extras.rows_of_a, sizeof(int32_t)) : slide(launch.a);
-  slide(launch.out.d, extras.outputs[0], extras.outputs[1]);
-  if (launch.epilogue.is_backward()) slide(launch.out.c, extras.paired);
-  launch.batch = std::max(launch.batch, launch.m) + 1;
+// For groups in K, window b starts at row b. A group's first step starts so far before it, where
+// TMA gives zeros, that its last step ends with the group.
+inline Launch with_operands_in_windows(Launch launch) {
+  if (launch.grouped != Grouped::in_k) return launch;
+  launch.a.batch_stride = launch.a.col_stride;
+  launch.b.batch_stride = launch.b.row_stride;
+  launch.batch = launch.k;
   return launch;
+}
+
+constexpr int window_rows(int64_t m) { return round_up(m, kWindowStep); }
+
+// For groups in M, window e of the result ends at row e, so a tile of a group that ends there
+// writes nothing past it. The first window lies wholly before the result's memory.
+inline Launch with_result_in_windows(Launch launch) {
+  if (launch.grouped != Grouped::in_m) return launch;
+  launch.batch = launch.m + 1;
+  launch.m = window_rows(launch.m);
+  const auto slide = [&](View& view, auto*&... laid_out_alike) {
+    const auto move_back = [&](auto*& pointer) {
+      pointer = reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(pointer) -
+                                        launch.m * view.row_stride * size_of(view.dtype));
+    };
+    view.batch_stride = view.row_stride;
+    (move_back(view.data), ..., move_back(laid_out_alike));
+  };
+  slide(launch.out.d, launch.extras.outputs[0], launch.extras.outputs[1]);
+  if (launch.epilogue.is_backward()) slide(launch.out.c, launch.extras.paired);
+  return launch;
+}
+
+// TMA can fault if a map's base is not in memory. So the base is the result's true start, and a
+// fourth coordinate of kWindowStep leads back from it, by a product that wraps around 64 bits.
+inline detail::RowMajor from_true_start(detail::RowMajor view, Grouped grouped) {
+  constexpr uint64_t kFullTurn = -uint64_t{kWindowStep} / kWindowStep + 1;
+  const uint64_t back =
+      (grouped == Grouped::in_m) * view.rows * view.row_stride * view.element_bytes;
+  view.data = reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(view.data) + back);
+  view.outer_extent = kWindowStep + 1;
+  view.outer_stride_bytes = (kFullTurn - back / kWindowStep) % kFullTurn;
+  return view;
 }
 
 }  // namespace cutlass_ops::sm90

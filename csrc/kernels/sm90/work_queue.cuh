@@ -66,6 +66,15 @@ class WorkQueue {
 
   __device__ WorkQueue(Storage& storage, bool drawn) : storage_(storage), drawn_(drawn) {}
 
+  // A new one, at an address that the compiler cannot trace. Used as it is in code that may
+  // diverge, the address would lose its uniform register in every warp, and the main loop would
+  // spill.
+  __device__ WorkQueue apart() const {
+    uint32_t address = cute::cast_smem_ptr_to_uint(&storage_);
+    asm volatile("mov.u32 %0, %0;" : "+r"(address));
+    return {*static_cast<Storage*>(__cvta_shared_to_generic(address)), drawn_};
+  }
+
   __device__ HeldTile pop() {
     storage_.full[slot()].wait(phase());
     const HeldTile tile{

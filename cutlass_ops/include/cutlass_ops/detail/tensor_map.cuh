@@ -12,6 +12,7 @@ struct RowMajor {
   const void* data;
   int element_bytes;
   int64_t batch, rows, cols, batch_stride, row_stride;
+  uint64_t outer_extent = 0, outer_stride_bytes = 0;  // of a fourth dimension, if it has one
 };
 
 // What TMA moves at a time. Rows of 32, 64 or 128 bytes are swizzled over their length.
@@ -26,12 +27,12 @@ inline cudaError_t encode_tensor_map(CUtensorMap& map, const RowMajor& view, Box
 
   const int size = view.element_bytes;
   const cuuint64_t extents[] = {cuuint64_t(view.cols), cuuint64_t(view.rows),
-                                cuuint64_t(view.batch)};
+                                cuuint64_t(view.batch), view.outer_extent};
   // A broadcast batch has a stride of 0, which Hopper takes though cuda.h asks for nested strides.
   const cuuint64_t strides[] = {cuuint64_t(view.row_stride * size),
-                                cuuint64_t(view.batch_stride * size)};
-  const cuuint32_t sizes[] = {cuuint32_t(box.row_bytes / size), cuuint32_t(box.rows), 1};
-  const cuuint32_t steps[] = {1, 1, 1};
+                                cuuint64_t(view.batch_stride * size), view.outer_stride_bytes};
+  const cuuint32_t sizes[] = {cuuint32_t(box.row_bytes / size), cuuint32_t(box.rows), 1, 1};
+  const cuuint32_t steps[] = {1, 1, 1, 1};
   const auto type = size == 2     ? CU_TENSOR_MAP_DATA_TYPE_UINT16
                     : box.as_tf32 ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
                                   : CU_TENSOR_MAP_DATA_TYPE_UINT32;
@@ -39,9 +40,9 @@ inline cudaError_t encode_tensor_map(CUtensorMap& map, const RowMajor& view, Box
                        : box.row_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
                                              : CU_TENSOR_MAP_SWIZZLE_32B;
   const auto attempt = [&] {
-    return encode(&map, type, 3, const_cast<void*>(view.data), extents, strides, sizes, steps,
-                  CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                  CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+    return encode(&map, type, view.outer_extent ? 4 : 3, const_cast<void*>(view.data), extents,
+                  strides, sizes, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+                  CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   };
   CUresult result = attempt();
   // A new thread has no context. Binding one on every call would replace a caller's own.

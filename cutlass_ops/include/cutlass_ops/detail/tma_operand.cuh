@@ -51,9 +51,6 @@ class TmaOperand {
     return encode_tensor_map(maps_[1], stored, {short_rows_, kLineBytes, as_tf32});
   }
 
-  // For rows whose first need not exist, so that it cannot stand in for those past the end.
-  void fill_edge_with_zeros() { end_ = ~0u; }
-
   __device__ unsigned end() const { return end_; }
 
   __device__ void prefetch_descriptors() const {
