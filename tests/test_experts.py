@@ -13,6 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import cutlass_ops
 from cutlass_ops import experts
+from cutlass_ops._ops import slots
 from cutlass_ops._ops.call import call_of
 from support import (
     FUNCTIONS,
@@ -56,6 +57,10 @@ def inputs_of(device, dtype=torch.bfloat16, tokens=150, count=5, d=72, h=88, top
     )
     ids = torch.randint(count, (tokens, top), device=device)
     return [x, gate_up, down, ids.masked_fill(ids == 1, 0), weights]
+
+
+def gathers(row):
+    return row.tile[0] * row.tile[1] <= 128 * 128
 
 
 def check(inputs, activation="silu", **options):
@@ -176,8 +181,10 @@ def test_on_hopper_nothing_is_left_to_pointwise_kernels(dtype, activation):
 @pytest.mark.gpu
 @each_of(*(row for row in cutlass_ops.kernels() if row.variant in ("gate", "dgate")))
 @pytest.mark.parametrize(("d", "sms"), [(8, 0), (200, 0), (520, 4), (8200, 0)])
-def test_every_row_that_gathers(kernel, d, sms):
+@pytest.mark.parametrize("copies", [False, True])
+def test_every_fused_row(kernel, d, sms, copies, monkeypatch):
     """Small integers and ReLU, which are exact. A long K is also summed backward."""
+    monkeypatch.setattr(slots, "_gathers_in_loads", lambda *_: not copies)
     make = partial(integers, dtype=kernel.dtype)
     sizes = torch.tensor([3, 0, 128, 401, 63] + [1, 200, 1000] * 6, device="cuda")
     offsets, rows, h = sizes.cumsum(0).int(), int(sizes.sum()) + 70, 264
@@ -199,11 +206,13 @@ def test_every_row_that_gathers(kernel, d, sms):
                 torch.cat([of_hidden * inner[1] * (inner[0] > 0), of_hidden * inner[0].relu()], 1)
             ]
         assert_exact(run(), [own.to(kernel.dtype) for own in expected])
-        assert "cutlass_ops::_grouped" not in ops_run_by(run)
+        ran = ops_run_by(run)
+    assert "cutlass_ops::_grouped" not in ran
+    assert ("aten::index_select" in ran) == (copies or not gathers(kernel))
 
 
 @pytest.mark.gpu
-@each_of(*(row for row in cutlass_ops.kernels() if row.variant == "gate"))
+@each_of(*(row for row in cutlass_ops.kernels() if row.variant == "gate" and gathers(row)))
 def test_every_cluster_of_a_row_that_gathers(kernel):
     x, gate, up = (
         integers(*shape, dtype=kernel.dtype) for shape in [(90, 72), *[(2, 136, 72)] * 2]
@@ -312,13 +321,13 @@ def test_both_products_are_planned_fused_for_any_number_of_tokens(tokens):
 
 def test_opcheck(device):
     x, gate_up, down, ids, weights = inputs_of(device)
-    offsets, slots, places = ops._sorted_slots(ids, 5)
-    hidden, inner = ops._grouped_gate(x, slots // 3, gate_up, offsets, "silu", True, None)
+    offsets, order, places = ops._sorted_slots(ids, 5)
+    hidden, inner = ops._grouped_gate(x, order // 3, gate_up, offsets, "silu", True, None)
     for op, arguments in [
         (ops._sorted_slots, (ids, 5)),
-        (ops._grouped_gate, (x, slots // 3, gate_up, offsets, "silu", True, None)),
-        (ops._grouped_gate, (x, slots // 3, gate_up, offsets, "gelu", False, None)),
-        (ops._grouped_backpropagated_gate, (x, slots // 3, down, offsets, inner, "silu", None)),
+        (ops._grouped_gate, (x, order // 3, gate_up, offsets, "silu", True, None)),
+        (ops._grouped_gate, (x, order // 3, gate_up, offsets, "gelu", False, None)),
+        (ops._grouped_backpropagated_gate, (x, order // 3, down, offsets, inner, "silu", None)),
         (ops._summed, (hidden, places, weights.float())),
     ]:
         torch.library.opcheck(op.default, arguments)

@@ -1,6 +1,6 @@
 #include "binding/groups.h"
 
-#include "core/window.h"
+#include "core/group_limits.h"
 
 namespace cutlass_ops {
 

@@ -38,7 +38,7 @@ double estimate_microseconds(const Plan& plan, const Problem& problem, const Dev
 }
 
 Usage usage_of(const Plan& plan, const Problem& seen, const Device& device) {
-  const Problem problem = typical(seen, plan.tile.m * plan.cluster.m);
+  const Problem problem = plan.likely(seen, plan.tile, plan.cluster);
   const Work work{plan, problem, device};
   const Times times = plan.kernel->family->times(work);
   const std::pair<double, const char*> limits[] = {

@@ -1,6 +1,7 @@
 #include "core/plan.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "core/families/family.h"
 #include "core/smem_layout.h"
@@ -65,6 +66,25 @@ Source source_of(const Kernel& kernel, Layout layout, Matrix matrix, int64_t bat
 }
 
 }  // namespace
+
+Problem Plan::likely(Problem problem, const Tile& tile, const Cluster& cluster) const {
+  if (problem.grouped == Grouped::in_k) problem.k = ceil_div(problem.k, problem.batch);
+  if (problem.grouped != Grouped::in_m) return problem;
+  const int64_t groups = std::min(problem.batch, problem.m), span = tile.m * cluster.m;
+  const double wasted = span / 2.0 - kernel->family->spared_rows(tile);
+  const double spans = std::max<double>(groups, (problem.m + groups * wasted) / span);
+  // Of the counts near a group's own, the one that divides the spans most evenly.
+  const auto misfit = [&](int64_t each) { return std::abs(std::remainder(spans, each)); };
+  const int64_t own = std::llround(spans / groups), reach = std::min<int64_t>(own / 4, 4);
+  int64_t each = own;
+  for (int64_t near = own - reach; near <= own + reach; ++near) {
+    if (misfit(near) < misfit(each)) each = near;
+  }
+  const int64_t rows = ceil_div(problem.m, groups);
+  problem.m = 2 * rows <= span ? rows : each * span;
+  problem.batch = std::llround(spans / each);
+  return problem;
+}
 
 void append_to_workspace(Plan& plan, Source& source) {
   if (!source.in_workspace()) return;

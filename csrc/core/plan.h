@@ -34,6 +34,10 @@ struct Plan : Schedule {
   Problem seen(const Problem& problem) const {
     return fused ? as_fused(problem) : swap ? swapped(unfused(problem)) : unfused(problem);
   }
+
+  // What costs as much as a grouped problem is likely to: a batch of equal products, with the rows
+  // that fill up each group's last tiles. Any other problem stays as it is.
+  Problem likely(Problem problem, const Tile& tile, const Cluster& cluster) const;
 };
 
 // How `kernel` reads the operands, with no tile yet. The problem is the one that it

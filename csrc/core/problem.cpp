@@ -1,7 +1,6 @@
 #include "core/problem.h"
 
 #include <algorithm>
-#include <cmath>
 #include <tuple>
 
 namespace cutlass_ops {
@@ -103,17 +102,6 @@ Problem describe(const Strided& a, const Strided& b, const std::optional<Strided
   if (share_b) weigh({share_b, 0});
   if (share_a && share_b) weigh({share_b, share_a});
   return best;
-}
-
-Problem typical(Problem problem, int span) {
-  if (problem.grouped == Grouped::in_k) problem.k = ceil_div(problem.k, problem.batch);
-  if (problem.grouped != Grouped::in_m) return problem;
-  const int64_t occupied = std::min(problem.batch, problem.m);
-  const double spans = std::max<double>(occupied, double(problem.m) / span + occupied / 2.0);
-  const int64_t each = std::llround(spans / occupied), rows = ceil_div(problem.m, occupied);
-  problem.m = 2 * rows <= span ? rows : each * span;
-  problem.batch = std::llround(spans / each);
-  return problem;
 }
 
 Matrix transposed(Matrix matrix) {

@@ -70,10 +70,6 @@ bool operator==(const Problem& left, const Problem& right);
 Problem describe(const Strided& a, const Strided& b, const std::optional<Strided>& c,
                  const Strided& d, Precision precision, Grouped grouped = Grouped::no);
 
-// What a grouped problem is likely to cost: a batch of equal products, with the rows that fill up
-// each group's last `span`. Any other problem stays as it is.
-Problem typical(Problem problem, int span);
-
 // The same product computed as d' = b' @ a'.
 Problem swapped(const Problem& problem);
 

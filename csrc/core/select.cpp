@@ -6,6 +6,7 @@
 
 #include "core/cost.h"
 #include "core/families/family.h"
+#include "core/group_limits.h"
 
 namespace cutlass_ops {
 namespace {
@@ -38,8 +39,10 @@ bool fits_fusing_epilogue(const Problem& p) {
 // Nothing repacks the second b of a gate, or rows that are gathered.
 bool reads_as_it_must(const Plan& fused, const Problem& p) {
   const int size = size_of(p.dtype());
+  const Tile& tile = fused.kernel->tile;
   const bool can_gather = !fused.a.in_workspace() && p.k * size % kVectorBytes == 0 &&
-                          p.a.row_stride * size <= kMaxExtent;
+                          p.a.row_stride * size <= kMaxExtent &&
+                          tile.m * tile.n <= kLargestGatheringTile;
   return (p.epilogue.products() == 1 || !fused.b.in_workspace()) && (!p.gathers_a || can_gather);
 }
 
@@ -192,13 +195,13 @@ class Search {
 
   std::vector<Tile> tiles_of(const Way& way) const {
     const Kernel& kernel = *way.sourced.kernel;
-    return kernel.family->tiles(way.sourced, typical(*way.problem, kernel.tile.m), device_,
-                                request_.whole_k);
+    return kernel.family->tiles(way.sourced, way.sourced.likely(*way.problem, kernel.tile, {}),
+                                device_, request_.whole_k);
   }
 
   std::vector<Cluster> clusters_of(const Tiling& tiling) const {
     return tiling.way->sourced.kernel->family->clusters(
-        tiling.tile, typical(*tiling.way->problem, tiling.tile.m), device_);
+        tiling.tile, tiling.way->sourced.likely(*tiling.way->problem, tiling.tile, {}), device_);
   }
 
   void keep_ways_that_sum_alike() {
@@ -210,7 +213,7 @@ class Search {
 
   template <class Visit>
   void for_each_plan(const Tiling& tiling, const Cluster& cluster, Visit visit) const {
-    const Problem problem = typical(*tiling.way->problem, tiling.tile.m * cluster.m);
+    const Problem problem = tiling.way->sourced.likely(*tiling.way->problem, tiling.tile, cluster);
     const Plan whole = whole_plan(tiling.way->sourced, tiling.tile, cluster, problem, device_);
     const Family& family = *whole.kernel->family;
     const bool needs_pass = problem_.epilogue.op != problem.epilogue.op;

@@ -1,5 +1,9 @@
 """The steps of `experts`. A slot is one of a token's choices, and sorting gives it a place."""
 
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -30,6 +34,21 @@ def _fake_slots(ids: Tensor, count: int) -> tuple[Tensor, ...]:
     return tuple(ids.new_empty(shape, dtype=torch.int32) for shape in shapes)
 
 
+def _gathers_in_loads(tokens: Tensor, columns: int) -> bool:
+    return columns <= 2048
+
+
+def _ran_fused(
+    call: Callable[..., Any], x: Tensor, tokens: Tensor, columns: int, *results: Any
+) -> bool:
+    """A product with so many columns, of the rows of `x` that `tokens` names."""
+    if not x.is_cuda or x.element_size() != 2:
+        return False
+    if _gathers_in_loads(tokens, columns) and call(x, rows=tokens).run_if_fused(*results):
+        return True
+    return bool(call(x.index_select(0, tokens)).run_if_fused(*results))
+
+
 def _grouped_gate(
     x: Tensor,
     tokens: Tensor,
@@ -42,10 +61,10 @@ def _grouped_gate(
     """The hidden values of each place's token and, if they are kept, the gate's two inputs."""
     hidden, inner = _fake_gate(x, tokens, gate_up, offsets, activation, keep_inputs, kernel_name)
     gate, up = gate_up.unflatten(1, (2, hidden.size(1))).mT.unbind(1)
-    call = call_of(
-        x, gate, kernel=kernel_name, activation=activation, up=up, offsets=offsets, rows=tokens
+    call = partial(
+        call_of, b=gate, kernel=kernel_name, activation=activation, up=up, offsets=offsets
     )
-    if not call.run_if_fused(hidden, inner.unbind()):
+    if not _ran_fused(call, x, tokens, gate_up.size(1), hidden, inner.unbind()):
         both = ops._grouped.default(x[tokens], gate_up.mT, offsets, None, None, kernel_name)
         halves = both.unflatten(1, (2, hidden.size(1))).transpose(0, 1)
         torch.mul(ACTIVATIONS[activation](halves[0]), halves[1], out=hidden)
@@ -79,11 +98,11 @@ def _grouped_backpropagated_gate(
     """The gradients of the gate's inputs, side by side, as if each routing weight were 1."""
     both: Tensor = _fake_gradients(grad, tokens, down)
     (gate, up), (of_gate, of_up) = inner, both.unflatten(1, (2, down.size(2))).unbind(1)
-    call = call_of(
-        grad, down, gate, kernel=kernel_name, activation=activation, backward=True, up=up,
-        offsets=offsets, rows=tokens,
+    call = partial(
+        call_of, b=down, c=gate, kernel=kernel_name, activation=activation, backward=True, up=up,
+        offsets=offsets,
     )  # fmt: skip
-    if not call.run_if_fused(of_gate, [of_up]):
+    if not _ran_fused(call, grad, tokens, down.size(2), of_gate, [of_up]):
         of_hidden = ops._grouped.default(grad[tokens], down, offsets, None, None, kernel_name)
         with torch.no_grad():
             of_gate.copy_(backpropagate(of_hidden * up, gate, activation))

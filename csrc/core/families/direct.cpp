@@ -13,13 +13,16 @@ class Direct : public Family {
   int tiles_per_block(const Tile& tile) const override { return kDirectThreads / tile.k; }
   int tiles_per_sm(const Plan& plan) const override { return 1024 / plan.tile.k; }
 
-  // Lanes share an element until each has one round of loads left, or the GPU is full.
+  // Lanes share an element until each has one round of loads left, or the GPU is full. Dot
+  // products share no loads, so only their own lanes can use up a cache line.
   std::vector<Tile> tiles(const Plan&, const Problem& problem, const Device& device,
                           bool whole_k) const override {
     const double elements = double(problem.batch) * problem.m * problem.n;
+    const bool are_dots =
+        problem.m * problem.n == 1 && problem.a.col_stride == 1 && problem.b.row_stride == 1;
     int lanes = 1;
     while (!whole_k && lanes < 32 && lanes * 8 < problem.k &&
-           elements * lanes < device.sm_count * 1024) {
+           (elements * lanes < device.sm_count * 1024 || are_dots)) {
       lanes *= 2;
     }
     return {{1, 1, lanes}};

@@ -58,6 +58,8 @@ class Family {
   virtual double peak_rate(const Kernel& kernel, const Device& device) const;
   // The fewest bytes that a load from one row is charged for.
   virtual int least_load_bytes() const { return kCacheLineBytes; }
+  // On average, of the rows past a group's end that its last tile would otherwise multiply.
+  virtual int spared_rows(const Tile&) const { return 0; }
   virtual cost::Times times(const cost::Work& work) const = 0;
 
   bool fits_grid(const Plan& plan, const Problem& problem) const {

@@ -135,10 +135,14 @@ struct Cooperative : Wgmma {
                         in_use > 2 * device.operand_cache_bytes();
   }
 
+  // Half of the time, the second warp group has none of the rows and skips the tile.
+  int spared_rows(const Tile& tile) const override { return tile.m == 128 ? 32 : 0; }
+
   cost::Times times(const cost::Work& work) const override { return wgmma_times(work, false); }
 };
 
 struct Pingpong : Cooperative {
+  int spared_rows(const Tile&) const override { return 0; }
   cost::Times times(const cost::Work& work) const override { return wgmma_times(work, true); }
 };
 

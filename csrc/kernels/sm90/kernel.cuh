@@ -15,7 +15,8 @@ class Kernel {
   static constexpr bool kPingpong = Mainloop::kMathThreads == 128;
   static constexpr int kLoadingWarp = 0, kSchedulingWarp = 1, kPrefetchingWarp = 2, kSpareWarp = 3;
   static constexpr int kMathWarps = 8;
-  static constexpr int kLoadRegisters = 40, kMathRegisters = 232;
+  static constexpr int kLoadRegisters = Mainloop::kCanGather ? 72 : 40;
+  static constexpr int kMathRegisters = 252 - kLoadRegisters / 2;
   // The next tile is drawn with so many steps left to load, which covers the trip to the counter.
   static constexpr int kStepsBeforeNext = 4;
   // By then the first stores of the tile before have left their memory.

@@ -30,14 +30,14 @@ class Mainloop {
   static constexpr int kBoxesOfA = Row::kTileM * sizeof(T) / kCacheLineBytes;
   static constexpr int kBoxesOfB = ceil_div(Row::kTileN, 32);
 
-  static constexpr bool kCanGather = Epilogue{Row::kFusedOp}.is_gate();
-  using Gather = std::conditional_t<kCanGather, RowGather<Row>, NoGather>;
-
   template <int kTileN>
   using Math = detail::WgmmaMath<T, Row::kTileM, kTileN, Row::kTileK, kMajorKOfA, kMajorKOfB,
                                  kGroups / kAcross, kAcross, Row::kWidth / 2>;
 
  public:
+  static constexpr bool kCanGather =
+      Epilogue{Row::kFusedOp}.is_gate() && Row::kTileM * Row::kTileN <= kLargestGatheringTile;
+  using Gather = std::conditional_t<kCanGather, RowGather<Row>, NoGather>;
   using Ring = detail::StageRing<kMaxStages>;
   static constexpr int kMathThreads = 128 * kGroups;
   using Sums = float[Row::kTileM * Row::kTileN / kMathThreads];

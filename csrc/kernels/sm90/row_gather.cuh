@@ -31,26 +31,30 @@ class RowGather {
     const int lane = threadIdx.x % 32, down = lane / kVectors, across = lane % kVectors;
     first += warp * kRows;
     const int inside = work.out_matrix - first;
-    uint32_t named[kRows / 32];
+    const int stride = work.first_step < 0 ? -kVectors : kVectors;
+    int vector = abs(work.first_step) * kVectors + across - stride;
+    // A copy holds its registers for long, so each has an address of its own. As in a load by TMA,
+    // what the rows past the group's end hold is never stored.
+    const char* from[kRows / kAtOnce];
 #pragma unroll
-    for (int i = 0; i < kRows / 32; ++i) {
-      const int row = i * 32 + lane;
-      named[i] = row < inside ? __ldcg(rows_ + first + row) : 0;
+    for (int i = 0; i < kRows / kAtOnce; ++i) {
+      const int row = i * kAtOnce + down;
+      const uint32_t named = row < inside ? __ldcg(rows_ + first + row) : 0;
+      from[i] = data_ + uint64_t(named) * pitch_ + int64_t(vector) * kVectorBytes;
     }
-    const int stride = work.first_step < 0 ? -1 : 1;
-    int step = abs(work.first_step);
 #pragma unroll 1
-    for (const int end = step + work.steps * stride; step != end; step += stride) {
-      const int vector = step * kVectors + across, left = vector < vectors_ ? inside - down : 0;
-      const char* const source = data_ + (left > 0 ? vector * kVectorBytes : 0);
+    for (int left = work.steps; left > 0; --left) {
+      vector += stride;
+#pragma unroll
+      for (const char*& own : from)
+        asm volatile("add.s64 %0, %0, %1;" : "+l"(own) : "l"(int64_t(stride) * kVectorBytes));
       ring.fill_by_copies([&](char* stage) {
         char* const own = stage + (warp * kRows + down) * kCacheLineBytes;
 #pragma unroll
         for (int row = 0; row < kRows; row += kAtOnce) {
-          const uint32_t from = __shfl_sync(~0u, named[row / 32], row % 32 + down);
           const int swizzled = across ^ (row % 8 + down);
           detail::copy_vector(own + row * kCacheLineBytes + swizzled * kVectorBytes,
-                              source + uint64_t(from) * pitch_, row < left ? kVectorBytes : 0);
+                              from[row / kAtOnce], vector < vectors_ ? kVectorBytes : 0);
         }
       });
     }

@@ -22,6 +22,14 @@ template <class Row>
 class Scheduler {
   static constexpr Grouped kGrouped = kGroupedOf<Row>;
 
+  static Groups groups_of(const Launch& launch) { return {launch, Row::kTileM * launch.cluster.m}; }
+
+  static int tickets_in_unit(const Launch& launch) {
+    const int64_t rows = launch.grouped == Grouped::in_k ? launch.m : 1;
+    return ceil_div(rows, Row::kTileM * launch.cluster.m) *
+           ceil_div(launch.n, launch.tile.n * launch.cluster.n);
+  }
+
  public:
   using Join = JoinedSlices<Row>;
 
@@ -29,13 +37,7 @@ class Scheduler {
   struct Params {
     Params() = default;
     explicit Params(const Launch& launch)
-        : groups(launch, Row::kTileM * launch.cluster.m),
-          tickets_per_unit(
-              ceil_div(launch.n, launch.tile.n * launch.cluster.n) *
-              (launch.grouped == Grouped::in_k ? ceil_div(launch.m, groups.span.divisor) : 1)),
-          band(launch.swizzle),
-          window(window_rows(groups.extent)),
-          order(launch, Row::kTileM * launch.cluster.m, launch.tile.n * launch.cluster.n),
+        : order(launch, Row::kTileM * launch.cluster.m, launch.tile.n * launch.cluster.n),
           cluster(launch.cluster),
           tile_n(launch.tile.n),
           slices(launch.stored_slices()),
@@ -43,14 +45,19 @@ class Scheduler {
           steps(Row::kStreamK ? ceil_div(launch.slice_k, Row::kTileK)
                               : ceil_div(all_steps, launch.slices)),
           whole_tiles(launch.grouped == Grouped::in_m
-                          ? groups.most_units_in_m() * tickets_per_unit.divisor
+                          ? groups_of(launch).most_units_in_m() * tickets_in_unit(launch)
                           : order.count() - launch.stream_k.tiles),
           tickets(whole_tiles + launch.stream_k.shares),
           clusters(std::min<uint32_t>(launch.resident_clusters, tickets)),
           alternating(launch.alternates_k ? whole_tiles : 0),
           wave(clusters),
           last_draw(launch.is_grouped() ? ~0u : tickets + clusters - 1),
-          counter(launch.tile_counter) {
+          grouped(launch.is_grouped()),
+          counter(launch.tile_counter),
+          groups(groups_of(launch)),
+          tickets_per_unit(tickets_in_unit(launch)),
+          band(launch.swizzle),
+          window(window_rows(grouped * launch.m)) {
       // Where K is the outer dimension of both operands, slices that take turns read memory in
       // order.
       constexpr bool kInterleaved = Row::kLayoutA == Layout::col && Row::kLayoutB == Layout::row;
@@ -65,9 +72,6 @@ class Scheduler {
              launch.stream_k.flag_bytes(cluster.size()) / sizeof(float4);
     }
 
-    Groups groups;
-    cutlass::FastDivmod tickets_per_unit;
-    uint32_t band, window;
     TileOrder order;
     Cluster cluster;
     int tile_n;
@@ -76,17 +80,21 @@ class Scheduler {
     uint32_t alternating;  // the tickets that may run backward
     cutlass::FastDivmod wave;
     uint32_t last_draw;
+    bool grouped;
     uint32_t* counter;
     int slice_stride, step_stride;
     uint32_t share_steps = 0, longer_shares = 0;
     uint32_t* flags = nullptr;
     float4* sums = nullptr;
+    Groups groups;
+    cutlass::FastDivmod tickets_per_unit;
+    uint32_t band, window;
   };
 
   __device__ explicit Scheduler(const Params& params) : p_(params) {}
 
   __device__ bool draws() const { return p_.counter; }
-  __device__ bool has_groups() const { return kGrouped != Grouped::no && p_.groups.offsets; }
+  __device__ bool has_groups() const { return kGrouped != Grouped::no && p_.grouped; }
   // The blocks that one scheduling warp serves.
   __device__ int blocks() const { return draws() ? p_.cluster.size() : 1; }
   __device__ bool runs_here() const { return !draws() || cute::block_rank_in_cluster() == 0; }

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "core/window.h"
+#include "core/group_limits.h"
 #include "cutlass_ops/detail/tensor_map.cuh"
 #include "kernels/common/launch.h"
 

@@ -1,4 +1,4 @@
-// What the checks of a grouped product and the Hopper kernel must agree on.
+// What the host and the Hopper kernel must agree on for grouped products.
 #pragma once
 
 #include <cstdint>
@@ -8,5 +8,8 @@ namespace cutlass_ops {
 // The kernel rounds the rows of groups up to this, in int32. See sm90/windows.cuh.
 constexpr int kWindowStep = 1 << 24;
 constexpr int64_t kMaxGroupedExtent = (int64_t{1} << 31) - kWindowStep;
+
+// The sums of a larger tile leave the warps that gather too few registers.
+constexpr int kLargestGatheringTile = 128 * 128;
 
 }  // namespace cutlass_ops
