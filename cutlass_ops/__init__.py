@@ -17,6 +17,8 @@ from ._ops.grouped_gemm import grouped_gemm
 from ._ops.layer import ops_to_save
 from ._ops.linear import linear
 from ._ops.mlp import mlp
+from ._ops.quantize import quantize
+from ._ops.scaled_gemm import scaled_gemm
 from ._planning.explain import Explanation, Plan, explain
 from ._planning.menu import Kernel, kernels
 from ._planning.tune import Tuned, tune
@@ -24,7 +26,8 @@ from ._planning.tuning import load_tuning, unload_tuning
 from ._routing import Route, disable, enable, enabled, routed
 
 # A pickled graph names these by their module, and the public one never moves.
-for _layer in (linear, mlp, gated_mlp, linear_cross_entropy, grouped_gemm, experts):
+_LAYERS = linear, mlp, gated_mlp, linear_cross_entropy, experts
+for _layer in (*_LAYERS, grouped_gemm, quantize, scaled_gemm):
     _layer.__module__ = __name__
 # Stored graphs and records may name these modules instead.
 for _name in ("_explain", "_layers", "_menu", "_tune"):
@@ -55,7 +58,9 @@ __all__ = [
     "nn",
     "ops_to_save",
     "optimize",
+    "quantize",
     "routed",
+    "scaled_gemm",
     "tiles",
     "tune",
     "unload_tuning",

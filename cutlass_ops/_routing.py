@@ -43,9 +43,9 @@ class Route:
 def enable(everything: bool = False) -> None:
     """On every thread, CUDA `mm`, `addmm`, `bmm`, `baddbmm` and `_grouped_mm` now use the menu.
 
-    So do `nn.Linear`, `@` and `einsum`, forward and backward. Calls that the menu does not serve,
-    or that torch is expected to run faster, go on to torch's kernel. Do not switch while another
-    thread is multiplying.
+    So do `_scaled_mm` and `_int_mm`; and `nn.Linear`, `@` and `einsum`, forward and backward. Calls
+    that the menu does not serve, or that torch is expected to run faster, go on to torch's kernel.
+    Do not switch while another thread is multiplying.
 
     Args:
         everything: Also routes the calls that torch is expected to run faster.

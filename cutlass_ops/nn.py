@@ -13,7 +13,9 @@ __all__ = ["MLP", "GatedMLP", "Linear"]
 
 
 class Linear(torch.nn.Linear):
-    """`torch.nn.Linear`, with the same state dict, and an optional activation."""
+    """`torch.nn.Linear`, with the same state dict, an optional activation, and optional FP8."""
+
+    fp8 = False
 
     def __init__(
         self,
@@ -24,17 +26,18 @@ class Linear(torch.nn.Linear):
         dtype: torch.dtype | None = None,
         *,
         activation: Activation | None = None,
+        fp8: bool = False,
     ) -> None:
         if activation is not None:
             check_activation(activation)
         super().__init__(in_features, out_features, bias, device, dtype)
-        self.activation = activation
+        self.activation, self.fp8 = activation, fp8
 
     def forward(self, input: Tensor) -> Tensor:
-        return linear(input, self.weight, self.bias, activation=self.activation)
+        return linear(input, self.weight, self.bias, activation=self.activation, fp8=self.fp8)
 
     def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, activation={self.activation!r}"
+        return f"{super().extra_repr()}, activation={self.activation!r}{', fp8=True' * self.fp8}"
 
     def __prepare_scriptable__(self) -> "Linear":
         if type(self).forward is Linear.forward:
@@ -96,19 +99,22 @@ class GatedMLP(torch.nn.Module):
         dtype: torch.dtype | None = None,
         *,
         activation: Activation = "silu",
+        fp8: bool = False,
     ) -> None:
         check_activation(activation)
         super().__init__()
         out_features = in_features if out_features is None else out_features
-        self.gate_proj = Linear(in_features, hidden_features, False, device, dtype)
-        self.up_proj = Linear(in_features, hidden_features, False, device, dtype)
-        self.down_proj = Linear(hidden_features, out_features, False, device, dtype)
+        self.gate_proj = Linear(in_features, hidden_features, False, device, dtype, fp8=fp8)
+        self.up_proj = Linear(in_features, hidden_features, False, device, dtype, fp8=fp8)
+        self.down_proj = Linear(hidden_features, out_features, False, device, dtype, fp8=fp8)
         self.activation = activation
 
     def forward(self, input: Tensor) -> Tensor:
         gate, up, down = self.gate_proj, self.up_proj, self.down_proj
-        if _are_bare(gate, up, down):
-            return gated_mlp(input, gate.weight, up.weight, down.weight, activation=self.activation)
+        fp8 = getattr(down, "fp8", False)
+        if _are_bare(gate, up, down, fp8=fp8):
+            weights = gate.weight, up.weight, down.weight
+            return gated_mlp(input, *weights, activation=self.activation, fp8=fp8)
         result: Tensor = down(ACTIVATIONS[self.activation](gate(input)) * up(input))
         return result
 
@@ -116,12 +122,14 @@ class GatedMLP(torch.nn.Module):
         return f"activation={self.activation!r}"
 
 
-def _are_bare(*layers: torch.nn.Module) -> bool:
-    return all(_is_plain(layer) and layer.bias is None for layer in layers)
+def _are_bare(*layers: torch.nn.Module, fp8: bool = False) -> bool:
+    return all(_is_plain(layer, fp8) and layer.bias is None for layer in layers)
 
 
-def _is_plain(layer: torch.nn.Module) -> bool:
+def _is_plain(layer: torch.nn.Module, fp8: bool = False) -> bool:
     """Whether calling it would do no more than multiply by its weight and add its bias."""
+    if getattr(layer, "fp8", False) != fp8:
+        return False
     if type(layer) is Linear:
         return layer.activation is None and is_unhooked(layer)
     return type(layer) is torch.nn.Linear and is_plain_tensor(layer.weight) and is_unhooked(layer)

@@ -22,6 +22,7 @@ from cutlass_ops._ops.call import call_of
 ROOT = Path(__file__).resolve().parents[1]
 SENTINEL = 7777.0
 GUARD = 64
+E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 PRECISIONS = ["ieee", "tf32", "tf32x3"]
 FUNCTIONS = {
     "relu": F.relu,
@@ -63,6 +64,17 @@ def placement(rng):
 def reference(a, b, c=None, alpha=1, beta=1, dtype=None):
     exact = alpha * (a.double() @ b.double())
     return (exact if c is None else exact + beta * c.double()).to(dtype or a.dtype)
+
+
+def restored(values, scale):
+    """8-bit values times their scales, in float64."""
+    if scale.numel() == 1 or values.numel() == 0:
+        return values.double() * scale.sum()
+    rows, cols = (
+        torch.arange(size, device=scale.device) // (1 if own == size else size if own == 1 else 128)
+        for size, own in zip(values.shape, scale.shape, strict=True)
+    )
+    return values.double() * scale[rows][:, cols]
 
 
 def assert_exact(result, expected, note=""):
@@ -126,13 +138,17 @@ def runs_here(kernel):
     return kernel.built and (arch == 90 if kernel.arch == 90 else arch >= kernel.arch)
 
 
+def gemm_rows():
+    return [row for row in cutlass_ops.kernels() if row.dtype.itemsize > 1]
+
+
 def each_of(*rows):
     return pytest.mark.parametrize("kernel", rows, indirect=True, ids=lambda row: row.name)
 
 
 def one_of_each_kind():
     """A built row of each kind and precision, for a test that every family must pass."""
-    rows = {(row.kind, row.precision): row for row in cutlass_ops.kernels() if row.built}
+    rows = {(row.kind, row.precision): row for row in gemm_rows() if row.built}
     return each_of(*rows.values())
 
 

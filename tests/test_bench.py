@@ -182,6 +182,7 @@ def test_the_compiled_peer_can_read_the_precision_as_autotuning_does(monkeypatch
         ["--mode", "cliffs", "--only", "sliced-x", "scalar-c"],
         ["--mode", "models", "--only", "linear", "mlp"],
         ["--mode", "grouped", "--only", "decode_down", "--conditions", "burst"],
+        ["--mode", "scaled", "--only", "decode64-up", "--conditions", "burst"],
         ["--mode", "wmma", "--only", "wmma-*", "mma"],
     ],
     ids=" ".join,

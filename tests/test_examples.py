@@ -37,6 +37,15 @@ def test_fine_tuning_differs_less_by_optimizing_than_by_a_seed(tmp_path):
     assert "gated_mlp" in output and optimized < reseeded
 
 
+def test_fp8_learns_as_bfloat16_does():
+    sizes = "--steps 40 --layers 1 --width 64 --batch 8 --length 32"
+    output = output_of("train_fp8", *sizes.split())
+    rows = re.findall(r"(?m)^ *\d+ +([\d.]+) +([\d.]+)$", output)
+    wide, narrow = ([float(loss) for loss in curve] for curve in zip(*rows, strict=True))
+    assert narrow[-1] < 0.8 * narrow[0] and narrow != wide
+    assert narrow == pytest.approx(wide, rel=0.01)
+
+
 def test_the_convolution_matches_torch():
     assert "matches F.conv1d" in output_of("conv1d")
 
@@ -52,6 +61,7 @@ def test_many_small_products_agree_by_every_route():
         ("README.md", "plan"),
         ("docs/models.md", "model.layers.*.mlp (2): gated_mlp"),
         ("docs/experts.md", "torch.Size([100, 64])"),
+        ("docs/fp8.md", "torch.Size([300, 500])"),
         ("docs/tiles.md", "A nearby legal shape"),
         pytest.param("docs/tuning.md", "2 plans", marks=pytest.mark.gpu),
     ],

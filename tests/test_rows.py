@@ -1,4 +1,4 @@
-"""Every built row of the menu, forced by name."""
+"""Every built row of `gemm`, forced by name."""
 
 import functools
 
@@ -15,6 +15,7 @@ from support import (
     check,
     check_each_plan,
     each_of,
+    gemm_rows,
     integers,
     reference,
     surrounded,
@@ -24,7 +25,7 @@ pytestmark = pytest.mark.gpu
 
 
 def for_rows(kind=None):
-    return each_of(*(row for row in cutlass_ops.kernels() if kind in (None, row.kind)))
+    return each_of(*(row for row in gemm_rows() if kind in (None, row.kind)))
 
 
 def operands(kernel, m, n, k, batch=(), **placement):
@@ -59,7 +60,7 @@ def test_below_at_and_past_its_tile(kernel):
         check_each_plan(a, b, kernel=kernel.name)
 
 
-@each_of(*(row for row in cutlass_ops.kernels() if row.kind in ("pingpong", "cooperative")))
+@each_of(*(row for row in gemm_rows() if row.kind in ("pingpong", "cooperative")))
 def test_every_width_of_its_tile(kernel):
     """Each has a main loop of its own. The result is stored by rows and by columns."""
     m, widest, k = kernel.tile
@@ -75,7 +76,7 @@ def test_every_width_of_its_tile(kernel):
     assert run == set(kernel.widths)
 
 
-@each_of(*(row for row in cutlass_ops.kernels() if row.kind in ("pingpong", "cooperative")))
+@each_of(*(row for row in gemm_rows() if row.kind in ("pingpong", "cooperative")))
 def test_slices_that_a_cluster_joins(kernel):
     m, n, k = kernel.tile
     for cols in (kernel.widths[0] - 3, 2 * n):

@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from cutlass_ops import gemm, kernels, linear
+from cutlass_ops import gemm, linear
 from cutlass_ops._ops.call import call_of
-from support import SENTINEL, integers, placement, reference, runs_here, surrounded
+from support import SENTINEL, gemm_rows, integers, placement, reference, runs_here, surrounded
 
 pytestmark = pytest.mark.gpu
 
@@ -68,7 +68,7 @@ def run_a_problem(rng, row, forced):
 
 @pytest.mark.parametrize("shard", range(SHARDS))
 def test_random_problems_on_every_row_match_float64(shard):
-    rng, rows = random.Random(shard), [row for row in kernels() if runs_here(row)]
+    rng, rows = random.Random(shard), [row for row in gemm_rows() if runs_here(row)]
     count = max(PROBLEMS // SHARDS, 2 * len(rows))
     plans = []
     for first in range(0, count, CHECKED_AT_ONCE):
@@ -96,7 +96,7 @@ def mixed_calls():
         for m, n, k in shapes:
             a, b, c = (torch.randn(s, dtype=dtype, device="cuda") for s in [(m, k), (k, n), (n,)])
             calls.append(lambda a=a, b=b, c=c: gemm(a, b, c, 0.5, 2))
-    for row in {row.kind: row for row in kernels() if runs_here(row)}.values():
+    for row in {row.kind: row for row in gemm_rows() if runs_here(row)}.values():
         a, b = (torch.randn(s, dtype=row.dtype, device="cuda") for s in [(2, 264, 256), (256, 72)])
         calls.append(lambda a=a, b=b, name=row.name: gemm(a, b, kernel=name))
     x, weight = (torch.randn(s, device="cuda").bfloat16() for s in [(1024, 64), (1024, 64)])

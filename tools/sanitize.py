@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 import cutlass_ops
+from cutlass_ops._native import native
 from cutlass_ops._ops.call import call_of
 
 WGMMA_KINDS = ("pingpong", "cooperative", "streamk")
@@ -48,6 +49,9 @@ def matrices(
 
 def exercise(row: cutlass_ops.Kernel, tool: str) -> None:
     m, n, k = (max(side, 16) for side in row.tile)
+    if row.dtype.itemsize == 1:
+        run_scaled(row, m, n, k)
+        return
     long_k = min(5 * k, 240) if row.kind in ("packed", "shallow") else 5 * k
     run_plans(row, m + 8, n + 24, long_k + 8)  # in place
     run_plans(row, m + 3, n + 5, k + 7, offset=1)
@@ -173,6 +177,38 @@ def run_gathered(row: cutlass_ops.Kernel, m: int, n: int, k: int) -> None:
     places = torch.randint(-1, 7, (9, 5)).int().cuda()
     ops._summed(a, places, torch.ones(9, 5).cuda())
     torch.cuda.synchronize()
+
+
+def run_scaled(row: cutlass_ops.Kernel, m: int, n: int, k: int) -> None:
+    sms = torch.cuda.get_device_properties().multi_processor_count
+    for in_blocks in (False, True)[: 1 + row.dtype.is_floating_point]:
+        run_scaled_plans(row, m + 3, n + 5, 9 * k + 3, in_blocks, 1)
+        run_scaled_plans(row, 13, 9, 4 * k, in_blocks, 2)
+        with cutlass_ops.configure(reserved_sms=sms - 2):
+            run_scaled_plans(row, 2 * m + 3, 2 * n + 8, 2 * k, in_blocks, 1)
+    sources = [matrices(m + 3, n + 16, "row", torch.bfloat16)[1] for _ in range(3)]
+    for scaling in ("tensor", "row", "1x128", "128x128"):
+        cutlass_ops.quantize(sources[0], row.dtype, scaling=scaling)
+    for count, activation in ((1, None), (2, "silu"), (3, "silu")):
+        torch.ops.cutlass_ops._in_blocks(sources[:count], activation, "1x128", "128x128")
+    torch.cuda.synchronize()
+
+
+def run_scaled_plans(
+    row: cutlass_ops.Kernel, m: int, n: int, k: int, in_blocks: bool, split_k: int
+) -> None:
+    a, b = (matrices(*form, row.dtype, 0, 16)[1] for form in ((m, k, "row"), (k, n, "col")))
+    steps, bands = (-(-size // 128) for size in (k, n))
+    shapes = ((m, steps), (steps, bands)) if in_blocks else ((m, 1), (1, n))
+    a_scale, b_scale = (torch.randint(3, shape).exp2() for shape in shapes)
+    exact = cutlass_ops.scaled_gemm(
+        on_host(a).to(a.dtype), on_host(b).to(b.dtype), a_scale, b_scale
+    )
+    scaled = native.Scaled(a_scale.cuda(), b_scale.cuda(), False)
+    call = call_of(a, b, out_dtype=exact.dtype, kernel=row.name, split_k=split_k, scaled=scaled)
+    plans = sorted(call.candidates_on_gpu(0), key=complexity)
+    for plan in {plan.fields()["swap"]: plan for plan in plans}.values():
+        check(call, plan, exact)
 
 
 def check(call: Any, plan: Any, expected: Tensor) -> None:

@@ -8,6 +8,7 @@
 #include <set>
 
 #include "binding/groups.h"
+#include "binding/scales.h"
 #include "binding/settings.h"
 #include "core/overlap.h"
 
@@ -41,11 +42,13 @@ Precision precision_named(std::string_view name) {
   TORCH_CHECK(false, "gemm: precision must be 'ieee', 'tf32' or 'tf32x3', not '", name, "'");
 }
 
-void check_tensor(const char* name, const Tensor& tensor, const Tensor& a) {
+void check_tensor(const char* name, const Tensor& tensor, const Tensor& a,
+                  bool is_sum_of_int8 = false) {
   TORCH_CHECK(tensor.layout() == at::kStrided && !tensor.is_nested(), "gemm: ", name,
               " must be a dense tensor, not ", tensor.is_nested() ? "nested " : "",
               tensor.layout());
-  TORCH_CHECK(dtype_of(tensor.scalar_type()), "gemm: ", name,
+  const std::optional<DType> dtype = dtype_of(tensor.scalar_type());
+  TORCH_CHECK(dtype && (suits_gemm(*dtype) || is_sum_of_int8), "gemm: ", name,
               " must be float16, bfloat16, float32 or float64, not ", spell(tensor.scalar_type()));
   TORCH_CHECK(tensor.device() == a.device(), "gemm: a is on ", a.device(), " but ", name, " is on ",
               tensor.device());
@@ -157,6 +160,10 @@ Problem problem_into(const Arguments& arguments, const Request& request, const S
   Problem problem = arguments.offsets ? describe_groups(arguments, a, b, c, result)
                                       : describe(a, b, c, result, precision_of(arguments, request));
   problem.epilogue = arguments.epilogue;
+  if (arguments.scaled) {
+    problem.a_scaling = ScaleMatrix::of_a(arguments).scaling();
+    problem.b_scaling = ScaleMatrix::of_b(arguments).scaling();
+  }
   if (arguments.alpha.toDouble() == 0) problem.k = 0;
   return problem;
 }
@@ -173,10 +180,14 @@ void warn_once_of_retired(std::string_view name, std::string_view successor) {
 }  // namespace
 
 c10::SymDimVector result_shape(const Arguments& arguments) {
-  check_types(arguments);
+  if (!arguments.scaled) check_types(arguments);
   check_options(arguments);
+  if (arguments.scaled) return scaled_shape(arguments);
   check_epilogue(arguments);
-  if (arguments.offsets) return grouped_shape(arguments);
+  return arguments.offsets ? grouped_shape(arguments) : dense_shape(arguments);
+}
+
+c10::SymDimVector dense_shape(const Arguments& arguments) {
   const auto a = arguments.a.sym_sizes(), b = arguments.b.sym_sizes();
   TORCH_CHECK(a.size() >= 2 && b.size() >= 2,
               "gemm: a and b need at least 2 dimensions, but their shapes are ", a, " and ", b);
@@ -211,7 +222,7 @@ c10::SymDimVector result_shape(const Arguments& arguments) {
 
 void check_out(const Arguments& arguments, const Tensor& out) {
   const c10::SymDimVector shape = result_shape(arguments);
-  check_tensor("out", out, arguments.a);
+  check_tensor("out", out, arguments.a, arguments.a.scalar_type() == at::kChar);
   TORCH_CHECK(out.scalar_type() == arguments.result_dtype(), "gemm: out is ",
               spell(out.scalar_type()), " but out_dtype is ", spell(arguments.result_dtype()));
   const auto sizes = out.sym_sizes();

@@ -18,6 +18,11 @@ using at::Tensor;
 using OptionalTensor = std::optional<Tensor>;
 using OptionalName = std::optional<std::string_view>;
 
+struct Scaled {
+  OptionalTensor a, b;
+  bool fast_sums;
+};
+
 // Borrowed from the caller, for the length of one call.
 struct Arguments {
   const Tensor &a, &b;
@@ -30,6 +35,7 @@ struct Arguments {
   const Tensor* paired = nullptr;  // as in Extras
   const Softmax* softmax = nullptr;
   const Tensor *offsets = nullptr, *rows_of_a = nullptr;
+  const Scaled* scaled = nullptr;  // for 8-bit operands
 
   bool has_c() const { return c && c->defined(); }
   bool reads_c() const { return has_c() && beta.toDouble() != 0; }
@@ -49,6 +55,9 @@ bool must_equal(const c10::SymInt& left, const c10::SymInt& right);
 
 // Checks the arguments. Sizes may be symbolic.
 c10::SymDimVector result_shape(const Arguments& arguments);
+
+// Checks only the shapes, of a product with no groups.
+c10::SymDimVector dense_shape(const Arguments& arguments);
 
 // Checks all about `out` that needs no addresses.
 void check_out(const Arguments& arguments, const Tensor& out);

@@ -7,6 +7,8 @@ namespace cutlass_ops {
 
 namespace cpu {
 
+void check_unforced(const Arguments& arguments);
+
 // Without the activation.
 Tensor gemm(const Arguments& arguments);
 
@@ -36,6 +38,15 @@ bool gemm_if_fused(const Arguments& arguments, const Tensor& out,
 // Returns whether the tensors suit the kernel, which is several times faster than ATen's.
 bool sum_rows(const Tensor& source, const Tensor& factors, const OptionalTensor& places,
               const Tensor& target);
+
+// Its values, its scales, and whether those are of squares.
+using QuantizedTensors = std::tuple<Tensor, Tensor, bool>;
+
+// As QuantizeJob, of tensors that suit it. With an activation, the sources are those of a gate.
+// Each result is followed by its transpose.
+void quantize(const std::vector<Tensor>& sources, const std::optional<std::string>& activation,
+              const std::vector<std::optional<QuantizedTensors>>& results,
+              const OptionalTensor& given_scale, bool in_rows);
 
 const Device& whole_device(int index);
 

@@ -28,10 +28,14 @@ Tensor group_by_group(const Arguments& all) {
 
 }  // namespace
 
-Tensor gemm(const Arguments& arguments) {
+void check_unforced(const Arguments& arguments) {
   const Request request = request_of(arguments, compiled_menu());
   TORCH_CHECK(!request.kernel || request.stands_in, "gemm: kernel ", request.kernel->name,
               " needs CUDA tensors, but a is on ", arguments.a.device());
+}
+
+Tensor gemm(const Arguments& arguments) {
+  check_unforced(arguments);
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   if (arguments.offsets) return group_by_group(arguments);
 

@@ -10,6 +10,7 @@
 #include "binding/loaded_tuning.h"
 #include "binding/route_policy.h"
 #include "binding/route_record.h"
+#include "binding/route_verdict.h"
 #include "binding/routing.h"
 #include "binding/settings.h"
 #include "binding/softmax.h"
@@ -32,6 +33,7 @@ struct Call {
   std::optional<std::string> activation;
   bool backward, keeps_inputs;
   OptionalTensor paired, offsets, rows_of_a;
+  std::optional<Scaled> scaled;
 
   Epilogue epilogue() const {
     using Op = Epilogue::Op;
@@ -57,7 +59,8 @@ struct Call {
             paired ? &*paired : nullptr,
             nullptr,
             offsets ? &*offsets : nullptr,
-            rows_of_a ? &*rows_of_a : nullptr};
+            rows_of_a ? &*rows_of_a : nullptr,
+            scaled ? &*scaled : nullptr};
   }
 };
 
@@ -85,9 +88,11 @@ std::pair<Problem, Request> posed(const Call& call, const Menu& menu, int slot) 
 
 std::vector<Candidate> candidates_on(const Call& call, const Menu& menu, const Device& device,
                                      int slot) {
-  const auto [problem, request] = posed(call, menu, slot);
+  auto [problem, request] = posed(call, menu, slot);
   const char* kept_because =
       call.activation ? nullptr : reason_to_keep(call.arguments(), problem, menu, device, slot);
+  if (problem.is_scaled() && !request.kernel && !menu.serves(problem, device))
+    problem = widened(problem);
   std::vector<Candidate> found;
   for (const Plan& plan : candidates(menu, problem, device, request)) {
     found.push_back({problem, plan, device, &menu, kept_because, request.whole_k});
@@ -195,6 +200,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("typical_archs", typical_archs);
   module.def("free_tile_counters", cuda::free_tile_counters);
   module.def("sum_rows", cuda::sum_rows);
+  module.def("quantize", cuda::quantize);
   module.def("hold_sms", cuda::hold_sms);
   module.def("set_reserved_sms", settings::set_reserved_sms);
   module.def("set_routing", set_routing);
@@ -218,6 +224,8 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
       .def("tuning_key", [](const Candidate& candidate) { return key_of(candidate.problem); })
       .def_property_readonly("tuned",
                              [](const Candidate& candidate) { return candidate.plan.tuned; })
+      .def_property_readonly(
+          "is_scaled", [](const Candidate& candidate) { return candidate.problem.is_scaled(); })
       .def_readonly("kept_because", &Candidate::kept_because)
       .def_readonly("whole_k", &Candidate::whole_k)
       .def_property_readonly("sm_count",
@@ -229,11 +237,14 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
         return std::pair(floor.memory, floor.math);
       });
 
+  py::class_<Scaled>(module, "Scaled", py::module_local())
+      .def(py::init<OptionalTensor, OptionalTensor, bool>());
+
   py::class_<Call>(module, "Call", py::module_local())
       .def(py::init<Tensor, Tensor, OptionalTensor, double, double, std::optional<ScalarType>,
                     std::optional<std::string>, std::optional<std::string>, std::optional<int64_t>,
                     std::optional<std::string>, bool, bool, OptionalTensor, OptionalTensor,
-                    OptionalTensor>())
+                    OptionalTensor, std::optional<Scaled>>())
       .def("result_shape",
            [](const Call& call) {
              const c10::SymDimVector shape = result_shape(call.arguments());

@@ -17,6 +17,12 @@ using GemmOp = Tensor(const Tensor& a, const Tensor& b, const OptionalTensor& c,
 
 const c10::TypedOperatorHandle<GemmOp>& gemm_op();
 
+inline bool on_gpu(const Tensor& a) {
+  TORCH_CHECK(a.is_cuda() || a.is_cpu(), "gemm: tensors must be on a CUDA device or the CPU, not ",
+              a.device());
+  return a.is_cuda();
+}
+
 // Checks a call, and runs it on its device into a new result.
 Computed compute(const Arguments& arguments);
 

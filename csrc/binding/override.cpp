@@ -24,14 +24,10 @@ bool says_removed(const c10::Error& error, const c10::SafeKernelFunction& kernel
 Override::Override(const char* name, torch::CppFunction (*kernel)(), const char* source)
     : name_(name), op_(aten_op(name)), kernel_(kernel), source_(source) {}
 
-void Override::install() {
+void Override::set_installed(bool installed) {
   const std::lock_guard lock(mutex_);
-  if (!registration_) register_kernel();
-}
-
-void Override::remove() {
-  const std::lock_guard lock(mutex_);
-  registration_.reset();
+  if (!installed) registration_.reset();
+  if (installed && !registration_) register_kernel();
 }
 
 void Override::call_covered(c10::DispatchKeySet keys, torch::jit::Stack* stack) {

@@ -16,8 +16,12 @@ class Override {
   const char* name() const { return name_; }
   const c10::OperatorHandle& op() const { return op_; }
 
-  void install();
-  void remove();
+  // Of an argument in the schema, or -1.
+  int place(const char* argument) const {
+    return op_.schema().argumentIndexWithName(argument).value_or(-1);
+  }
+
+  void set_installed(bool installed);
 
   // Runs what the op would run without this override.
   void call_covered(c10::DispatchKeySet keys, torch::jit::Stack* stack);

@@ -8,6 +8,9 @@ namespace cutlass_ops {
 
 const char* reason_to_keep(const Arguments& arguments, const Problem& problem, const Menu& menu,
                            const Device& device, int tuning_slot) {
+  if (problem.is_scaled()) {
+    return menu.serves(problem, device) ? nullptr : "no 8-bit kernel of the menu runs this here";
+  }
   const ScalarType dtype = arguments.a.scalar_type();
   if (dtype == at::kHalf && settings::allows_float16_sums()) {
     return "allow_fp16_accumulation is set, and the menu has no kernel with float16 sums";

@@ -2,13 +2,10 @@
 
 #include <ATen/ops/empty.h>
 
-#include <atomic>
 #include <list>
 
-#include "binding/backends.h"
-#include "binding/override.h"
-#include "binding/route_policy.h"
-#include "binding/route_record.h"
+#include "binding/route_scaled.h"
+#include "binding/route_verdict.h"
 
 namespace cutlass_ops {
 namespace {
@@ -32,19 +29,12 @@ constexpr const char* kNames[] = {"mm",
                                   "bmm.dtype_out",
                                   "baddbmm.dtype_out"};
 
-std::atomic<bool> routes_everything = false;
-thread_local Timer timer = Timer::none;
-
 void route(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack);
 
 // An ATen overload, and where its arguments are. -1 marks one that it lacks.
 struct Overload : Override {
   explicit Overload(const char* name)
       : Override(name, torch::CppFunction::makeFromBoxedFunction<route>, __FILE__) {}
-
-  int place(const char* argument) const {
-    return op().schema().argumentIndexWithName(argument).value_or(-1);
-  }
 
   const int rank = name()[0] == 'b' ? 3 : 2;
   const int alpha = place("alpha"), beta = place("beta"), out_dtype = place("out_dtype");
@@ -77,65 +67,6 @@ std::list<Overload>& overloads() {
   return all;
 }
 
-// A dense CUDA tensor with no lazy negation or conjugation, and no names.
-bool is_plain(const Tensor& tensor) {
-  static const c10::DispatchKeySet kPlain =
-      c10::DispatchKeySet({c10::DispatchKey::CUDA, c10::DispatchKey::ADInplaceOrView,
-                           c10::DispatchKey::AutogradCUDA, c10::DispatchKey::AutocastCUDA,
-                           c10::DispatchKey::Python, c10::DispatchKey::PythonTLSSnapshot});
-  return tensor.is_cuda() && tensor.is_floating_point() && kPlain.isSupersetOf(tensor.key_set());
-}
-
-// The result's shape, or else why torch is to run the call, or refuse it in its own words.
-struct Verdict {
-  const char* kept_because;
-  c10::SymDimVector shape;
-  std::optional<Problem> problem;  // if the menu could serve it
-};
-
-Verdict judge(const Arguments& arguments, const OptionalTensor& out) {
-  if (timer == Timer::inductor)
-    return {"Inductor was timing it, for a cache that outlasts routing"};
-  const Tensor &a = arguments.a, &b = arguments.b;
-  if (!a.is_floating_point()) return {"the menu has no kernel for this dtype"};
-  if (!is_plain(a) || !is_plain(b) || (arguments.has_c() && !is_plain(*arguments.c)) ||
-      (out && !is_plain(*out))) {
-    return {"a tensor is named, or is a negative view"};
-  }
-  c10::SymDimVector shape;
-  try {
-    if (out) {
-      check_out(arguments, *out);
-      check_no_overlap(arguments, *out);
-    }
-    shape = result_shape(arguments);
-  } catch (const c10::Error&) {
-    return {"gemm refuses these arguments, as it does an out that needs resizing"};
-  }
-  const Problem problem = out ? problem_of(arguments, {}, *out)
-                              : problem_of(arguments, {}, C10_AS_INTARRAYREF_SLOW(shape));
-  if (routes_everything) return {nullptr, shape, problem};
-  const int index = a.get_device();
-  return {reason_to_keep(arguments, problem, compiled_menu(), cuda::whole_device(index), index),
-          shape, problem};
-}
-
-template <class Run>
-void follow(const Verdict& verdict, Override& own, const Arguments& arguments,
-            c10::DispatchKeySet keys, torch::jit::Stack* stack, Run run) {
-  const auto& [kept_because, shape, problem] = verdict;
-  if (kept_because) {
-    // The call takes its arguments off the stack, and counts only if it is no error.
-    const Route kept = route_of(own.name(), arguments, nullptr, kept_because);
-    own.call_covered(keys, stack);
-    return count(kept, problem);
-  }
-  cuda::Ran ran = run(shape);
-  if (ran.kernel) count(route_of(own.name(), arguments, ran.kernel, nullptr), problem);
-  torch::jit::drop(*stack, own.op().schema().arguments().size());
-  stack->emplace_back(std::move(ran.result));
-}
-
 void route(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
   Overload& overload = *std::find_if(overloads().begin(), overloads().end(),
                                      [&](const Overload& known) { return known.op() == op; });
@@ -149,14 +80,11 @@ void route(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::
   if (overload.out_dtype >= 0) arguments.out_dtype = values[overload.out_dtype].toScalarType();
 
   const Tensor &a = arguments.a, &b = arguments.b;
-  if (timer == Timer::tuner || a.dim() != overload.rank || b.dim() != overload.rank ||
+  if (is_timed_by_tuner() || a.dim() != overload.rank || b.dim() != overload.rank ||
       (overload.rank == 3 && a.size(0) != b.size(0))) {
     return overload.call_covered(keys, stack);
   }
-  follow(judge(arguments, out), overload, arguments, keys, stack, [&](const auto& shape) {
-    return out ? cuda::gemm_into(arguments, *out)
-               : cuda::gemm(arguments, C10_AS_INTARRAYREF_SLOW(shape));
-  });
+  follow(judge(arguments, out), overload, arguments, out, keys, stack);
 }
 
 // With no offsets, it is a batch.
@@ -170,7 +98,7 @@ void route_groups(const c10::OperatorHandle&, c10::DispatchKeySet keys, torch::j
   const bool is_batch = a.dim() == 3 && b.dim() == 3 && a.size(0) == b.size(0);
   const bool has_options = !values[3].isNone() || values[4].toOptional<ScalarType>().value_or(
                                                       a.scalar_type()) != a.scalar_type();
-  if (timer == Timer::tuner || a.dim() < 2 || b.dim() < 2 || has_options || a.element_size() > 4 ||
+  if (is_timed_by_tuner() || a.dim() < 2 || b.dim() < 2 || has_options || a.element_size() > 4 ||
       is_batch == offsets.has_value()) {
     return grouped_mm().call_covered(keys, stack);
   }
@@ -178,19 +106,18 @@ void route_groups(const c10::OperatorHandle&, c10::DispatchKeySet keys, torch::j
                           : offsets && (a.size(1) == 0 || offsets->numel() == 0)
                               ? Verdict{"there is no product to compute"}
                               : judge(arguments, {});
-  follow(verdict, grouped_mm(), arguments, keys, stack, [&](const auto& shape) {
-    return cuda::gemm_into(arguments, empty_as_torchs(arguments, shape));
-  });
+  const OptionalTensor out =
+      verdict.kept_because ? OptionalTensor() : empty_as_torchs(arguments, verdict.shape);
+  follow(verdict, grouped_mm(), arguments, out, keys, stack);
 }
 
 }  // namespace
 
 void set_routing(bool on, bool everything) {
-  routes_everything = everything;
-  for (Overload& overload : overloads()) on ? overload.install() : overload.remove();
-  on ? grouped_mm().install() : grouped_mm().remove();
+  set_routes_everything(everything);
+  for (Overload& overload : overloads()) overload.set_installed(on);
+  grouped_mm().set_installed(on);
+  set_scaled_routing(on);
 }
-
-Timer set_timer(Timer own) { return std::exchange(timer, own); }
 
 }  // namespace cutlass_ops

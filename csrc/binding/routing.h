@@ -7,10 +7,4 @@ namespace cutlass_ops {
 // is expected to run faster.
 void set_routing(bool on, bool everything);
 
-// Who has this thread's calls stay with torch, to time them. Those of the tuner are not counted.
-enum class Timer { none, inductor, tuner };
-
-// Returns the earlier value.
-Timer set_timer(Timer timer);
-
 }  // namespace cutlass_ops

@@ -68,6 +68,7 @@ Floor floor_of(const Problem& problem, const Device& device) {
                        bytes_of(problem.d, batch, m, n) +
                        (problem.has_c ? bytes_of(problem.c, batch, m, n) : 0);
   double rate = device.f16_mma_rate;
+  if (problem.is_scaled()) rate = tensor_rate(device, problem.dtype(), problem.precision);
   if (problem.dtype() == DType::f64) rate = std::max(device.f64_rate, device.f64_mma_rate);
   if (problem.dtype() == DType::f32) {
     const bool tensor = problem.precision != Precision::ieee && device.arch >= 80;

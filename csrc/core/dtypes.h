@@ -1,12 +1,19 @@
 // The one table of element types. csrc/menu/row.py reads it too.
 #pragma once
 
-// The short name, which kernels also give the C++ type; torch's name; bytes; the type of its sums.
-#define CUTLASS_OPS_DTYPES(X) \
-  X(f16, "float16", 2, f32)   \
-  X(bf16, "bfloat16", 2, f32) \
-  X(f32, "float32", 4, f32)   \
+// The short name, which kernels also give the C++ type; torch's name; bytes; the type in which
+// slices of K are added up. gemm takes the first list.
+#define CUTLASS_OPS_GEMM_DTYPES(X) \
+  X(f16, "float16", 2, f32)        \
+  X(bf16, "bfloat16", 2, f32)      \
+  X(f32, "float32", 4, f32)        \
   X(f64, "float64", 8, f64)
+#define CUTLASS_OPS_DTYPES(X)      \
+  CUTLASS_OPS_GEMM_DTYPES(X)       \
+  X(e4m3, "float8_e4m3fn", 1, f32) \
+  X(e5m2, "float8_e5m2", 1, f32)   \
+  X(i8, "int8", 1, f32)            \
+  X(i32, "int32", 4, i32)
 
 namespace cutlass_ops {
 
@@ -28,6 +35,8 @@ constexpr DTypeTraits kDTypes[] = {CUTLASS_OPS_DTYPES(CUTLASS_OPS_TRAITS)};
 constexpr const char* name_of(DType dtype) { return kDTypes[int(dtype)].name; }
 
 constexpr int size_of(DType dtype) { return kDTypes[int(dtype)].size; }
+
+constexpr bool suits_gemm(DType dtype) { return dtype <= DType::f64; }
 
 constexpr DType accumulator_of(DType dtype) { return kDTypes[int(dtype)].accumulator; }
 

@@ -23,6 +23,19 @@ bool has_code_for(const Menu& menu, const Kernel& kernel, int arch) {
 
 }  // namespace
 
+// The widest tile has room for one scale for each block of b, but not for each column.
+bool Kernel::takes_scales(const Problem& problem) const {
+  if (problem.span_of_k() == Scaling::all) return true;
+  return dtype == DType::e4m3 && problem.span_of_k() == Scaling::block &&
+         (tile.n <= kScaleBlock || problem.b_scaling.outer != Scaling::one);
+}
+
+bool Menu::serves(const Problem& problem, const Device& device) const {
+  return std::any_of(kernels.begin(), kernels.end(), [&](const Kernel& kernel) {
+    return obstacle(*this, kernel, problem, device) == Obstacle::none;
+  });
+}
+
 const Kernel* Menu::find(std::string_view name) const {
   for (const Kernel& kernel : kernels) {
     if (kernel.name == name) return &kernel;
@@ -40,6 +53,8 @@ Obstacle obstacle(const Menu& menu, const Kernel& kernel, const Problem& problem
                   const Device& device) {
   if (kernel.dtype != problem.dtype()) return Obstacle::dtype;
   if (!kernel.family->serves(kernel, problem.grouped)) return Obstacle::groups;
+  if (!kernel.takes_scales(problem) && !kernel.takes_scales(swapped(problem)))
+    return Obstacle::scales;
   if (kernel.precision != Precision::ieee && kernel.precision != problem.precision) {
     return Obstacle::precision;
   }
@@ -62,6 +77,8 @@ std::string explain(Obstacle obstacle, const Kernel& kernel, const Problem& prob
       return std::string("it takes ") + name_of(kernel.dtype) + ", not " + name_of(problem.dtype());
     case Obstacle::groups:
       return std::string("it takes no groups in ") + (problem.grouped == Grouped::in_m ? "M" : "K");
+    case Obstacle::scales:
+      return "it takes no scales of these shapes";
     case Obstacle::precision:
       return std::string("it computes in ") + name_of(kernel.precision) +
              ", but the precision is " + name_of(problem.precision);

@@ -35,6 +35,8 @@ struct Kernel {
   bool fuses() const { return fused_op != Epilogue::Op::linear; }
   // It is there for its epilogue, and runs other products only when forced.
   bool is_variant() const { return fuses() && !Epilogue{fused_op}.is_activation(); }
+  // Of the problem as it sees it.
+  bool takes_scales(const Problem& problem) const;
 };
 
 struct Menu {
@@ -43,6 +45,7 @@ struct Menu {
   std::vector<int> binary_archs, ptx_archs;
 
   const Kernel* find(std::string_view name) const;
+  bool serves(const Problem& problem, const Device& device) const;
   // This menu as a whole build for one architecture would have it.
   Menu built_for(int arch) const;
 };
@@ -53,6 +56,7 @@ enum class Obstacle {
   none,
   dtype,
   groups,
+  scales,
   precision,
   arch,
   shared_memory,

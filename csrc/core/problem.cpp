@@ -8,6 +8,8 @@ namespace {
 
 // In elements: the launch of a copy, and what copying one costs.
 constexpr double kCopyStart = 4e6, kCopyCost = 4;
+// So many products of int8 add up to 2^23 at most.
+constexpr int64_t kExactInFloat = 512;
 
 // Dimensions count from the last, as broadcasting does.
 int64_t size_at(const Strided& tensor, int from_end) {
@@ -59,7 +61,8 @@ auto fields(const Matrix& m) {
 auto fields(const Problem& p) {
   return std::tuple_cat(
       std::tie(p.batch, p.m, p.n, p.k, p.grouped, p.gathers_a, p.has_c, p.precision, p.epilogue.op,
-               p.epilogue.activation, p.epilogue.keeps_inputs),
+               p.epilogue.activation, p.epilogue.keeps_inputs, p.a_scaling.outer, p.a_scaling.k,
+               p.b_scaling.outer, p.b_scaling.k),
       fields(p.a), fields(p.b), fields(p.c), fields(p.d));
 }
 
@@ -118,6 +121,7 @@ bool strides_aligned(const Matrix& matrix, int bytes) {
 Problem swapped(const Problem& problem) {
   Problem other = problem;
   std::swap(other.m, other.n);
+  std::swap(other.a_scaling, other.b_scaling);
   other.a = transposed(problem.b);
   other.b = transposed(problem.a);
   other.c = transposed(problem.c);
@@ -134,6 +138,19 @@ Problem unfused(Problem problem) {
 Problem as_fused(Problem problem) {
   problem.n *= problem.epilogue.products();
   return problem;
+}
+
+Problem widened(const Problem& problem) {
+  const Scaling::Span span = problem.span_of_k();
+  Problem part{problem};
+  part.a.dtype = part.b.dtype = span == Scaling::one ? DType::f32 : DType::f16;
+  part.d.dtype = DType::f32;
+  part.a_scaling = part.b_scaling = {};
+  part.has_c = false;
+  if (span == Scaling::all && problem.dtype() == DType::i8)
+    part.k = std::min(part.k, kExactInFloat);
+  if (span == Scaling::block) part.k = kScaleBlock;
+  return part;
 }
 
 Problem accumulating(Problem problem, int64_t k) {

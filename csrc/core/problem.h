@@ -1,6 +1,7 @@
 // A product reduced to what selection needs: one batch dimension, strides and alignments.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <limits>
 #include <optional>
@@ -47,6 +48,12 @@ struct Folding {
   }
 };
 
+// How many values of an 8-bit operand share a scale: along its M or N, and along K.
+struct Scaling {
+  enum Span { all, block, one };
+  Span outer = all, k = all;
+};
+
 // Operands, a domain and an epilogue.
 struct Problem : Domain {
   Folding folding;  // of the tensors, which a plan does not depend on
@@ -55,8 +62,12 @@ struct Problem : Domain {
   bool has_c = false;
   bool gathers_a = false;  // whether a list names the rows of a, which only a gate's kernels can do
   Precision precision = Precision::ieee;
+  Scaling a_scaling, b_scaling;
 
-  DType dtype() const { return a.dtype; }
+  // That of its kernels. Those of e4m3 also take e5m2, on either side.
+  DType dtype() const { return a.dtype == DType::e5m2 ? DType::e4m3 : a.dtype; }
+  bool is_scaled() const { return size_of(a.dtype) == 1; }
+  Scaling::Span span_of_k() const { return std::max(a_scaling.k, b_scaling.k); }
 };
 
 inline bool has_product(const Domain& domain) {
@@ -78,6 +89,10 @@ Problem unfused(Problem problem);
 
 // The product that a fusing kernel computes: for a gate, with the columns of both b's.
 Problem as_fused(Problem problem);
+
+// Where no 8-bit kernel serves a problem: a part of K that has one scale, as float16 copies
+// multiply it into float32 sums. A scale for each value of K takes float32 copies that include it.
+Problem widened(const Problem& problem);
 
 // The product that adds `k` more values of K to the result.
 Problem accumulating(Problem problem, int64_t k);

@@ -68,7 +68,7 @@ bool gains_by_short_sums(const Plan& plan, const Problem& problem) {
   const bool aligned = strides_aligned(problem.a, kVectorBytes) &&
                        strides_aligned(problem.b, kVectorBytes) &&
                        problem.n * size % kVectorBytes == 0;
-  return size_of(problem.d.dtype) > size && !aligned && plan.slice_k >= kLongSlice &&
+  return size == 2 && problem.d.dtype == DType::f32 && !aligned && plan.slice_k >= kLongSlice &&
          plan.kernel->family->uses_tensor_cores(*plan.kernel) &&
          !plan.kernel->family->divides_k(*plan.kernel);
 }
@@ -107,6 +107,7 @@ class Search {
         continue;
       if (obstacle(menu, kernel, problem, device) != Obstacle::none) continue;
       const auto add = [&](const Problem& seen, bool swap) {
+        if (!kernel.takes_scales(seen)) return;
         ways_.push_back({sourced_plan(kernel, seen, swap, request.whole_k), &seen});
       };
       if (may_fuse && kernel.fused_op == problem.epilogue.op &&

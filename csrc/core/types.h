@@ -59,6 +59,9 @@ struct Epilogue {
   }
 };
 
+// The side of a block of 8-bit values that share a scale, and how much of K FP8 sums at a time.
+constexpr int kScaleBlock = 128;
+
 // The part of a problem that one block takes.
 struct Tile {
   int m = 1, n = 1, k = 1;

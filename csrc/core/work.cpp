@@ -5,7 +5,7 @@
 namespace cutlass_ops::cost {
 
 double tensor_rate(const Device& device, DType dtype, Precision precision) {
-  return device.f16_mma_rate / (precision == Precision::tf32x3 ? 6 : size_of(dtype) / 2);
+  return device.f16_mma_rate / (precision == Precision::tf32x3 ? 6 : size_of(dtype) / 2.0);
 }
 
 double bytes_of(const Matrix& matrix, double batch, double rows, double cols) {

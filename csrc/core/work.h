@@ -34,7 +34,7 @@ struct Times {
   }
 };
 
-// Multiply-adds per SM and cycle, of 16-bit or TF32 tensor cores.
+// Multiply-adds per SM and cycle, of 8-bit, 16-bit or TF32 tensor cores.
 double tensor_rate(const Device& device, DType dtype, Precision precision);
 
 double bytes_of(const Matrix& matrix, double batch, double rows, double cols);

@@ -89,7 +89,7 @@ cudaError_t execute_pass(const Plan& plan, const Problem& seen, const Call& call
 
 cudaError_t execute(const Plan& plan, const Problem& problem, Call call) {
   Problem seen = plan.seen(problem);
-  if (plan.swap) std::swap(call.a, call.b);
+  if (plan.swap) std::swap(call.a, call.b), std::swap(call.extras.a_scales, call.extras.b_scales);
   for (int passes = plan.passes; passes > 1; --passes) {
     const int64_t rest = seen.k - plan.padded_k, bytes = plan.padded_k * size_of(seen.dtype());
     seen.k = plan.padded_k;

@@ -15,7 +15,7 @@ def faults(rows: Iterable[Row]) -> list[str]:
 
 
 def broken_rules(row: Row) -> list[str]:
-    if row.family not in (V2, WGMMA):
+    if row.family not in (V2, WGMMA) or row.is_scaled:
         return []
     a, b = ({"r": "row", "c": "col"}[order] for order in row.layouts)
     given: dict[str, Any] = {"threadblock": row.tile, "instruction": row.instruction}

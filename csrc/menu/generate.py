@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from .retired import successor
-from .row import FAMILIES, SHALLOW, SLICED, V2, WGMMA, Row
+from .row import ELEMENT_BYTES, FAMILIES, SHALLOW, SLICED, V2, WGMMA, Row
 
 _NOTICE = "// Generated from csrc/menu/rows.py.\n"
 
@@ -19,7 +19,7 @@ def batches(rows: Iterable[Row]) -> dict[str, list[Row]]:
         words = [f"sm{row.arch}", row.kind]
         if row.variant:
             words.append(row.variant)
-        elif row.family is WGMMA and row.dtype != "f32":
+        elif row.family is WGMMA and ELEMENT_BYTES[row.dtype] == 2:
             words.append("x".join(map(str, row.tile)))
         elif row.family in (WGMMA, V2, SLICED):
             words.append(row.math)
@@ -92,6 +92,8 @@ def _traits(row: Row) -> str:
         values |= {"StreamK": str(row.kind == "streamk").lower()}
         values |= {"FusedOp": f"Epilogue::Op::{row.fused_op}"}
         values |= {"Variant": str(bool(row.variant)).lower()}
+    if row.is_scaled:
+        values |= dict(zip(("ScaleStages", "ScalesInStage"), row.staged_scales, strict=True))
     if row.family in (SLICED, SHALLOW):
         values |= _axes("Warp", row.warp or row.tile)
         values |= {"Threads": row.threads, "Tensor": str(row.kind == "dmma").lower()}
@@ -107,7 +109,7 @@ def _traits(row: Row) -> str:
 
 
 def _entry(row: Row, built: bool) -> str:
-    precision = row.math if row.math != row.dtype else "ieee"
+    precision = row.math if row.math.startswith("tf32") else "ieee"
     return _braces(
         [
             f'"{row.name}"',

@@ -13,7 +13,9 @@ _DTYPES = re.findall(
 TORCH_NAMES = {dtype: name for dtype, name, _ in _DTYPES}
 ELEMENT_BYTES = {dtype: int(size) for dtype, _, size in _DTYPES}
 HOPPER_SHARED_BYTES = 227 * 1024
-_BARRIER_BYTES = 1024
+_BARRIER_BYTES = 768
+_MOST_STAGES = 16
+_DTYPE_OF_MATH = {"tf32": "f32", "tf32x3": "f32", "fp8": "e4m3", "int8": "i8"}
 _SUBTILE_BYTES = 2048
 _STAGED_BYTES = 48 * 1024
 _USUAL_WIDTHS = (8, 16, 32, 64, 96, 128, 192, 256)
@@ -61,7 +63,7 @@ class Row:
     arch: int
     """The oldest GPU that runs it. Rows for 90 run on Hopper alone."""
     math: str
-    """A dtype, or tf32 or tf32x3 for float32 on tensor cores."""
+    """A dtype of `gemm`; tf32 or tf32x3 for float32 on tensor cores; int8; or fp8, in any mix."""
     kind: str
     """A key of FAMILIES."""
     layouts: str = ""
@@ -87,7 +89,11 @@ class Row:
 
     @property
     def dtype(self) -> str:
-        return "f32" if self.math.startswith("tf32") else self.math
+        return _DTYPE_OF_MATH.get(self.math, self.math)
+
+    @property
+    def is_scaled(self) -> bool:
+        return ELEMENT_BYTES[self.dtype] == 1
 
     @property
     def name(self) -> str:
@@ -121,7 +127,7 @@ class Row:
         """Along N, of the tiles that it serves."""
         n = self.tile[1]
         # A row-major b comes in boxes, which are slow to load if their rows are short.
-        step = 8 if self.layouts[1:] != "r" else min(32, n // 2)
+        step = min(32, n // 2) if self.layouts[1:] == "r" else 16 if self.is_scaled else 8
         step *= n // self.instruction[1] if self.family is WGMMA else 1
         return range(n - (n - (self.narrowest or n)) // step * step, n + 1, step)
 
@@ -129,7 +135,7 @@ class Row:
     def most_joined(self) -> int:
         """How many slices of K a cluster can add up, in its stages."""
         sums = self.tile[0] * self.tile[1] // (1 if self.kind == "pingpong" else 2)
-        if self.kind not in ("pingpong", "cooperative") or self.variant:
+        if self.kind not in ("pingpong", "cooperative") or self.variant or self.math == "int8":
             return 1
         return 1 + self.stage_room // (4 * sums)
 
@@ -186,6 +192,15 @@ class Row:
         return min(4, 2 + spare // self._ring_step) if self.kind == "pingpong" else 2
 
     @property
+    def staged_scales(self) -> tuple[int, int]:
+        """The most stages that an FP8 row can have, and the floats of each one's block scales."""
+        if self.math != "fp8":
+            return 0, 0
+        m, n, k = self.tile
+        stages = HOPPER_SHARED_BYTES // ((m + self.widths.start) * k)
+        return min(stages, _MOST_STAGES), m + (n if n <= k else 4)
+
+    @property
     def shared_bytes(self) -> int:
         """An upper bound, which the instantiation asserts."""
         if self.uses_wgmma:
@@ -216,7 +231,9 @@ class Row:
 
     def _hopper_room(self, taken: int) -> int:
         low_parts = 2 * self._stage_bytes if self.math == "tf32x3" else 0
-        return HOPPER_SHARED_BYTES - _BARRIER_BYTES - low_parts - taken
+        scales = 4 * max(prod(self.staged_scales), 2 * self.tile[1] * self.is_scaled)
+        others = _BARRIER_BYTES + scales + low_parts + taken
+        return (HOPPER_SHARED_BYTES - others) // 1024 * 1024
 
 
 def _spell(shape: tuple[int, ...]) -> str:

@@ -47,6 +47,10 @@ MENU: tuple[Row, ...] = (
     *_rows(90, HALVES, "pingpong", "rr", (128, 128, 64), variant="dgate"),
     *_rows(90, HALVES, "pingpong", "rc", (128, 192, 64), variant="exp"),
     *_rows(90, HALVES, "pingpong", "rc", (128, 128, 64), variant="exp"),
+    # 8-bit wgmma reads only K-major operands. FP8 needs a second warp group to hide its adding.
+    *_rows(90, "fp8 int8", "cooperative", "rc", (128, 256, 128)),
+    *_rows(90, "fp8 int8", "cooperative", "rc", (128, 128, 128), narrowest=16),
+    *_rows(90, "fp8 int8", "pingpong", "rc", (64, 64, 128), narrowest=16),
     # CUTLASS's own kernel throughout, as the baseline for ours. It runs only when forced.
     *_rows(90, "bf16", "stock", "rc", (128, 256, 64), stage_count=4),
     *_rows(90, HALVES, "shallow", MOST, (64, 128, 64), warp=(32, 64, 64), stage_count=1, blocks_per_sm=4),

@@ -7,13 +7,18 @@ from torch import Tensor
 
 from .._case import Case, Operands
 
-_TOLERANCE = 0.02
+TOLERANCE = 0.02
 """Of two results, relative to their norm: a few roundings of bfloat16."""
 
 
-def is_near(expected: Tensor, result: Tensor) -> bool:
+def fp8_tolerance(products: int) -> float:
+    """For so many in a chain. Rounding both operands of one to e4m3 costs 3.8%."""
+    return 0.05 * math.sqrt(products)
+
+
+def is_near(tolerance: float, expected: Tensor, result: Tensor) -> bool:
     """For work of several steps, which has no exact reference."""
-    return bool((result - expected).float().norm() <= _TOLERANCE * expected.float().norm())
+    return bool((result - expected).float().norm() <= tolerance * expected.float().norm())
 
 
 def is_as_accurate(exact: Tensor, torchs: Tensor, result: Tensor) -> bool:
@@ -28,7 +33,8 @@ class Yardstick:
     def __init__(self, case: Case, operands: Operands) -> None:
         self._exact = case.exactly(*operands)
         theirs = case.with_torch(*operands)
-        rounding = torch.finfo(theirs.dtype).eps * float(self._exact.abs().max())
+        step = torch.finfo(theirs.dtype).eps if theirs.is_floating_point() else 0
+        rounding = step * float(self._exact.abs().max())
         # In float64 the reference is torch's own result, and as inexact as any other order of sums.
         error = rounding * math.sqrt(case.k) / 4 if case.out == "fp64" else self.error(theirs)
         self.allowed = (4 if case.dtype == "tf32x3" else 2) * error + rounding

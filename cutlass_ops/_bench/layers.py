@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +14,7 @@ from .._ops.experts import experts
 from .._ops.gated_mlp import gated_mlp
 from .._ops.linear import linear
 from .._ops.mlp import mlp
+from .accuracy import fp8_tolerance
 from .groups import popularity
 from .steps import Sides, Work, needed
 
@@ -65,12 +67,18 @@ def _mlp(peers: Sequence[str]) -> Sides:
     return _training({"torch": theirs, "ours": mlp}, peers, inputs, _random(_TOKENS, _WIDTH))
 
 
-def _gated(tokens: int, width: int, hidden: int, peers: Sequence[str]) -> Sides:
+def _fp8_linear(tokens: int, width: int, outputs: int, peers: Sequence[str]) -> Sides:
+    layers: dict[str, Layer] = {"torch": F.linear, "ours": partial(linear, fp8=True)}
+    inputs = [_random(tokens, width), _weight(outputs, width)]
+    return _training(layers, peers, inputs, _random(tokens, outputs))
+
+
+def _gated(tokens: int, width: int, hidden: int, peers: Sequence[str], fp8: bool = False) -> Sides:
     def around(gating: Layer) -> Layer:
         return lambda x, gate, up, down: F.linear(gating(F.linear(x, gate), F.linear(x, up)), down)
 
     layers: dict[str, Layer] = {"torch": around(lambda gate, up: F.silu(gate) * up)}
-    layers["ours"] = gated_mlp
+    layers["ours"] = partial(gated_mlp, fp8=fp8)
     if "liger" in peers:
         swiglu = needed("liger_kernel.ops.swiglu", "liger-kernel")
         layers["liger"] = around(swiglu.LigerSiLUMulFunction.apply)
@@ -119,8 +127,10 @@ def _with_options(function: type[torch.autograd.Function], options: dict[str, in
     return lambda *inputs: function.apply(*inputs, *values)[0]
 
 
-def _each(group: str, sides: Callable[..., Sides], shapes: Sequence[tuple[int, ...]]) -> list[Work]:
-    return [Work(group, "x".join(map(str, shape)), partial(sides, *shape)) for shape in shapes]
+def _each(
+    group: str, sides: Callable[..., Sides], shapes: Sequence[tuple[int, ...]], **options: Any
+) -> list[Work]:
+    return [Work(group, "x".join(map(str, own)), partial(sides, *own), **options) for own in shapes]
 
 
 _GATED = [(8192, 4096, 14336), (16384, 2048, 8192), (16384, 1024, 3072), (16384, 896, 4864)]
@@ -138,4 +148,6 @@ WORK = [
     *_each("gated", _gated, _GATED),
     *_each("loss", _loss, _HEADS),
     *_each("experts", _experts, _EXPERTS),
+    *_each("fp8-linear", _fp8_linear, _GATED[:2], tolerance=fp8_tolerance(1)),
+    *_each("fp8-gated", partial(_gated, fp8=True), _GATED[:2], tolerance=fp8_tolerance(3)),
 ]

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from .._models.optimize import optimize
 from .._routing import enabled
+from .accuracy import fp8_tolerance
 from .steps import Sides, Step, Work, needed
 
 
@@ -30,10 +31,10 @@ class _Training:
         self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=0, fused=True)
         self.autocast = autocast
 
-    def twin(self, optimized: bool = False) -> Any:
+    def twin(self, optimized: bool = False, fp8: bool = False) -> Any:
         twin = copy.deepcopy(self.model, {id(own): own for own in self.model.parameters()})
         if optimized:
-            optimize(twin)
+            optimize(twin, fp8=fp8)
         return twin
 
     def step(self, model: Any) -> Sequence[Tensor]:
@@ -100,6 +101,14 @@ def _optimized(make: Callable[[], _Training], peers: Sequence[str]) -> Sides:
     return sides
 
 
+def _in_fp8(make: Callable[[], _Training], peers: Sequence[str]) -> Sides:
+    training = make()
+    return {
+        "torch": partial(training.step, training.model),
+        "ours": enabled()(partial(training.step, training.twin(optimized=True, fp8=True))),
+    }
+
+
 def _sizes(layers: int, width: int, hidden: int, heads: int, vocabulary: int) -> dict[str, Any]:
     return {
         "num_hidden_layers": layers,
@@ -138,7 +147,10 @@ _OPTIMIZED = {
         _Training, "qwen3_moe", 4, 2048, False, **_sizes(2, 2048, 6144, 32, 151936) | _EXPERTS
     ),
 }
+_WIDE = "llama-8b-widths"
 WORK = [
     *(Work("models", name, partial(_routed, own), True) for name, own in _ROUTED.items()),
     *(Work("optimized", name, partial(_optimized, own), True) for name, own in _OPTIMIZED.items()),
+    # The head's gradient follows from the 7 products of each of 4 blocks.
+    Work("fp8", _WIDE, partial(_in_fp8, _OPTIMIZED[_WIDE]), True, fp8_tolerance(7 * 4)),
 ]

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .. import _timing as timing
-from .accuracy import is_as_accurate, is_near
+from .accuracy import TOLERANCE, is_as_accurate, is_near
 
 Step = Callable[[], Sequence[Tensor]]
 """Returns results that depend on all of its products."""
@@ -32,6 +32,8 @@ class Work:
     """With those of the given peers that it has."""
     counts_inputs: bool = False
     """Whether its peak of memory includes what was there before the step."""
+    tolerance: float = TOLERANCE
+    """Against torch's results, if it has no "exact" side."""
 
     @property
     def label(self) -> str:
@@ -40,7 +42,7 @@ class Work:
 
 def measure(work: Work, peers: Sequence[str], quick: bool) -> dict[str, Any]:
     sides = work.sides(peers)
-    correct = verdicts(sides)
+    correct = verdicts(sides, work.tolerance)
     megabytes = {name: peak_megabytes(step, work.counts_inputs) for name, step in sides.items()}
     us = _times({name: _eager(step) for name, step in sides.items()}, 1 if quick else _ROUNDS)
 
@@ -64,10 +66,10 @@ def measure(work: Work, peers: Sequence[str], quick: bool) -> dict[str, Any]:
     }
 
 
-def verdicts(sides: Sides) -> dict[str, bool]:
+def verdicts(sides: Sides, tolerance: float = TOLERANCE) -> dict[str, bool]:
     """Takes "exact" out of the sides."""
     exact = [sides.pop("exact")()] if "exact" in sides else []
-    expected, accepts = sides["torch"](), is_as_accurate if exact else is_near
+    expected, accepts = sides["torch"](), is_as_accurate if exact else partial(is_near, tolerance)
     return {name: all(map(accepts, *exact, expected, step())) for name, step in sides.items()}
 
 

@@ -23,6 +23,7 @@ from .._bench import (
     layers,
     models,
     report,
+    scaled,
     selection,
     speed,
     steps,
@@ -42,6 +43,7 @@ _RATIOS = {
     "layers": "torch's time over ours",
     "sweep": "torch's time over ours",
     "grouped": "torch's time over ours",
+    "scaled": "torch's time over ours",
     "cliffs": "torch's time over ours",
     "selection": "the chosen plan's time over the best plan's",
     "models": "torch eager's time over ours",
@@ -61,6 +63,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "random: random shapes against torch; layers: random layers of transformers against torch; "
         "sweep: a layer's product with M around the edges of tiles; cliffs: awkward strides and "
         "broadcasts; grouped: experts' products against torch._grouped_mm; "
+        "scaled: 8-bit products against torch._scaled_mm and _int_mm; "
         "selection: the chosen plan against the others, on random shapes; host: the host's time "
         "for a call; wmma: a naive WMMA kernel beside the mma and wgmma kernels; models: training "
         "steps and fused layers",
@@ -78,9 +81,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         choices=list(CONDITIONS),
         default=list(CONDITIONS),
-        help="for suite, random, layers, sweep and grouped: a burst after a rest, sustained at "
-        "the power limit, or a burst beside a kernel that holds 1 or 16 SMs (default: all). The "
-        "times shown are those of the first",
+        help="for suite, random, layers, sweep, grouped and scaled: a burst after a rest, "
+        "sustained at the power limit, or a burst beside a kernel that holds 1 or 16 SMs (default: "
+        "all). The times shown are those of the first",
     )
     count, seed = common.integer(1, 1_000_000), common.integer(-(2**63), 2**64 - 1)
     add("--count", type=count, default=200, help="how many random shapes (default: 200)")
@@ -138,6 +141,7 @@ def _work(arguments: argparse.Namespace) -> tuple[Sequence[Subject], Measure]:
         "layers": (partial(cases.layer_cases, *draw), against_torch),
         "sweep": (cases.sweep_cases, against_torch),
         "grouped": (groups.cases, against_torch),
+        "scaled": (scaled.cases, against_torch),
         "cliffs": (lambda: cliffs.CASES, partial(cliffs.measure, quick=quick)),
         "selection": (partial(cases.random_cases, *draw), partial(selection.measure, quick=quick)),
         "wmma": (lambda: instructions.CASES, partial(instructions.measure, quick=quick)),

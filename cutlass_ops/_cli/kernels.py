@@ -3,12 +3,18 @@
 import argparse
 from dataclasses import asdict
 
+import torch
+
 from .._case import DTYPES
 from .._planning.menu import kernels
 from .._shapes import dtype_named
 from .common import add_json, say_json, say_table
 
 _COLUMNS = ("name", "dtype", "layouts", "tile", "stages", "alignment", "fuses", "built")
+_NARROW = dict.fromkeys(
+    ("fp8", "e4m3", "e5m2", "float8_e4m3fn", "float8_e5m2"), torch.float8_e4m3fn
+)
+_NARROW["int8"] = torch.int8
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,7 +26,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    dtype = arguments.dtype and DTYPES[dtype_named(arguments.dtype)]
+    name = (arguments.dtype or "").lower().removeprefix("torch.")
+    dtype = (_NARROW.get(name) or DTYPES[dtype_named(name)]) if name else None
     rows = [
         asdict(kernel)
         for kernel in kernels()

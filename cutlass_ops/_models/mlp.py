@@ -13,6 +13,7 @@ from .._ops.activations import Activation
 from .._ops.gated_mlp import gated_mlp
 from .._plain import is_unhooked
 from ..nn import _are_bare
+from . import fp8
 from .expression import Skip, expression_of
 
 _ACTIVATIONS: dict[str, Activation] = {
@@ -31,7 +32,7 @@ def is_candidate(module: Module) -> bool:
     return "down_proj" in children or type(module).__name__.endswith(("MLP", "FeedForward"))
 
 
-def forward_for(module: Module) -> Callable[..., Any]:
+def forward_for(module: Module, in_fp8: bool = False) -> Callable[..., Any]:
     children = dict(module.named_children())
     weighted = [name for name, child in children.items() if list(child.parameters())]
     if len(weighted) not in (2, 3):
@@ -42,12 +43,14 @@ def forward_for(module: Module) -> Callable[..., Any]:
             raise Skip(f"{name} is a {type(child).__module__}.{type(child).__name__}")
         if child.bias is not None:
             raise Skip(f"{name} has a bias")
+        if in_fp8:
+            fp8.check_gains(child)
     expression = expression_of(module)
     others: Any = tuple((name, type(own)) for name, own in children.items() if name not in weighted)
     for names in permutations(weighted):
         for form, activation in _forms(names):
             if form == expression and len({children[own].out_features for own in names[:-1]}) == 1:
-                return _fused_forward(names, activation, others)
+                return _fused_forward(names, activation, others, in_fp8)
     raise Skip(f"it computes {expression}")
 
 
@@ -66,7 +69,10 @@ def _forms(names: tuple[str, ...]) -> Iterator[tuple[str, Activation]]:
 
 @cache
 def _fused_forward(
-    names: tuple[str, ...], activation: Activation, others: tuple[tuple[str, type], ...]
+    names: tuple[str, ...],
+    activation: Activation,
+    others: tuple[tuple[str, type], ...],
+    in_fp8: bool,
 ) -> Callable[..., Any]:
     def forward(module: Module, *arguments: Tensor, **options: Tensor) -> Any:
         # Adapters and hooks can be added at any time.
@@ -80,6 +86,6 @@ def _fused_forward(
         (x,) = (*arguments, *options.values())
         *firsts, down = (layer.weight for layer in layers)
         gate, up = firsts if len(firsts) == 2 else firsts[0].chunk(2)
-        return gated_mlp(x, gate, up, down, activation=activation)
+        return gated_mlp(x, gate, up, down, activation=activation, fp8=in_fp8 and fp8.suits(x))
 
     return forward

@@ -30,11 +30,15 @@ def call_of(
     up: Tensor | None = None,
     offsets: Tensor | None = None,
     rows: Tensor | None = None,
+    scaled: Any = None,
 ) -> Any:
-    """A forward call with an activation is as in training. `rows` are gathered from `a`."""
+    """A forward call with an activation is as in training. `rows` are gathered from `a`.
+
+    8-bit operands need a `native.Scaled`.
+    """
     return native.Call(
         a, b, c, alpha, beta, out_dtype, precision, kernel, split_k,
-        activation, backward, up is not None or needs_inputs(activation), up, offsets, rows,
+        activation, backward, up is not None or needs_inputs(activation), up, offsets, rows, scaled,
     )  # fmt: skip
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.fx import Proxy
 
+from . import fp8 as in_fp8
 from . import layer
 from .activations import ACTIVATIONS, Activation, backpropagate, check_activation
 from .call import call_of, ops
@@ -19,6 +20,7 @@ def gated_mlp(
     down: Tensor,
     *,
     activation: Activation = "silu",
+    fp8: bool = False,
     kernel: str | None = None,
     backward_kernel: str | None = None,
 ) -> Tensor:
@@ -29,12 +31,14 @@ def gated_mlp(
         gate: Shape (hidden_features, in_features), and so is `up`. They may share a tensor.
         down: Shape (out_features, hidden_features).
         activation: "relu", "gelu", "gelu_tanh" or "silu".
+        fp8: Multiplies in FP8, forward and backward.
         kernel: Forces the product with `gate` and `up`.
         backward_kernel: Forces the one that takes the gate's derivative, `grad @ down`.
     """
     check_activation(activation)
     options: dict[str, Any] = {
         "activation": activation,
+        "fp8": fp8,
         "kernel": kernel,
         "backward_kernel": backward_kernel,
     }
@@ -48,8 +52,11 @@ def gated_mlp(
             f"gated_mlp: gate has shape {list(gate.shape)}, but up has shape {list(up.shape)}"
         )
     layer.check_shapes("gated_mlp", (*x.shape[:-1], gate.size(0)), down, None, "down")
-    tensors = layer.autocast(layer.rows_of(x), gate, up, down)
-    return layer.shaped_like(x, _run(*tensors, activation, kernel, backward_kernel))
+    tensors, others = (layer.rows_of(x), gate, up, down), (activation, kernel, backward_kernel)
+    if fp8:
+        dtype = in_fp8.result_dtype("gated_mlp", *tensors)
+        return layer.shaped_like(x, in_fp8.gated_mlp(*tensors, dtype, *others))
+    return layer.shaped_like(x, _run(*layer.autocast(*tensors), *others))
 
 
 def _gated_mlp_of_rows(

@@ -52,7 +52,8 @@ def _define(name: str, function: Callable[..., Any], key: str) -> None:
 def ops_to_save() -> list[Any]:
     """The ops in which `gemm` and the layers multiply, for a selective checkpointing policy."""
     names = "gemm", "_gemm", "_activated", "_gated", "_logit_terms", "_chunked_loss"
-    return [getattr(ops, name).default for name in (*names, "_grouped", "_grouped_gate")]
+    others = "_grouped", "_grouped_gate", "_scaled_gemm"
+    return [getattr(ops, name).default for name in (*names, *others)]
 
 
 def check_shapes(
@@ -158,7 +159,7 @@ def gradients(
     return (
         ops.gemm.default(grad, weight) if wanted[0] else None,
         ops.gemm.default(grad.T, x) if wanted[1] else None,
-        _column_sums(grad) if wanted[2] else None,
+        column_sums(grad) if wanted[2] else None,
     )
 
 
@@ -173,7 +174,7 @@ def differentiated(
     return [next(found) if wants else None for wants in wanted]
 
 
-def _column_sums(grad: Tensor) -> Tensor:
+def column_sums(grad: Tensor) -> Tensor:
     """A product with ones reads a tall matrix at the memory's rate, and `sum` at far less."""
     rows, cols = grad.shape
     # A dynamic number of rows counts as many: to compare it would tie the graph to one answer.

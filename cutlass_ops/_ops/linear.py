@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.fx import Proxy
 
+from . import fp8 as in_fp8
 from . import layer
 from .activations import ACTIVATIONS, Activation, backpropagate, check_activation, needs_inputs
 from .call import call_of, ops, within_int64
@@ -17,6 +18,7 @@ def linear(
     bias: Tensor | None = None,
     *,
     activation: Activation | None = None,
+    fp8: bool = False,
     kernel: str | None = None,
     split_k: int | None = None,
 ) -> Tensor:
@@ -27,17 +29,27 @@ def linear(
         weight: Shape (out_features, in_features).
         bias: Shape (out_features,).
         activation: None, "relu", "gelu", "gelu_tanh" or "silu".
+        fp8: Multiplies in FP8, forward and backward. The activation is then not fused.
         kernel: As in `gemm`, for the forward product, and so is `split_k`.
     """
     if activation is not None:
         check_activation(activation)
-    options: dict[str, Any] = {"activation": activation, "kernel": kernel, "split_k": split_k}
+    options: dict[str, Any] = {
+        "activation": activation,
+        "fp8": fp8,
+        "kernel": kernel,
+        "split_k": split_k,
+    }
     if isinstance(x, Proxy) or isinstance(weight, Proxy):
         return layer.recorded(linear, x, weight, bias, **options)
     if x.is_nested:
         return layer.on_components(x, lambda dense: linear(dense, weight, bias, **options))
     layer.check_shapes("linear", x.shape, weight, bias, "weight", "bias")
     rows, split_k = layer.rows_of(x), within_int64(split_k)
+    if fp8:
+        dtype = in_fp8.result_dtype("linear", rows, weight, bias)
+        result = in_fp8.linear(rows, weight, bias, dtype, kernel, split_k)
+        return layer.shaped_like(x, ACTIVATIONS[activation](result) if activation else result)
     if activation is None:
         return layer.shaped_like(x, affine(rows, weight, bias, kernel, split_k))
     rows, weight, bias = layer.autocast(rows, weight, bias)

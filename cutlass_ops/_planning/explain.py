@@ -133,6 +133,8 @@ def explain(
     backward: bool = False,
     up: Tensor | None = None,
     offsets: Tensor | None = None,
+    a_scale: Tensor | None = None,
+    b_scale: Tensor | None = None,
 ) -> Explanation:
     """The plan for `gemm` with these arguments, outside autocast. Runs nothing.
 
@@ -145,11 +147,15 @@ def explain(
         up: Plans a product of `gated_mlp`: `activation(a @ b) * (a @ up)` or, backward, the
             gradients of the gate's inputs `c` and `up`.
         offsets: Plans `grouped_gemm`, with `c` as its bias. Only their number matters.
+        a_scale: With `b_scale`, for 8-bit `a` and `b`, which plan `scaled_gemm`.
     """
+    scaled = None
+    if a.element_size() == 1 or a_scale is not None or b_scale is not None:
+        scaled, out_dtype = native.Scaled(a_scale, b_scale, False), out_dtype or torch.bfloat16
     call = call_of(
         a, b, c, alpha, beta,
         out_dtype=out_dtype, precision=precision, kernel=kernel, split_k=within_int64(split_k),
-        activation=activation, backward=backward, up=up, offsets=offsets,
+        activation=activation, backward=backward, up=up, offsets=offsets, scaled=scaled,
     )  # fmt: skip
     if arch is None and a.is_cpu:
         call.result_shape()
@@ -165,6 +171,8 @@ def explain(
     else:
         among = " with the forced kernel or split" if kernel or split_k else ""
         reason = f"the cost model's choice of the {len(candidates)} plans that can run{among}"
+    if scaled and best.kernel and not first.is_scaled:
+        reason = f"no 8-bit kernel runs this here, so wider copies are multiplied by {reason}"
     reason += "; a pointwise step follows for the activation" * bool(activation and not best.fused)
     runners_up: list[Plan] = []
     for candidate in candidates[1:]:

@@ -50,6 +50,7 @@ register_flop_formula([_ops._grouped_gate, _ops._grouped_backpropagated_gate])(_
 register_flop_formula(
     [_ops.gemm, _ops._gemm, _ops._activated, _ops._backpropagated, _ops._backpropagated_gate]
 )(_of_product)
+register_flop_formula(_ops._scaled_gemm)(_of_product)
 register_flop_formula(_ops._gemm_out)(_of_product_into)
 register_flop_formula(_ops._gated)(_of_gate)
 register_flop_formula(_ops._logit_terms)(_of_logits)

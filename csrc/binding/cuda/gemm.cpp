@@ -5,6 +5,7 @@
 #include "binding/activation.h"
 #include "binding/backends.h"
 #include "binding/loaded_tuning.h"
+#include "binding/scales.h"
 #include "core/plan_cache.h"
 #include "kernels/execute.h"
 
@@ -76,12 +77,16 @@ void run(const Plan& plan, const Problem& problem, const Arguments& arguments, c
     return own.defined() ? own.mutable_data_ptr() : nullptr;
   };
   const Tensor offsets = arguments.offsets ? arguments.offsets->contiguous() : Tensor();
-  const Extras extras{
-      arguments.paired ? read(*arguments.paired) : nullptr,
-      {write(further[0]), write(further[1])},
-      arguments.softmax ? *arguments.softmax : Softmax{},
-      offsets.defined() ? offsets.const_data_ptr<int32_t>() : nullptr,
-      arguments.rows_of_a ? arguments.rows_of_a->const_data_ptr<int32_t>() : nullptr};
+  Extras extras{arguments.paired ? read(*arguments.paired) : nullptr,
+                {write(further[0]), write(further[1])},
+                arguments.softmax ? *arguments.softmax : Softmax{},
+                offsets.defined() ? offsets.const_data_ptr<int32_t>() : nullptr,
+                arguments.rows_of_a ? arguments.rows_of_a->const_data_ptr<int32_t>() : nullptr};
+  if (arguments.scaled) {
+    extras.a_scales = ScaleMatrix::of_a(arguments).in_memory();
+    extras.b_scales = ScaleMatrix::of_b(arguments).in_memory();
+    extras.fast_sums = arguments.scaled->fast_sums;
+  }
   const cudaError_t status =
       execute(plan, problem,
               {read(arguments.a), read(arguments.b), c, written, extras, arguments.alpha.toDouble(),

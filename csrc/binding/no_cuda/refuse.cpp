@@ -20,6 +20,11 @@ bool gemm_if_fused(const Arguments&, const Tensor&, const std::array<Tensor, 2>&
 
 bool sum_rows(const Tensor&, const Tensor&, const OptionalTensor&, const Tensor&) { refuse(); }
 
+void quantize(const std::vector<Tensor>&, const std::optional<std::string>&,
+              const std::vector<std::optional<QuantizedTensors>>&, const OptionalTensor&, bool) {
+  refuse();
+}
+
 int free_tile_counters(int) { refuse(); }
 
 Tensor wmma_baseline(const Arguments&) { refuse(); }

@@ -10,12 +10,6 @@
 namespace cutlass_ops {
 namespace {
 
-bool on_gpu(const Tensor& a) {
-  TORCH_CHECK(a.is_cuda() || a.is_cpu(), "gemm: tensors must be on a CUDA device or the CPU, not ",
-              a.device());
-  return a.is_cuda();
-}
-
 Tensor gemm(const Tensor& a, const Tensor& b, const OptionalTensor& c, const Scalar& alpha,
             const Scalar& beta, std::optional<ScalarType> out_dtype, OptionalName precision,
             OptionalName kernel, std::optional<int64_t> split_k, OptionalStream stream) {

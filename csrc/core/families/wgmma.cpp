@@ -9,6 +9,8 @@ constexpr int64_t kMaxTmaStrideBytes = int64_t{1} << 40;
 // With so many, what the last one wastes does not matter.
 constexpr int kManyWaves = 32;
 constexpr int kJoinedSlices[] = {2, 4};
+// An int32 holds the sum of so many products of int8.
+constexpr int kMostIntegerK = (1 << 17) - kScaleBlock;
 
 struct Wgmma : Family {
   bool can_load(const Kernel&, const Matrix& matrix, int64_t) const override {
@@ -101,9 +103,14 @@ struct Cooperative : Wgmma {
     set_bands(plan, problem, device, along_m, std::max(run * step, cached));
   }
 
-  // Slices that fit in one wave are joined.
+  // Slices that fit in one wave are joined. They add up as floats, so int8 has the fewest.
   void add_splits(const Plan& whole, const Problem& problem, const Device& device, int64_t forced,
                   std::vector<Plan>& plans) const override {
+    if (problem.dtype() == DType::i8) {
+      const bool may_wrap = problem.d.dtype == DType::i32;
+      return plans.push_back(
+          split_plan(whole, problem, may_wrap ? 1 : ceil_div(problem.k, kMostIntegerK)));
+    }
     Family::add_splits(whole, problem, device, forced, plans);
     for (const int slices : kJoinedSlices) {
       if (slices > whole.kernel->most_joined || whole.cluster.size() > 1 ||

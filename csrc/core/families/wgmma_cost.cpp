@@ -7,6 +7,7 @@ namespace {
 
 // About so many neighbouring SMs have their requests for a cache line merged.
 constexpr double kNeighbours = 32;
+constexpr double kWgmmaLatency = 120;  // in cycles
 
 // Of one wgmma.
 int width_of(const Work& w) { return w.kernel.warp.n * w.tile.n / w.kernel.tile.n; }
@@ -30,7 +31,7 @@ double store_cycles(const Work& w, bool pingpong) {
     moves += c.dtype != w.out.dtype || c.col_stride > 1 ? kElementSubtileCost * kElementFetchCost
                                                         : kVectorFetchCost * (2 - by_vectors);
   }
-  const bool is_deferred = !pingpong && width == 256 && moves == 0 && size == 2;
+  const bool is_deferred = !pingpong && width == 256 && moves == 0 && size == 2 && w.size == 2;
   // The sums of the largest tiles take most of a thread's registers.
   if (w.kernel.tile.m * w.kernel.tile.n > 128 * (pingpong ? 128 : 256)) moves *= kFewRegistersCost;
   const double all = w.tile.m / w.kernel.warp.m * (w.tile.n / width) * across;
@@ -51,6 +52,15 @@ double gathering_cycles(const Work& w, bool pingpong) {
   if (!w.plan.joined) return 0;
   const double sums = w.tile.m * w.tile.n * (pingpong ? 1 : kTwoWayCost);
   return kJoinCycles + kJoinedSumCycles * sums * (w.plan.slices > 2 ? kFourSlicesCost : 1);
+}
+
+// What a step of FP8 waits while its products are scaled and added to the sums. Another warp group
+// hides some of that. No fit has seen these kernels.
+double adding_cycles(const Work& w, bool pingpong) {
+  if (w.kernel.dtype != DType::e4m3) return 0;
+  const bool by_columns = w.problem.span_of_k() == Scaling::block && w.tile.n <= kScaleBlock;
+  const double own = kWgmmaLatency + std::min(w.tile.n, kScaleBlock) * (by_columns ? 1.25 : 0.5);
+  return pingpong ? own : std::max(0.0, own - std::min(w.tile.n, kScaleBlock) * 2);
 }
 
 // One operand: a along M, or b along N.
@@ -136,7 +146,7 @@ struct Step {
     const Cluster& cluster = w.plan.cluster;
     const int peers = cluster.m + cluster.n - 2;
     const bool from_registers = w.size == 4 && w.kernel.layout_a == Layout::col;
-    const double multiplying = kWgmmaCost * math +
+    const double multiplying = kWgmmaCost * math + adding_cycles(w, pingpong) +
                                (pingpong ? kPingpongStepCycles : kCooperativeStepCycles) +
                                kRegisterFedStepCycles * from_registers / (2 - pingpong);
     const double loading = kLoaderStepCycles + kTmaBoxCycles * loads.boxes + kSignalCycles * peers;

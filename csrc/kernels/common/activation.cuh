@@ -1,6 +1,8 @@
 // Activations and their derivatives, accurate to well under a rounding of a 16-bit result.
 #pragma once
 
+#include <type_traits>
+
 #include "core/types.h"
 
 namespace cutlass_ops {
@@ -60,6 +62,23 @@ __device__ __forceinline__ float backpropagate(float gradient, float x) {
   } else {
     const auto [value, slope] = gate<kActivation>(x);
     return gradient * (value + x * slope);
+  }
+}
+
+template <Activation kActivation>
+using Activated = std::integral_constant<Activation, kActivation>;
+
+// So that each has straight code of its own. There must be one.
+template <class Visit>
+__device__ __forceinline__ void with_activation(Activation activation, Visit visit) {
+  if (activation == Activation::relu) {
+    visit(Activated<Activation::relu>{});
+  } else if (activation == Activation::gelu) {
+    visit(Activated<Activation::gelu>{});
+  } else if (activation == Activation::gelu_tanh) {
+    visit(Activated<Activation::gelu_tanh>{});
+  } else {
+    visit(Activated<Activation::silu>{});
   }
 }
 

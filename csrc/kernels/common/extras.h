@@ -18,12 +18,22 @@ struct Softmax {
   bool wants_gradient = false;
 };
 
+// Value i along M of a, or along N of b, has the scale at (i >> shift) * stride + block * k_stride
+// in each block of K.
+struct Scales {
+  const float* data = nullptr;
+  int64_t stride = 0, k_stride = 0;
+  int shift = 0;
+};
+
 struct Extras {
   const void* paired = nullptr;  // laid out like b for `gate`, and like c for `backpropagate_gate`
   void* outputs[2] = {};         // laid out like d
   Softmax softmax;
   const int32_t* offsets = nullptr;    // where each group ends
   const int32_t* rows_of_a = nullptr;  // for each row of d, if they are gathered
+  Scales a_scales, b_scales;
+  bool fast_sums = false;
 };
 
 }  // namespace cutlass_ops

@@ -35,6 +35,10 @@ struct Launch : Domain, Schedule {
 
 using Launcher = cudaError_t (*)(const Launch&);
 
+inline bool has_block_scales(const Launch& launch) {
+  return launch.extras.a_scales.k_stride || launch.extras.b_scales.k_stride;
+}
+
 inline View transposed(const View& view) {
   return {view.data, view.col_stride, view.row_stride, view.batch_stride, view.dtype};
 }

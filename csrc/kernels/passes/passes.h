@@ -31,6 +31,30 @@ struct RowSums {
 
 cudaError_t sum_rows(const RowSums& job, int device, cudaStream_t stream);
 
+// A contiguous 8-bit matrix and its scales, each of a row's 128 values unless they are of squares.
+// The former lie as (blocks of a row, rows), and the latter as the squares do.
+struct Quantized {
+  void* data = nullptr;
+  float* scales = nullptr;
+  bool in_squares = false;
+};
+
+// Of contiguous, aligned sources with a multiple of kStep columns. Transposed results are padded
+// to that with zeros.
+struct QuantizeJob {
+  static constexpr int kStep = 16;
+  // With a gate, the values are what it makes of its two inputs, and of its result's gradient.
+  Epilogue gate;
+  const void* sources[3];
+  DType source_dtype, dtype;
+  int64_t rows, cols;
+  Quantized results[2][2];   // for each of the gate's: as it is, and transposed
+  const float* given_scale;  // in place of any that would be found
+  bool in_rows;              // whether the one result has a scale for each whole row instead
+};
+
+cudaError_t quantize(const QuantizeJob& job, int device, cudaStream_t stream);
+
 // After `exponentiate`: merges each row's sums in a fixed order, into its loss and its gradient.
 cudaError_t finish_softmax(const Launch& launch);
 

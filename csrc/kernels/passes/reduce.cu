@@ -71,7 +71,7 @@ __global__ void __launch_bounds__(kThreads) reduce_slices(const Params p) {
 }  // namespace
 
 cudaError_t reduce(const Launch& launch, const View& partials) {
-  const DType dtype = launch.a.dtype;
+  const DType dtype = suits_gemm(launch.a.dtype) ? launch.a.dtype : launch.out.d.dtype;
   const int run = kVectorBytes / size_of(accumulator_of(dtype));
   const int64_t runs_per_row = ceil_div(launch.n, run);
   const int64_t runs = launch.batch * launch.m * runs_per_row;
@@ -85,7 +85,7 @@ cudaError_t reduce(const Launch& launch, const View& partials) {
   }
   const unsigned blocks = std::min<int64_t>(ceil_div(runs, kThreads / turns), 1 << 30);
 #define CUTLASS_OPS_REDUCE(T, ...) reduce_slices<T>,
-  static DeviceFunction by_dtype[] = {CUTLASS_OPS_DTYPES(CUTLASS_OPS_REDUCE)};
+  static DeviceFunction by_dtype[] = {CUTLASS_OPS_GEMM_DTYPES(CUTLASS_OPS_REDUCE)};
   return by_dtype[int(dtype)].launch({blocks, dim3(kThreads / turns, turns)}, &params,
                                      launch.device, launch.stream);
 }

@@ -33,14 +33,15 @@ __device__ __forceinline__ Packet<Word> read_packet(const RepackJob& job, int64_
   const Word* start = address_of<Word>(job.source, matrix, row, col);
   const int64_t available = row < job.rows ? job.cols - col : 0;
   Packet<Word> packet;
-  if (sizeof(Word) == 2 && job.source.col_stride == 1 && col > 0 && available > kCount) {
-    // Whole 32-bit words, which may take in a neighbour on either side: hence not at a row's ends.
-    const int odd = reinterpret_cast<uintptr_t>(start) / 2 % 2;
-    const auto* words = reinterpret_cast<const uint32_t*>(start - odd);
+  if (sizeof(Word) < 4 && job.source.col_stride == 1 && col > 0 &&
+      available >= kCount + int(3 / sizeof(Word))) {
+    // Whole 32-bit words, which may take in neighbours on either side: hence not at a row's ends.
+    const int odd = reinterpret_cast<uintptr_t>(start) % 4;
+    const auto* words = reinterpret_cast<const uint32_t*>(start - odd / sizeof(Word));
     const uint32_t loaded[] = {words[0], words[1], words[2], words[3], odd ? words[4] : 0};
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      reinterpret_cast<uint32_t*>(&packet)[i] = __funnelshift_r(loaded[i], loaded[i + 1], 16 * odd);
+      reinterpret_cast<uint32_t*>(&packet)[i] = __funnelshift_r(loaded[i], loaded[i + 1], 8 * odd);
     }
   } else {
 #pragma unroll
@@ -75,7 +76,7 @@ __device__ __forceinline__ void copy_rows(const Work& work, int64_t block) {
 
 template <class Word>
 __device__ __forceinline__ void transpose_square(const Work& work, uint64_t block) {
-  __shared__ Word square[kSide][kSide + (sizeof(Word) == 2 ? 2 : 1)];
+  __shared__ Word square[kSide][kSide + ceil_div(4, sizeof(Word))];
   constexpr int kStep = kThreads / kSide;
   const RepackJob& job = work.job;
   const uint64_t across = ceil_div(job.target.row_stride, kSide);
@@ -133,10 +134,10 @@ cudaError_t repack(const RepackJob (&jobs)[2], int device, cudaStream_t stream) 
   const Params params{{describe(jobs[0]), describe(jobs[1])}};
   const unsigned blocks = std::min<int64_t>(params.work[0].blocks + params.work[1].blocks, 1 << 30);
   if (blocks == 0) return cudaSuccess;
-  static DeviceFunction by_size[] = {repack_operands<uint16_t>, repack_operands<uint32_t>,
-                                     repack_operands<uint64_t>};
+  static DeviceFunction by_size[] = {repack_operands<uint8_t>, repack_operands<uint16_t>,
+                                     repack_operands<uint32_t>, repack_operands<uint64_t>};
   const int size = size_of(jobs[jobs[0].batch == 0].target.dtype);
-  return by_size[size / 4].launch({blocks, kThreads}, &params, device, stream);
+  return by_size[__builtin_ctz(size)].launch({blocks, kThreads}, &params, device, stream);
 }
 
 }  // namespace cutlass_ops

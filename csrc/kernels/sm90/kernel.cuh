@@ -1,5 +1,6 @@
 // The Hopper kernel: a GemmUniversal for our schedule tag. Of the first warp group, one warp loads,
-// one schedules, and the others prefetch c or gather a. The other two groups multiply and store.
+// one schedules, and the others prefetch c or copy what TMA cannot. The other two groups multiply
+// and store.
 #pragma once
 
 #include "cutlass/arch/reg_reconfig.h"
@@ -40,6 +41,7 @@ class Kernel {
     WorkQueue::Storage queue;
     typename Join::Barriers join;
     cutlass::arch::ClusterBarrier stored;  // a phase for each tile of a ping-pong kernel
+    typename Mainloop::Copier::Storage copied;
   };
 
   __device__ __forceinline__ void operator()(const Params& params, char* memory) const {
@@ -47,10 +49,10 @@ class Kernel {
     const int warp = cutlass::canonical_warp_idx_sync(), group = warp / 4 - 1;
     Scheduler scheduler(params.scheduler);
     const bool schedules = warp == kSchedulingWarp && scheduler.runs_here();
-    const bool gathers = params.mainloop.gather.in_use();
+    const bool copies = params.mainloop.copier.in_use();
     if (schedules) scheduler.take_first_ticket();
     if (warp == kSpareWarp && cute::elect_one_sync()) {
-      const int helpers = gathers ? kGatheringWarps : params.store.c_prefetched;
+      const int helpers = copies ? kCopyingWarps : params.store.c_prefetched;
       shared.queue.init(1 + kMathWarps + helpers, scheduler.blocks());
       if (kPingpong) shared.stored.init(128);
       shared.join.init();
@@ -78,8 +80,8 @@ class Kernel {
         dense ? scheduler.run(first, queue) : scheduler.run_groups(queue.apart());
       } else if (warp == kLoadingWarp) {
         load(params, ring, queue, knows_first ? HeldTile::of(first) : queue.pop());
-      } else if (warp >= kPrefetchingWarp && gathers) {
-        gather(params, ring, queue, warp - kPrefetchingWarp);
+      } else if (warp >= kPrefetchingWarp && copies) {
+        copy(params, shared, ring, queue, warp - kPrefetchingWarp);
       } else if (warp == kPrefetchingWarp && params.store.c_prefetched) {
         prefetch(params, queue);
       }
@@ -110,12 +112,12 @@ class Kernel {
     ring.drain();
   }
 
-  __device__ __forceinline__ static void gather(const Params& params, Ring& ring, WorkQueue& queue,
-                                                int warp) {
+  __device__ __forceinline__ static void copy(const Params& params, SharedStorage& shared,
+                                              Ring& ring, WorkQueue& queue, int warp) {
     wait_for_earlier_kernels();
     for (WorkTile work; (work = queue.pop().unpacked()).steps > 0;) {
-      params.mainloop.gather.load(work, Mainloop::first_row_of_a(params.mainloop, work), warp,
-                                  ring);
+      params.mainloop.copier.load(work, Mainloop::first_row_of_a(params.mainloop, work), warp,
+                                  shared.copied, ring);
     }
     detail::close_copy_group();
     detail::wait_for_copies<0>();
@@ -181,8 +183,13 @@ class Kernel {
       const auto meanwhile = [&](int step) {
         if (step == min(steps - 1, kStepsBeforeLeftover)) store_leftover();
       };
-      Mainloop::template multiply<kFused>(params.mainloop, shared.stages, ring, steps, group ^ 1,
-                                          sums, meanwhile, pass_turn);
+      if constexpr (Mainloop::kScaled) {
+        Mainloop::multiply_scaled(params.mainloop, shared.copied, ring, held, group ^ 1, sums,
+                                  pass_turn);
+      } else {
+        Mainloop::template multiply<kFused>(params.mainloop, shared.stages, ring, steps, group ^ 1,
+                                            sums, meanwhile, pass_turn);
+      }
       if (queue.ends_next()) launch_dependents();
       const WorkTile work = held.unpacked();
       if (!Scheduler(params.scheduler).complete(work, sums)) continue;

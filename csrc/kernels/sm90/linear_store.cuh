@@ -12,7 +12,11 @@ template <class Row>
 class LinearStore {
   using T = typename Row::Element;
   using Tile = StagedTile<Row>;
-  using Sums = typename Subtile<T>::Sums;
+  using Sums = Vector<float, 8>;
+  // Then c has the result's type and alpha is 1. An int32 result passes as the bits of floats.
+  static constexpr bool kScaled = sizeof(T) == 1;
+  template <class Out>
+  using Narrow = std::conditional_t<kScaled, Out, T>;
   static constexpr int kRing = Row::kRing, kWidth = Row::kWidth, kStrips = Tile::kStrips;
   static constexpr int kBoxCols = Tile::kBoxCols, kUnroll = Tile::kTight ? 1 : 4;
   static constexpr uint32_t kTransposed = 4;  // a named barrier for each warp group
@@ -32,7 +36,13 @@ class LinearStore {
   __device__ explicit LinearStore(const Tile& tile) : tile_(tile) {}
 
   __device__ __forceinline__ void run(const float* sums, Leftover& leftover) const {
-    holds_wide<T>(p_.d) ? store<float>(sums, leftover) : store<T>(sums, leftover);
+    if constexpr (kScaled) {
+      p_.d.dtype == DType::bf16  ? store<bf16>(sums, leftover)
+      : p_.d.dtype == DType::f16 ? store<f16>(sums, leftover)
+                                 : store<float>(sums, leftover);
+    } else {
+      holds_wide<T>(p_.d) ? store<float>(sums, leftover) : store<T>(sums, leftover);
+    }
   }
 
   __device__ __forceinline__ void finish(Leftover& leftover) const {
@@ -118,7 +128,8 @@ class LinearStore {
       for (int i = 0; i < 2 * kStrips; ++i) {
         const auto own = tile_.template subtile_at<Out>(i / 2 * Tile::template kAcrossOf<Out>);
         const int row = min(own.row + own.lane / 4 + i % 2 * 8, p_.m - 1);
-        c[i / 2][i % 2] = load_wide<T, 1>(p_.c, offset_of(p_.c, own.matrix, row, 0)).values[0];
+        c[i / 2][i % 2] =
+            load_wide<Narrow<Out>, 1>(p_.c, offset_of(p_.c, own.matrix, row, 0)).values[0];
       }
     }
     meet();
@@ -129,8 +140,10 @@ class LinearStore {
         Sums values;
 #pragma unroll
         for (int i = 0; i < 8; ++i) {
-          values.values[i] =
-              ScaleAndAdd{{}, p_.alpha, p_.beta}.combine(first[group * 8 + i], c[strip][i / 2 % 2]);
+          const float sum = first[group * 8 + i];
+          values.values[i] = kScaled && !p_.c.data ? sum
+                                                   : ScaleAndAdd{{}, p_.alpha, p_.beta}.combine(
+                                                         sum, c[strip][i / 2 % 2]);
         }
         subtile.write_transposed(down, group, values);
       }
@@ -186,8 +199,9 @@ class LinearStore {
     } else {
       constexpr int kStrip = kFirst / Tile::template kAcrossOf<Out>;
       constexpr int kLeft = kFirst % Tile::template kAcrossOf<Out> * Subtile<Out>::kCols;
-      has_c ? stage<kStrip, kLeft>(ScaleAndAdd{{}, p_.alpha, p_.beta}, subtile, sums)
-            : stage<kStrip, kLeft>(Scale{{}, p_.alpha}, subtile, sums);
+      has_c     ? stage<kStrip, kLeft>(ScaleAndAdd{{}, p_.alpha, p_.beta}, subtile, sums)
+      : kScaled ? stage<kStrip, kLeft>(Functor{}, subtile, sums)
+                : stage<kStrip, kLeft>(Scale{{}, p_.alpha}, subtile, sums);
     }
   }
 
@@ -212,7 +226,7 @@ class LinearStore {
   __device__ __forceinline__ void fetch_c(Subtile<Out> subtile) const {
     if (subtile.empty()) return;
     subtile.matrix = tile_.matrix_of_c();
-    subtile.template fetch<T, kUnroll>(p_.c, p_.access, p_.n - subtile.col);
+    subtile.template fetch<Narrow<Out>, kUnroll>(p_.c, p_.access, p_.n - subtile.col);
   }
 
   template <class Out>

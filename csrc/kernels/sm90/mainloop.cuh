@@ -5,6 +5,7 @@
 #include "kernels/sm90/register_fed.cuh"
 #include "kernels/sm90/row_gather.cuh"
 #include "kernels/sm90/row_major.cuh"
+#include "kernels/sm90/scaled_math.cuh"
 #include "kernels/sm90/three_products.cuh"
 #include "kernels/sm90/windows.cuh"
 #include "kernels/sm90/work_queue.cuh"
@@ -37,7 +38,9 @@ class Mainloop {
  public:
   static constexpr bool kCanGather =
       Epilogue{Row::kFusedOp}.is_gate() && Row::kTileM * Row::kTileN <= kLargestGatheringTile;
-  using Gather = std::conditional_t<kCanGather, RowGather<Row>, NoGather>;
+  static constexpr bool kScaled = sizeof(T) == 1;
+  using Copier = std::conditional_t<kCanGather, RowGather<Row>,
+                                    std::conditional_t<kScaled, OperandScales<Row>, NoCopier>>;
   using Ring = detail::StageRing<kMaxStages>;
   static constexpr int kMathThreads = 128 * kGroups;
   using Sums = float[Row::kTileM * Row::kTileN / kMathThreads];
@@ -59,7 +62,7 @@ class Mainloop {
     uint32_t first_row;  // the blocks of a cluster whose place along M is 0, as a mask of ranks
     int window;          // the rows of one of the result's, or 0
     bool paired;
-    Gather gather;
+    Copier copier;
   };
 
   // TMA fills what the last slice reads past K with zeros.
@@ -79,7 +82,7 @@ class Mainloop {
     const int row_bytes = detail::box_row_bytes(tile.n / kAcross, sizeof(T));
     if (auto error = params.a.describe(a, tile.m, kCacheLineBytes, cluster.n, kRounds))
       return error;
-    params.gather = Gather(launch);
+    params.copier = Copier(launch);
     params.window = launch.grouped == Grouped::in_m ? window_rows(launch.m) : 0;
     // A group's tiles start anywhere. They load the rows that follow it, and store none of those.
     const int64_t rows = params.window ? launch.m : round_up(launch.m, tile.m * cluster.m);
@@ -106,7 +109,7 @@ class Mainloop {
 
   __device__ static void init(const Params& params, typename Ring::Barriers& barriers) {
     barriers.init(kGroups, params.cluster.m, params.cluster.n,
-                  32 * kGatheringWarps * params.gather.in_use());
+                  32 * kCopyingWarps * params.copier.in_use());
   }
 
   __device__ static int first_row_of_a(const Params& params, const WorkTile& work) {
@@ -138,7 +141,7 @@ class Mainloop {
       a.first_row -= work.leading_zeros();
       b.first_row -= work.leading_zeros();
     }
-    const bool loads_a = !params.gather.in_use();
+    const bool loads_a = !kCanGather || !params.copier.in_use();
     const uint32_t bytes =
         loads_a * a.arriving_bytes + b.arriving_bytes + (kPartsOfB - 1) * second_b.arriving_bytes;
     const int stride = __shfl_sync(~0u, work.first_step < 0 ? -step_stride : step_stride, 0);
@@ -192,6 +195,17 @@ class Mainloop {
             Own::run(ring, steps, group, sums, [](int) {}, on_issued);
           }
         });
+  }
+
+  // The same for 8-bit operands, whose sums come out scaled.
+  template <class Issued>
+  __device__ __forceinline__ static void multiply_scaled(const Params& params,
+                                                         typename Copier::Storage& copied,
+                                                         Ring& ring, const HeldTile& tile,
+                                                         int group, Sums& sums, Issued on_issued) {
+    with_width<Row::kLeastN, Row::kTileN>(params.tile_n, [&](auto tile_n) {
+      ScaledMath<Row, Math<tile_n>>::run(params.copier, copied, ring, tile, group, sums, on_issued);
+    });
   }
 
  private:

@@ -1,17 +1,13 @@
 // Loads the rows of `a` that a list names. TMA would need a box for each, so two warps copy them.
 #pragma once
 
-#include "cutlass_ops/detail/async_copy.cuh"
-#include "kernels/common/launch.h"
-#include "kernels/sm90/work_queue.cuh"
+#include "kernels/sm90/copier.cuh"
 
 namespace cutlass_ops::sm90 {
 
-constexpr int kGatheringWarps = 2;
-
 template <class Row>
-class RowGather {
-  static constexpr int kRows = Row::kTileM / kGatheringWarps, kVectors = 8, kAtOnce = 32 / kVectors;
+class RowGather : public NoCopier {
+  static constexpr int kRows = Row::kTileM / kCopyingWarps, kVectors = 8, kAtOnce = 32 / kVectors;
 
  public:
   RowGather() = default;
@@ -25,7 +21,7 @@ class RowGather {
 
   // Of a tile that starts at row `first` of the list, in a group that ends at `work.out_matrix`.
   template <class Ring>
-  __device__ __forceinline__ void load(const WorkTile& work, int first, int warp,
+  __device__ __forceinline__ void load(const WorkTile& work, int first, int warp, Storage&,
                                        Ring& ring) const {
     static_assert(Row::kTileK * sizeof(typename Row::Element) == kVectors * kVectorBytes);
     const int lane = threadIdx.x % 32, down = lane / kVectors, across = lane % kVectors;
@@ -48,7 +44,7 @@ class RowGather {
 #pragma unroll
       for (const char*& own : from)
         asm volatile("add.s64 %0, %0, %1;" : "+l"(own) : "l"(int64_t(stride) * kVectorBytes));
-      ring.fill_by_copies([&](char* stage) {
+      ring.fill_by_copies([&](char* stage, int) {
         char* const own = stage + (warp * kRows + down) * kCacheLineBytes;
 #pragma unroll
         for (int row = 0; row < kRows; row += kAtOnce) {
@@ -65,17 +61,6 @@ class RowGather {
   const int32_t* rows_;
   uint32_t pitch_;
   int vectors_;
-};
-
-// Stands in where a row of the menu cannot gather.
-struct NoGather {
-  NoGather() = default;
-  explicit NoGather(const Launch&) {}
-
-  __host__ __device__ static constexpr bool in_use() { return false; }
-
-  template <class Ring>
-  __device__ void load(const WorkTile&, int, int, Ring&) const {}
 };
 
 }  // namespace cutlass_ops::sm90

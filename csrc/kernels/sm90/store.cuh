@@ -43,8 +43,9 @@ class Store {
                           launch.m * size_of(d.dtype) % kVectorBytes == 0 &&
                           (!c.data || c.col_stride == 0);
     // A fused epilogue fetches far enough ahead by itself. More would push the operands out of L2.
+    // Block scales take the warp that would prefetch.
     params.c_prefetched = c.data && c.col_stride == 1 && c.row_stride != 0 && !launch.joined &&
-                          launch.epilogue.op == Epilogue::Op::linear;
+                          launch.epilogue.op == Epilogue::Op::linear && !has_block_scales(launch);
     // A plain bias is also cheaper from registers than as a c.
     params.fused =
         launch.epilogue.op != Epilogue::Op::linear ||
@@ -75,7 +76,7 @@ class Store {
 
   // Runs on one warp: brings a tile of c into L2 while its product is computed.
   __device__ static void prefetch_c(const Params& p, const WorkTile& work) {
-    const int size = holds_wide<T>(p.c) ? sizeof(float) : sizeof(T);
+    const int size = holds_wide<T>(p.c) ? sizeof(float) : 2;
     const int rows = min(Row::kTileM, p.m - work.m0), bytes = min(p.tile_n, p.n - work.n0) * size;
 #pragma unroll 1
     for (int row = threadIdx.x % 32; row < rows; row += 32) {

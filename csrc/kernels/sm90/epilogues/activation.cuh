@@ -20,22 +20,12 @@ struct Activating<Epilogue::Op::backpropagate, kActivation> : Functor {
   }
 };
 
-// A store must end within the next tile's main loop, so each activation has straight code of its
-// own.
 template <Epilogue::Op kOp, class Visit>
 __device__ __forceinline__ void with_functor(Activation activation, Visit visit) {
   if constexpr (Epilogue{kOp}.is_activation()) {
     if (activation == Activation::none) return visit(AddBias{});
   }
-  if (activation == Activation::relu) {
-    visit(Activating<kOp, Activation::relu>{});
-  } else if (activation == Activation::gelu) {
-    visit(Activating<kOp, Activation::gelu>{});
-  } else if (activation == Activation::gelu_tanh) {
-    visit(Activating<kOp, Activation::gelu_tanh>{});
-  } else {
-    visit(Activating<kOp, Activation::silu>{});
-  }
+  with_activation(activation, [&](auto own) { visit(Activating<kOp, own>{}); });
 }
 
 }  // namespace cutlass_ops::sm90

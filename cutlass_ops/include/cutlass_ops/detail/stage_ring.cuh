@@ -56,11 +56,11 @@ class StageRing {
     advance();
   }
 
-  // Has each lane call copy(stage), whose asynchronous copies then count toward that stage.
+  // Has each lane call copy(stage, index), whose asynchronous copies then count toward that stage.
   template <class Copy>
   __device__ __forceinline__ void fill_by_copies(Copy copy) {
     barriers_.empty[index_].wait(phase_ ^ 1);
-    copy(stage());
+    copy(stage(), index_);
     cutlass::arch::cpasync_barrier_arrive_noinc(
         reinterpret_cast<uint64_t*>(&barriers_.full[index_]));
     advance();

@@ -33,7 +33,8 @@ inline cudaError_t encode_tensor_map(CUtensorMap& map, const RowMajor& view, Box
                                 cuuint64_t(view.batch_stride * size), view.outer_stride_bytes};
   const cuuint32_t sizes[] = {cuuint32_t(box.row_bytes / size), cuuint32_t(box.rows), 1, 1};
   const cuuint32_t steps[] = {1, 1, 1, 1};
-  const auto type = size == 2     ? CU_TENSOR_MAP_DATA_TYPE_UINT16
+  const auto type = size == 1     ? CU_TENSOR_MAP_DATA_TYPE_UINT8
+                    : size == 2   ? CU_TENSOR_MAP_DATA_TYPE_UINT16
                     : box.as_tf32 ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
                                   : CU_TENSOR_MAP_DATA_TYPE_UINT32;
   const auto swizzle = box.row_bytes == 128  ? CU_TENSOR_MAP_SWIZZLE_128B

@@ -49,8 +49,8 @@ class StagedOperand {
 };
 
 // Calls Atom::fma(operands..., sums..., scale).
-template <class Atom, size_t... kIndices, class... Operands>
-__device__ __forceinline__ void wgmma(float* sums, std::index_sequence<kIndices...>, bool adds,
+template <class Atom, class Sum, size_t... kIndices, class... Operands>
+__device__ __forceinline__ void wgmma(Sum* sums, std::index_sequence<kIndices...>, bool adds,
                                       const Operands&... operands) {
   Atom::fma(operands..., sums[kIndices]..., cute::SM90::GMMA::ScaleOut(adds));
 }
@@ -61,6 +61,8 @@ template <class T, int kTileM, int kTileN, int kTileK, bool kMajorKOfA, bool kMa
           int kAcross = 1, int kPitch = kTileN / kAcross / 2>
 struct WgmmaMath {
   using Element = std::conditional_t<sizeof(T) == 4, cutlass::tfloat32_t, CutlassElement<T>>;
+  using Accumulator = std::conditional_t<std::is_integral_v<T>, int32_t, float>;
+  using Sum = std::conditional_t<std::is_integral_v<T>, uint32_t, float>;  // as the atoms take it
   static constexpr int kWidth = kTileN / kAcross, kStrips = kTileM / kStripRows / kDown;
   static constexpr int kDepth = 32 / sizeof(T);
   using AtomShape = cute::Shape<cute::_64, cute::Int<kWidth>, cute::Int<kDepth>>;
@@ -73,9 +75,9 @@ struct WgmmaMath {
 
   // Starts the products of one stage, or of two that hold a and b.
   __device__ __forceinline__ static void issue(const char* with_a, const char* with_b, int group,
-                                               float* sums, bool adds) {
+                                               Sum* sums, bool adds) {
     using cute::SM90::GMMA::Major;
-    using Atom = decltype(cute::SM90::GMMA::ss_op_selector<Element, Element, float, AtomShape,
+    using Atom = decltype(cute::SM90::GMMA::ss_op_selector<Element, Element, Accumulator, AtomShape,
                                                            kMajorKOfA ? Major::K : Major::MN,
                                                            kMajorKOfB ? Major::K : Major::MN>());
     const A a(with_a, first_row(group));
@@ -91,7 +93,7 @@ struct WgmmaMath {
   }
 
   // Keeps the compiler from moving a use of the sums across a wait.
-  __device__ __forceinline__ static void fence(float* sums) {
+  __device__ __forceinline__ static void fence(Sum* sums) {
 #pragma unroll
     for (int i = 0; i < kStrips * kWidth / 2; ++i) {
       cute::warpgroup_fence_operand(sums[i / (kWidth / 2) * kPitch + i % (kWidth / 2)]);
@@ -101,7 +103,7 @@ struct WgmmaMath {
   // Multiplies the next `steps` stages. meanwhile(step) runs while that step's products do, and
   // on_issued() before the last are awaited.
   template <class Ring, class Meanwhile, class Issued>
-  __device__ __forceinline__ static void run(Ring& ring, int steps, int group, float* sums,
+  __device__ __forceinline__ static void run(Ring& ring, int steps, int group, Sum* sums,
                                              Meanwhile meanwhile, Issued on_issued) {
     // Where the other group's step is long enough to cover a wait, stages are freed sooner.
     constexpr int kAhead = kDown * kAcross == 1 || kStrips * kWidth < 256;

@@ -1,0 +1,245 @@
+// cutlass_ops/_ops/quantize.py has the same steps in ATen, and the two must give the same bits.
+#include <cuda_fp8.h>
+
+#include <algorithm>
+#include <cfloat>
+
+#include "kernels/common/activation.cuh"
+#include "kernels/common/output.cuh"
+#include "kernels/common/pdl.cuh"
+#include "kernels/common/runtime.h"
+#include "kernels/passes/passes.h"
+
+namespace cutlass_ops {
+namespace {
+
+using Op = Epilogue::Op;
+constexpr int kRun = 8, kSide = kScaleBlock, kRuns = kSide / kRun, kThreads = kRuns * kRuns;
+constexpr int kMostRowThreads = 512;
+using Floats = Vector<float, kRun>;
+
+// These order as the magnitudes do, with NaN as the largest.
+__device__ uint32_t magnitude_bits(float value) { return __float_as_uint(value) & 0x7fffffff; }
+
+__device__ uint32_t largest_in_warp(uint32_t own) {
+#pragma unroll
+  for (int apart = 16; apart > 0; apart /= 2) own = max(own, __shfl_xor_sync(~0u, own, apart));
+  return own;
+}
+
+__device__ float scale_for(uint32_t largest, DType dtype) {
+  const float most = dtype == DType::e4m3 ? 448 : dtype == DType::e5m2 ? 57344 : 127;
+  const float scale = __fdiv_rn(__uint_as_float(largest), most);
+  return scale < FLT_MIN ? FLT_MIN : scale;
+}
+
+template <__nv_fp8_interpretation_t kFormat>
+__device__ __forceinline__ uint2 as_fp8(const Floats& floats) {
+  const auto pair = [&](int i) -> uint32_t {
+    return __nv_cvt_float2_to_fp8x2({floats.values[i], floats.values[i + 1]}, __NV_SATFINITE,
+                                    kFormat);
+  };
+  return {pair(0) | pair(2) << 16, pair(4) | pair(6) << 16};
+}
+
+// Older GPUs convert in software, which is too long to inline.
+#if __CUDA_ARCH__ >= 890
+__forceinline__
+#else
+__noinline__
+#endif
+    __device__ uint2 narrowed(Floats floats, float inverse, DType dtype) {
+#pragma unroll
+  for (float& value : floats.values) value *= inverse;
+  if (dtype == DType::e4m3) return as_fp8<__NV_E4M3>(floats);
+  if (dtype == DType::e5m2) return as_fp8<__NV_E5M2>(floats);
+  uint32_t words[2] = {};
+#pragma unroll
+  for (int i = 0; i < kRun; ++i) {
+    words[i / 4] |= (min(max(__float2int_rn(floats.values[i]), -127), 127) & 0xff) << i % 4 * 8;
+  }
+  return {words[0], words[1]};
+}
+
+template <class T>
+__device__ __forceinline__ Vector<T, kRun> run_at(const void* data, int64_t offset) {
+  return *reinterpret_cast<const Vector<T, kRun>*>(static_cast<const T*>(data) + offset);
+}
+
+// A thread's 8 x 8 values, from `offset` on, of which `rows` rows exist.
+template <class T, Op kOp, Activation kActivation>
+__device__ __forceinline__ void fetch(const QuantizeJob& job, int result, int64_t offset, int rows,
+                                      Vector<T, kRun> (&runs)[kRun]) {
+#pragma unroll
+  for (int r = 0; r < kRun; ++r) {
+    const auto source = [&](int index, bool is_needed = true) {
+      return r < rows && is_needed ? run_at<T>(job.sources[index], offset + r * job.cols)
+                                   : Vector<T, kRun>{};
+    };
+    runs[r] = source(0);
+    if constexpr (kOp != Op::linear) {
+      // The gradient of `up` is the gate's own formula, with the incoming gradient in its place.
+      const bool derives = kOp == Op::backpropagate_gate && result == 0;
+      const Floats factor = convert<float>(source(kOp == Op::gate ? 1 : 2));
+      const Floats up = convert<float>(source(1, derives));
+      Floats values = convert<float>(runs[r]);
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) {
+        float& value = values.values[i];
+        value = derives ? backpropagate<kActivation>(factor.values[i] * up.values[i], value)
+                        : factor.values[i] * activate<kActivation>(value);
+      }
+      runs[r] = convert<T>(values);
+    }
+  }
+}
+
+// A block reads a square once, for both layouts. A warp's 32 x 64 values are whole sectors in each.
+template <class T, Op kOp>
+__global__ void __launch_bounds__(kThreads, 2)
+    quantize_squares(const __grid_constant__ QuantizeJob job) {
+  using Largest = Vector<uint32_t, kRun>;
+  alignas(16) __shared__ uint32_t of_runs[2][kRuns][kSide + 4];
+  alignas(16) __shared__ float inverses[2][kSide];
+  __shared__ uint32_t of_warps[kThreads / 32];
+
+  // The gate's two gradients are neighbours, so that L2 serves the second.
+  constexpr int kResults = kOp == Op::backpropagate_gate ? 2 : 1;
+  const uint32_t result = blockIdx.x % kResults, square = blockIdx.x / kResults;
+  const uint32_t squares[] = {uint32_t(ceil_div(job.cols, kSide)),
+                              uint32_t(ceil_div(job.rows, kSide))};
+  const uint32_t square_down = square / squares[0], square_across = square % squares[0];
+  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+  const int down = warp / 2 * 4 + lane / 8, across = warp % 2 * 8 + lane % 8;
+  const int64_t row = int64_t(square_down) * kSide + down * kRun;
+  const int64_t col = int64_t(square_across) * kSide + across * kRun;
+  const int rows = col < job.cols ? min(job.rows - row, int64_t{kRun}) : 0;
+  wait_for_earlier_kernels();
+  launch_dependents();
+
+  Vector<T, kRun> runs[kRun];
+  const auto fetch_with = [&](auto activation) {
+    fetch<T, kOp, activation>(job, result, row * job.cols + col, rows, runs);
+  };
+  if constexpr (kOp == Op::linear) {
+    fetch_with(Activated<Activation::none>{});
+  } else {
+    with_activation(job.gate.activation, fetch_with);
+  }
+  Largest of_rows{}, of_cols{};
+#pragma unroll
+  for (int i = 0; i < kRun * kRun; ++i) {
+    const uint32_t bits = magnitude_bits(runs[i / kRun].values[i % kRun]);
+    of_rows.values[i / kRun] = max(of_rows.values[i / kRun], bits);
+    of_cols.values[i % kRun] = max(of_cols.values[i % kRun], bits);
+  }
+  *reinterpret_cast<Largest*>(&of_runs[0][across][down * kRun]) = of_rows;
+  *reinterpret_cast<Largest*>(&of_runs[1][down][across * kRun]) = of_cols;
+  __syncthreads();
+
+  // Now a thread for each row, and one for each column.
+  const int layout = threadIdx.x / kSide, line = threadIdx.x % kSide;
+  uint32_t largest = 0;
+#pragma unroll
+  for (int i = 0; i < kRuns; ++i) largest = max(largest, of_runs[layout][i][line]);
+  if (const uint32_t of_warp = largest_in_warp(largest); lane == 0) of_warps[warp] = of_warp;
+  __syncthreads();
+  const Quantized& own = job.results[result][layout];
+  if (own.in_squares) largest = max(max(of_warps[0], of_warps[1]), max(of_warps[2], of_warps[3]));
+  const float scale = job.given_scale ? *job.given_scale : scale_for(largest, job.dtype);
+  inverses[layout][line] = __frcp_rn(scale);
+  const int64_t outer = layout ? square_across : square_down,
+                block = layout ? square_down : square_across;
+  const int64_t lines = layout ? job.cols : job.rows;
+  if (own.scales && own.in_squares && line == 0) {
+    own.scales[outer * (layout ? squares[1] : squares[0]) + block] = scale;
+  } else if (own.scales && !own.in_squares && outer * kSide + line < lines) {
+    own.scales[block * lines + outer * kSide + line] = scale;
+  }
+  __syncthreads();
+
+  if (char* const data = static_cast<char*>(job.results[result][0].data)) {
+#pragma unroll
+    for (int r = 0; r < kRun; ++r) {
+      if (r >= rows) continue;
+      *reinterpret_cast<uint2*>(data + (row + r) * job.cols + col) =
+          narrowed(convert<float>(runs[r]), inverses[0][down * kRun + r], job.dtype);
+    }
+  }
+  const int64_t pitch = round_up(job.rows, QuantizeJob::kStep);
+  char* const data = static_cast<char*>(job.results[result][1].data);
+  if (!data || row >= pitch || col >= job.cols) return;
+#pragma unroll
+  for (int c = 0; c < kRun; ++c) {
+    Floats column;
+#pragma unroll
+    for (int r = 0; r < kRun; ++r) column.values[r] = runs[r].values[c];
+    *reinterpret_cast<uint2*>(data + (col + c) * pitch + row) =
+        narrowed(column, inverses[1][across * kRun + c], job.dtype);
+  }
+}
+
+// A block reads its row twice, the second time from a cache.
+template <class T>
+__global__ void __launch_bounds__(kMostRowThreads)
+    quantize_rows(const __grid_constant__ QuantizeJob job) {
+  constexpr int kAtOnce = 4;
+  __shared__ uint32_t of_warps[kMostRowThreads / 32];
+  const int64_t start = blockIdx.x * job.cols, apart = blockDim.x * kRun;
+  const auto for_each_run = [&](auto visit) {
+    for (int64_t first = threadIdx.x * kRun; first < job.cols; first += kAtOnce * apart) {
+      Vector<T, kRun> runs[kAtOnce] = {};
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        if (first + i * apart < job.cols)
+          runs[i] = run_at<T>(job.sources[0], start + first + i * apart);
+      }
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) visit(first + i * apart, convert<float>(runs[i]));
+    }
+  };
+  wait_for_earlier_kernels();
+  launch_dependents();
+
+  uint32_t largest = 0;
+  for_each_run([&](int64_t, const Floats& floats) {
+#pragma unroll
+    for (const float value : floats.values) largest = max(largest, magnitude_bits(value));
+  });
+  const int lane = threadIdx.x % 32;
+  if (largest = largest_in_warp(largest); lane == 0) of_warps[threadIdx.x / 32] = largest;
+  __syncthreads();
+  largest = largest_in_warp(lane < blockDim.x / 32 ? of_warps[lane] : 0);
+  const float scale = scale_for(largest, job.dtype), inverse = __frcp_rn(scale);
+  const Quantized& result = job.results[0][0];
+  if (threadIdx.x == 0) result.scales[blockIdx.x] = scale;
+  for_each_run([&](int64_t col, const Floats& floats) {
+    if (col >= job.cols) return;
+    *reinterpret_cast<uint2*>(static_cast<char*>(result.data) + start + col) =
+        narrowed(floats, inverse, job.dtype);
+  });
+}
+
+}  // namespace
+
+cudaError_t quantize(const QuantizeJob& job, int device, cudaStream_t stream) {
+  static DeviceFunction of_rows[] = {quantize_rows<f16>, quantize_rows<bf16>, quantize_rows<f32>};
+  static DeviceFunction plain[] = {quantize_squares<f16, Op::linear>,
+                                   quantize_squares<bf16, Op::linear>,
+                                   quantize_squares<f32, Op::linear>};
+  static DeviceFunction gated[][2] = {
+      {quantize_squares<f16, Op::gate>, quantize_squares<bf16, Op::gate>},
+      {quantize_squares<f16, Op::backpropagate_gate>,
+       quantize_squares<bf16, Op::backpropagate_gate>}};
+  const int dtype = int(job.source_dtype), backward = job.gate.is_backward();
+  if (job.in_rows) {
+    const unsigned threads =
+        std::min<int64_t>(round_up(ceil_div(job.cols, 4 * kRun), 32), kMostRowThreads);
+    return of_rows[dtype].launch({unsigned(job.rows), threads}, &job, device, stream);
+  }
+  const unsigned blocks = ceil_div(job.rows, kSide) * ceil_div(job.cols, kSide) * (1 + backward);
+  return (job.gate.is_gate() ? gated[backward] : plain)[dtype].launch({blocks, kThreads}, &job,
+                                                                      device, stream);
+}
+
+}  // namespace cutlass_ops

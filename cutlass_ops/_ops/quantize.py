@@ -1,0 +1,201 @@
+"""Makes 8-bit values and their scales. The steps in ATen give the same bits as the kernels."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, get_args
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.fx import Proxy
+
+from .._native import native
+from . import layer
+from .activations import ACTIVATIONS, backpropagate
+from .call import ops
+
+Scaling = Literal["tensor", "row", "1x128", "128x128"]
+_SCALINGS = get_args(Scaling)
+BLOCK = 128
+_STEP = 16
+"""The kernels take rows of a multiple of so many values."""
+_LARGEST = {torch.float8_e4m3fn: 448, torch.float8_e5m2: 57344, torch.int8: 127}
+_SOURCES = torch.float16, torch.bfloat16, torch.float32
+
+
+def quantize(
+    x: Tensor,
+    dtype: torch.dtype = torch.float8_e4m3fn,
+    *,
+    scaling: Scaling = "row",
+    scale: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Contiguous 8-bit values `q` and their float32 `scale`, with `x` near `q * scale`.
+
+    Each scale maps the largest magnitude that shares it to the largest value of `dtype`. The
+    results have no derivative.
+
+    Args:
+        x: Shape (..., K), of a float dtype.
+        dtype: `torch.float8_e4m3fn`, `torch.float8_e5m2` or `torch.int8`.
+        scaling: What shares a scale: the whole "tensor", a "row" of K values, "1x128" values of a
+            row, or a "128x128" square of a matrix.
+        scale: For "tensor", one float32 value to use instead. What then does not fit saturates.
+    """
+    if isinstance(x, Proxy):
+        both = layer.recorded(quantize, x, dtype, scaling=scaling, scale=scale)
+        return both[0], both[1]
+    layer.check_tensors("quantize", x=x, **({} if scale is None else {"scale": scale}))
+    if x.dtype not in (*_SOURCES, torch.float64):
+        raise TypeError(f"quantize: x must be float16, bfloat16, float32 or float64, not {x.dtype}")
+    if dtype not in _LARGEST:
+        raise ValueError(f"quantize: dtype must be one of {list(_LARGEST)}, not {dtype!r}")
+    if scaling not in _SCALINGS:
+        raise ValueError(f"quantize: scaling must be one of {_SCALINGS}, not {scaling!r}")
+    if x.dim() == 0 or (scaling == "128x128" and x.dim() != 2):
+        raise RuntimeError(f"quantize: {scaling!r} scales do not suit x of shape {list(x.shape)}")
+    if scale is not None:
+        if scaling != "tensor" or scale.numel() != 1 or scale.dtype != torch.float32:
+            raise ValueError("quantize: a given scale is one float32 value, with scaling='tensor'")
+        scale = scale.detach()
+    values, scales = ops._quantized.default(layer.rows_of(x.detach()), dtype, scaling, scale)
+    if x.dim() == 2:
+        return values, scales
+    outer = [1] * (x.dim() - 1) if scaling == "tensor" else x.shape[:-1]
+    return values.view(x.shape), scales.view(*outer, scales.size(1))
+
+
+def _quantized(
+    x: Tensor, dtype: torch.dtype, scaling: str, scale: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    values, scales = _empty(x, x.shape, dtype, scaling)
+    if scale is not None:
+        scales.copy_(scale.reshape(1, 1))
+    elif x.numel() == 0:
+        scales.fill_(1)
+    elif scaling == "tensor":
+        largest = torch.linalg.vector_norm(x, torch.inf, (0, 1), keepdim=True)
+        scales = _scale_for(largest.float(), dtype)
+
+    if not x.is_cuda:
+        _fill_in_steps(x, values, scales, scaling)
+    elif scaling == "tensor" and x.numel() % BLOCK == 0 and x.size(1) % _STEP == 0:
+        # The kernel's blocks take squares, which a few long rows would leave empty.
+        whole = _readable(x).view(-1, BLOCK)
+        native.quantize([whole], None, [(values, scales, False)], scales, False)
+    else:
+        given = scales if scaling == "tensor" else None
+        result = values, scales, scaling == "128x128"
+        native.quantize([_readable(x)], None, [result], given, scaling == "row")
+    return values.contiguous(), scales
+
+
+@layer.fake_of("_quantized", _quantized)
+def _fake_quantized(x: Tensor, dtype: torch.dtype, scaling: str, *given: Any) -> tuple[Tensor, ...]:
+    return x.new_empty(x.shape, dtype=dtype), _empty(x, x.shape, dtype, scaling)[1]
+
+
+def _in_blocks(
+    sources: Sequence[Tensor], activation: str | None, plain: str | None, transposed: str | None
+) -> list[Tensor]:
+    """The e4m3 values and scales of a matrix, and then of its transpose, from one read of it.
+
+    Args:
+        sources: The matrix. With an activation, the two inputs of a gate, whose result is
+            quantized. With the gradient of that as a third, the gradients of both inputs are.
+        plain: The scaling of the matrix as it is, or None to leave that out; and so `transposed`.
+    """
+    results = _empty_in_blocks(sources, plain, transposed)
+    first = sources[0]
+    if first.is_cuda and (activation is None or first.element_size() == 2):
+        native.quantize(list(map(_readable, sources)), activation, results, None, False)
+    elif first.is_cuda:
+        gated = _gated(sources, activation)
+        return [own for x in gated for own in _in_blocks([x], None, plain, transposed)]
+    else:
+        matrices = [own for x in _gated(sources, activation) for own in (x, x.T)]
+        for x, result in zip(matrices, results, strict=True):
+            if result:
+                _fill_in_steps(x, *result[:2], "128x128" if result[2] else "1x128")
+    return [own for result in results if result for own in result[:2]]
+
+
+@layer.fake_of("_in_blocks", _in_blocks)
+def _fake_in_blocks(
+    sources: Sequence[Tensor], activation: str | None, plain: str | None, transposed: str | None
+) -> list[Tensor]:
+    results = _empty_in_blocks(sources, plain, transposed)
+    return [own for result in results if result for own in result[:2]]
+
+
+def _empty_in_blocks(
+    sources: Sequence[Tensor], plain: str | None, transposed: str | None
+) -> list[tuple[Tensor, Tensor, bool] | None]:
+    x, dtype = sources[0], torch.float8_e4m3fn
+    # The kernel sees the padding of the columns as rows of the transpose.
+    forms = [(plain, x.shape, 0), (transposed, x.shape[::-1], -x.size(1) % _STEP)]
+    return [
+        (*_empty(x, shape, dtype, scaling, spare), scaling == "128x128") if scaling else None
+        for scaling, shape, spare in forms * max(1, len(sources) - 1)
+    ]
+
+
+def _empty(
+    like: Tensor, shape: Sequence[int], dtype: torch.dtype, scaling: str, spare_rows: int = 0
+) -> tuple[Tensor, Tensor]:
+    """Values with padded rows, and scales as the kernels lay them out."""
+    rows, cols = shape
+    values = like.new_empty(rows + spare_rows, _count(cols, _STEP) * _STEP, dtype=dtype)
+    blocks = _count(cols, BLOCK)
+    if scaling == "1x128":
+        scales = like.new_empty(blocks, rows + spare_rows, dtype=torch.float32).T[:rows]
+    else:
+        sizes = {"tensor": (1, 1), "row": (rows, 1), "128x128": (_count(rows, BLOCK), blocks)}
+        scales = like.new_empty(sizes[scaling], dtype=torch.float32)
+    return values[:rows, :cols], scales
+
+
+def _count(extent: int, step: int) -> int:
+    return (extent + step - 1) // step
+
+
+def _readable(x: Tensor) -> Tensor:
+    x = x if x.dtype in _SOURCES else x.float()
+    if padding := -x.size(1) % _STEP:
+        x = F.pad(x, (0, padding))
+    if x.is_contiguous() and x.data_ptr() % (8 * x.element_size()) == 0:
+        return x
+    return x.clone(memory_format=torch.contiguous_format)
+
+
+def _gated(sources: Sequence[Tensor], activation: str | None) -> Sequence[Tensor]:
+    if activation is None:
+        return sources
+    gate, up, *grad = (own.float() for own in sources)
+    active = ACTIVATIONS[activation](gate)
+    with torch.no_grad():
+        results = [backpropagate(own * up, gate, activation) for own in grad]
+    return [own.to(sources[0].dtype) for own in (*results, active * (grad or [up])[0])]
+
+
+def _scale_for(largest: Tensor, dtype: torch.dtype) -> Tensor:
+    # The GPU divides by a number through its reciprocal, and by a tensor exactly.
+    scales = largest / torch.full_like(largest, _LARGEST[dtype])
+    return scales.clamp_min(torch.finfo(torch.float32).tiny)
+
+
+def _fill_in_steps(x: Tensor, values: Tensor, scales: Tensor, scaling: str) -> None:
+    if x.numel() == 0:
+        return
+    (rows, cols), most = x.shape, _LARGEST[values.dtype]
+    sides = {"tensor": (rows, cols), "row": (1, cols), "1x128": (1, BLOCK)}
+    down, across = sides.get(scaling, (BLOCK, BLOCK))
+    padded = F.pad(x.float(), (0, -cols % across, 0, -rows % down))
+    blocks = padded.unflatten(1, (-1, across)).unflatten(0, (-1, down))
+    if scaling != "tensor":
+        scales.copy_(_scale_for(blocks.abs().amax((1, 3)), values.dtype))
+    scaled = (blocks * scales.reciprocal()[:, None, :, None]).clamp(-most, most)
+    # NaN loses its sign, as on the GPU.
+    scaled = (
+        scaled.nan_to_num(torch.nan) if values.is_floating_point() else scaled.nan_to_num(0).round()
+    )
+    values.copy_(scaled.reshape(padded.shape)[:rows, :cols])

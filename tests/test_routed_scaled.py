@@ -1,0 +1,125 @@
+"""`torch._scaled_mm`, its second version and `torch._int_mm` under `enable()`."""
+
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from cutlass_ops import enabled, routed, tune
+from support import E4M3, E5M2, assert_exact, integers, needs_hopper
+
+pytestmark = pytest.mark.gpu
+M, N, K = 256, 384, 1024
+
+
+@pytest.fixture(autouse=True)
+def _clean_slate():
+    needs_hopper()
+    routed(clear=True)
+
+
+def operands(dtype=E4M3):
+    return integers(M, K).to(dtype), integers(N, K).to(dtype).T
+
+
+def powers(*shape):
+    return torch.randint(-1, 2, shape, device="cuda").exp2()
+
+
+def assert_routed(product, op, everything=True):
+    expected = product()
+    routed(clear=True)
+    with enabled(everything):
+        result = product()
+    assert_exact(result, expected)
+    assert result.stride() == expected.stride()
+    (route,) = routed()
+    assert (route.op, route.m, route.n, route.k) == (op, M, N, K) and "8_" in route.kernel
+
+
+SCALES = {
+    "tensor": lambda: (powers(), powers()),
+    "row": lambda: (powers(M, 1), powers(1, N)),
+    "strips by squares": lambda: (powers(K // 128, M).T, powers(N // 128, K // 128).T),
+    "squares by strips": lambda: (powers(M // 128, K // 128), powers(K // 128, N)),
+    "strips": lambda: (powers(K // 128, M).T, powers(K // 128, N)),
+}
+
+
+@pytest.mark.parametrize("recipe", SCALES)
+def test_the_first_version(recipe):
+    a, b = operands()
+    product = partial(torch._scaled_mm, a, b, *SCALES[recipe](), out_dtype=torch.bfloat16)
+    assert_routed(product, "_scaled_mm", everything=recipe not in ("row", "strips by squares"))
+    assert_routed(lambda: product(out=torch.empty(M, N).cuda().bfloat16()), "_scaled_mm.out")
+    if recipe in ("tensor", "row"):
+        bias = integers(N, dtype=torch.bfloat16)
+        assert_routed(partial(product, bias=bias, use_fast_accum=True), "_scaled_mm")
+        assert_routed(
+            partial(product.func, a.float().to(E5M2), *product.args[1:], **product.keywords),
+            "_scaled_mm",
+        )
+
+
+@pytest.mark.parametrize(
+    "kinds",
+    [
+        ("TensorWise", "TensorWise"),
+        ("RowWise", "RowWise"),
+        ("BlockWise1x128", "BlockWise128x128"),
+        ("BlockWise128x128", "BlockWise1x128"),
+        ("BlockWise1x128", "BlockWise1x128"),
+    ],
+    ids=str,
+)
+def test_the_second_version(kinds):
+    scales = []
+    for kind, outer, of_rows in zip(kinds, (M, N), ((M, 1), (1, N)), strict=True):
+        scale = {
+            "TensorWise": powers(1),
+            "RowWise": powers(*of_rows),
+            "BlockWise1x128": powers(K // 128, outer).T,
+            "BlockWise128x128": powers(outer // 128, K // 128).T,
+        }[kind]
+        scales += [scale, getattr(F.ScalingType, kind)]
+    assert_routed(partial(F.scaled_mm, *operands(), *scales), "_scaled_mm_v2")
+
+
+def test_int_mm_is_exact():
+    a, b = (torch.randint(100, 128, shape).char().cuda() for shape in ((M, K), (N, K)))
+    assert_routed(partial(torch._int_mm, a, b.T), "_int_mm", everything=False)
+    assert_routed(lambda: torch._int_mm(a, b.T, out=a.new_empty(M, N).int()), "_int_mm.out")
+
+
+def test_an_fp8_result_stays_with_torch():
+    product = partial(torch._scaled_mm, *operands(), powers() / 64, powers())
+    expected = product()
+    with enabled(True):
+        assert_exact(product().float(), expected.float())
+    (route,) = routed(kept=True)
+    assert not route.kernel and "FP8 results" in route.reason
+
+
+def test_an_error_stays_torchs():
+    a, b = operands()
+    for arguments in [
+        (a, b[16:], powers(), powers()),
+        (a, b, powers(M + 1, 1), powers(1, N)),
+        (a, b, powers().half(), powers()),
+        (a.bfloat16(), b.bfloat16(), powers(), powers()),
+    ]:
+        with pytest.raises((RuntimeError, ValueError)) as theirs:
+            torch._scaled_mm(*arguments, out_dtype=torch.bfloat16)
+        with enabled(), pytest.raises(theirs.type) as ours:
+            torch._scaled_mm(*arguments, out_dtype=torch.bfloat16)
+        assert str(ours.value).splitlines()[0] == str(theirs.value).splitlines()[0]
+    assert not routed(kept=True)
+
+
+def test_tuning_passes_over_8_bit_products(tmp_path):
+    with enabled(True):
+        torch._int_mm(*operands(torch.int8))
+        torch._scaled_mm(*operands(), powers(), powers(), out_dtype=torch.bfloat16)
+        torch.mm(*operands(torch.bfloat16))
+    assert len(routed()) == 3 and len(tune(routed(), tmp_path / "tuning.json", budget_s=1)) == 1
