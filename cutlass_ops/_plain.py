@@ -7,6 +7,8 @@ from torch.nn import Module
 from torch.nn.modules import module as _module
 
 _TRACKERS = ("ModuleTracker", "ModTracker")
+FP8_FORWARDS: set[Any] = set()
+"""Those that `optimize` gives to linear layers."""
 
 
 def is_plain_tensor(tensor: torch.Tensor) -> bool:
@@ -25,9 +27,17 @@ def _hooks_of(module: Module) -> list[Any]:
 
 def is_unhooked(module: Module, but_for: str | None = None) -> bool:
     """Whether calling it would only run the `forward` of its class, and one package's hooks."""
-    if "forward" in module.__dict__ or _has_global_hooks():
-        return False
-    return all(
+    return "forward" not in module.__dict__ and has_no_hooks(module, but_for)
+
+
+def is_converted_to_fp8(module: Module) -> bool:
+    return (
+        "forward" in module.__dict__ and getattr(module.forward, "__func__", None) in FP8_FORWARDS
+    )
+
+
+def has_no_hooks(module: Module, but_for: str | None = None) -> bool:
+    return not _has_global_hooks() and all(
         but_for and getattr(hook, "__module__", "").startswith(but_for)
         for hook in _hooks_of(module)
     )

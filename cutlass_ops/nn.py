@@ -1,13 +1,17 @@
 """Modules whose bias and activation run in the product's epilogue."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from ._ops.activations import ACTIVATIONS, Activation, check_activation
+from ._ops.fp8 import suits_fp8
 from ._ops.gated_mlp import gated_mlp
 from ._ops.linear import linear
 from ._ops.mlp import mlp
-from ._plain import is_plain_tensor, is_unhooked
+from ._plain import has_no_hooks, is_converted_to_fp8, is_plain_tensor, is_unhooked
 
 __all__ = ["MLP", "GatedMLP", "Linear"]
 
@@ -111,25 +115,36 @@ class GatedMLP(torch.nn.Module):
 
     def forward(self, input: Tensor) -> Tensor:
         gate, up, down = self.gate_proj, self.up_proj, self.down_proj
-        fp8 = getattr(down, "fp8", False)
-        if _are_bare(gate, up, down, fp8=fp8):
-            weights = gate.weight, up.weight, down.weight
-            return gated_mlp(input, *weights, activation=self.activation, fp8=fp8)
-        result: Tensor = down(ACTIVATIONS[self.activation](gate(input)) * up(input))
+        result = _fused(input, (gate, up, down), self.activation)
+        if result is None:
+            result = down(ACTIVATIONS[self.activation](gate(input)) * up(input))
         return result
 
     def extra_repr(self) -> str:
         return f"activation={self.activation!r}"
 
 
-def _are_bare(*layers: torch.nn.Module, fp8: bool = False) -> bool:
-    return all(_is_plain(layer, fp8) and layer.bias is None for layer in layers)
-
-
 def _is_plain(layer: torch.nn.Module, fp8: bool = False) -> bool:
     """Whether calling it would do no more than multiply by its weight and add its bias."""
-    if getattr(layer, "fp8", False) != fp8:
+    is_own = has_no_hooks(layer) if is_converted_to_fp8(layer) else is_unhooked(layer)
+    if _is_in_fp8(layer) != fp8 or not is_own:
         return False
     if type(layer) is Linear:
-        return layer.activation is None and is_unhooked(layer)
-    return type(layer) is torch.nn.Linear and is_plain_tensor(layer.weight) and is_unhooked(layer)
+        return layer.activation is None
+    return type(layer) is torch.nn.Linear and is_plain_tensor(layer.weight)
+
+
+def _is_in_fp8(layer: torch.nn.Module) -> bool:
+    return (type(layer) is Linear and layer.fp8) or is_converted_to_fp8(layer)
+
+
+def _fused(x: Tensor, layers: Sequence[Any], activation: Activation) -> Tensor | None:
+    """The gated MLP of these layers, if it may stand in for them. Gate and up may be one layer."""
+    fp8 = _is_in_fp8(layers[-1])
+    if not all(_is_plain(layer, fp8) and layer.bias is None for layer in layers):
+        return None
+    *firsts, down = (layer.weight for layer in layers)
+    if is_converted_to_fp8(layers[-1]) and not suits_fp8(x, *firsts, down):
+        return None
+    gate, up = firsts if len(firsts) == 2 else firsts[0].chunk(2)
+    return gated_mlp(x, gate, up, down, activation=activation, fp8=fp8)

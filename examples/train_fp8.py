@@ -31,7 +31,7 @@ class Block(nn.Module):
         queries, keys, values = heads.chunk(3, 1)
         seen = F.scaled_dot_product_attention(turned(queries), turned(keys), values, is_causal=True)
         x = x + self.mix(seen.transpose(1, 2).flatten(2))
-        return x + self.mlp(self.norms[1](x))
+        return torch.add(x, self.mlp(self.norms[1](x)))
 
 
 def turned(heads: Tensor) -> Tensor:

@@ -184,7 +184,7 @@ def test_on_hopper_nothing_is_left_to_pointwise_kernels(dtype, activation):
 @pytest.mark.parametrize("copies", [False, True])
 def test_every_fused_row(kernel, d, sms, copies, monkeypatch):
     """Small integers and ReLU, which are exact. A long K is also summed backward."""
-    monkeypatch.setattr(slots, "_gathers_in_loads", lambda *_: not copies)
+    monkeypatch.setattr(slots, "_LEAST_COLUMNS_FOR_A_COPY", 0 if copies else 1 << 30)
     make = partial(integers, dtype=kernel.dtype)
     sizes = torch.tensor([3, 0, 128, 401, 63] + [1, 200, 1000] * 6, device="cuda")
     offsets, rows, h = sizes.cumsum(0).int(), int(sizes.sum()) + 70, 264

@@ -7,6 +7,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from cutlass_ops import gated_mlp, linear, nn, ops_to_save, optimize, quantize, scaled_gemm
@@ -23,7 +24,7 @@ from support import (
     tiny_model,
 )
 
-PRODUCT = "cutlass_ops::_scaled_gemm"
+PRODUCT, QUANTIZE = "cutlass_ops::_scaled_gemm", "cutlass_ops::_in_blocks"
 LAYERS = {"linear": partial(linear, fp8=True), "gated": partial(gated_mlp, fp8=True)}
 each_layer = pytest.mark.parametrize("name", LAYERS)
 
@@ -136,8 +137,21 @@ def test_compile_and_export(device, name):
         expected = result_and_gradients(LAYERS[name], inputs)
         assert_exact(result_and_gradients(compiled, inputs), expected)
     module = (nn.Linear if name == "linear" else nn.GatedMLP)(200, 64, fp8=True).to(inputs[0])
-    exported = torch.export.export(module, (inputs[0],)).module()
-    assert_exact(exported(inputs[0]), module(inputs[0]))
+    rows, x = torch.export.Dim("rows", min=2, max=4096), inputs[0].repeat(8, 1)
+    exported = torch.export.export(module, (inputs[0],), dynamic_shapes=({0: rows},)).module()
+    assert_exact(exported(x), module(x))
+
+
+@each_layer
+def test_four_graphs_serve_every_number_of_rows(name):
+    torch.compiler.reset()
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(LAYERS[name], fullgraph=True, dynamic=True, backend=counter)
+    for rows in (20, 32, 130, 256, 5, 96, 1000, 1024):
+        inputs = inputs_of(name, "cpu", (rows,))
+        expected = result_and_gradients(LAYERS[name], inputs)
+        assert_exact(result_and_gradients(compiled, inputs), expected)
+    assert counter.frame_count <= 4
 
 
 @pytest.mark.gpu
@@ -179,7 +193,7 @@ def test_optimize_takes_large_layers_and_never_the_head(device):
     model, tokens = copy.deepcopy(stock), torch.randint(1700, (2, 9), device=device)
     report = optimize(model, fp8=True)
     narrow = {name.split(".")[-1] for name, own in report.changed.items() if "FP8" in own}
-    assert narrow == {"mlp", "q_proj", "o_proj"}
+    assert narrow == {"gate_proj", "up_proj", "down_proj", "q_proj", "o_proj"}
     assert "head" in report.skipped["lm_head"]
     assert "too small" in report.skipped["model.layers.0.self_attn.k_proj"]
     assert ops_run_by(lambda: model(tokens, labels=tokens).loss.backward())[PRODUCT] == 3 * 5
@@ -188,6 +202,36 @@ def test_optimize_takes_large_layers_and_never_the_head(device):
     assert model.state_dict().keys() == stock.state_dict().keys()
     report.undo()
     assert_exact(model(tokens).logits, stock(tokens).logits)
+
+
+@pytest.mark.parametrize("ours", [False, True])
+def test_an_mlp_of_converted_layers_stays_fused(ours):
+    torch.compiler.reset()
+    sizes = {"num_hidden_layers": 1, "hidden_size": 1536, "intermediate_size": 1536}
+    mlp = nn.GatedMLP(1536, 1536) if ours else tiny_model("llama", **sizes).model.layers[0].mlp
+    x = torch.randn(4, 1536)
+    plain, reports = mlp(x), [optimize(mlp), optimize(mlp, fp8=True), optimize(mlp, fp8=True)]
+    fused = gated_mlp(x, *mlp.parameters(), fp8=True)
+    for module in (
+        mlp,
+        copy.deepcopy(mlp),
+        torch.compile(mlp, fullgraph=True, backend="aot_eager"),
+    ):
+        assert_exact(module(x), fused)
+    assert ops_run_by(lambda: mlp(x))[QUANTIZE] == 5
+    with mlp.up_proj.register_forward_hook(lambda *_: None):
+        ran = ops_run_by(lambda: mlp(x))
+    assert (ran[PRODUCT], ran[QUANTIZE]) == (3, 6)
+    reports[1].undo()
+    torch.testing.assert_close(mlp(x), plain)
+
+
+def test_what_a_head_holds_is_skipped():
+    with torch.device("meta"):
+        names = "body", "classifier", "lm_head"
+        layers = {name: torch.nn.Sequential(torch.nn.Linear(2048, 2048)) for name in names}
+        report = optimize(torch.nn.ModuleDict(layers), fp8=True)
+    assert list(report.changed) == ["body.0"]
 
 
 def test_a_head_is_known_by_its_vocabulary():
@@ -205,5 +249,5 @@ def test_errors_name_their_cause(name):
     with pytest.raises(RuntimeError, match=r"outside torch\.func"):
         torch.vmap(lambda x: LAYERS[name](x, *weights))(x)
     loss = LAYERS[name](x.requires_grad_(), *weights).square().sum()
-    with pytest.raises(RuntimeError, match="differentiate twice"):
-        torch.autograd.grad(loss, x, create_graph=True)[0].sum().backward()
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(loss, x, create_graph=True)

@@ -230,9 +230,11 @@ def test_explain_says_when_wider_copies_run(narrow):
 
 
 def test_compile_and_the_count_of_flops(device):
+    bias = torch.zeros(96, device=device, dtype=torch.bfloat16, requires_grad=True)
+
     def product(x, weight):
         (a, a_scale), (b, b_scale) = quantize(x), quantize(weight)
-        return scaled_gemm(a, b.T, a_scale, b_scale.T)
+        return scaled_gemm(a, b.T, a_scale, b_scale.T, bias)
 
     torch.compiler.reset()
     compiled = torch.compile(product, fullgraph=True, dynamic=True)

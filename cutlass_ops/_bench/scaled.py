@@ -88,6 +88,6 @@ def cases() -> list[ScaledCase]:
             name, (m, n, k) = row["name"], (int(row[size]) for size in "mnk")
             group = f"few-{recipe}" if name.startswith("decode") else recipe
             if recipe != "int8" or m >= _FEWEST_INT8_ROWS:
-                form = 1, m, n, k, "row", "col", "none"
-                found.append(ScaledCase(group, name, *dtypes, *form, recipe))
+                form = *dtypes, 1, m, n, k, "row", "col", "none"
+                found.append(ScaledCase(group, name, *form, recipe))
     return found

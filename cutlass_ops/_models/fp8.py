@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from .._ops.layer import is_transformed_or_wrapped
+from .._ops.fp8 import DTYPES, suits_fp8
 from .._ops.linear import linear
 from .._plain import is_plain_tensor
 from ..nn import Linear
@@ -16,45 +16,41 @@ from .expression import Skip
 
 _LEAST_USES = 768
 """Of K * N / (K + N): the products that a layer computes for each value that it quantizes."""
-_HEAD = re.compile(r"(^|[._])head(\.|$)|(^|\.)(classifier|score|output)$")
+_HEAD = re.compile(r"(^|[._])head$|(^|\.)(classifier|score)$|^output$")
 
 
-def is_candidate(module: Module) -> bool:
+def is_candidate(module: Any) -> bool:
     return type(module) in (torch.nn.Linear, Linear)
 
 
 def heads_of(model: Module) -> set[Module]:
-    """By their name, and as the model's output embeddings or else by its vocabulary's size."""
+    """With all that they hold, since an adapter may wrap one."""
     modules: list[Any] = list(model.modules())
-    owners = [own for own in modules if hasattr(own, "get_output_embeddings")]
-    sizes = [own.num_embeddings for own in modules if isinstance(own, torch.nn.Embedding)]
-    vocabulary = None if owners else max(sizes, default=None)
-    return {owner.get_output_embeddings() for owner in owners} | {
-        module
-        for name, module in model.named_modules()
-        if is_candidate(module) and (_HEAD.search(name) or module.out_features == vocabulary)
+    heads = {
+        own.get_output_embeddings() for own in modules if hasattr(own, "get_output_embeddings")
     }
+    heads.discard(None)
+    if not heads:
+        sizes = [own.num_embeddings for own in modules if isinstance(own, torch.nn.Embedding)]
+        vocabulary = max(sizes, default=None)
+        heads = {own for own in filter(is_candidate, modules) if own.out_features == vocabulary}
+    heads |= {own for name, own in model.named_modules() if _HEAD.search(name)}
+    return {inner for head in heads for inner in head.modules()}
 
 
-def check_gains(layer: Any) -> None:
+def forward_for(layer: Any) -> Callable[..., Any]:
     weight, k, n = layer.weight, layer.in_features, layer.out_features
     if k * n < _LEAST_USES * (k + n):
         raise Skip(f"a weight of {n} x {k} is too small to gain by FP8")
+    if weight.dtype not in DTYPES:
+        raise Skip(f"its weight is {weight.dtype}")
     if weight.is_cuda and torch.cuda.get_device_capability(weight.device) != (9, 0):
         raise Skip("this GPU has no FP8 kernels on the menu")
-
-
-def suits(x: Tensor) -> bool:
-    return x.dtype != torch.float64 and not is_transformed_or_wrapped(x)
-
-
-def forward_for(module: Module) -> Callable[..., Any]:
-    check_gains(module)
     return _forward
 
 
 def _forward(module: Any, input: Tensor) -> Any:
-    weight, activation = module.weight, getattr(module, "activation", None)
-    if not (is_plain_tensor(weight) and suits(input)):
+    weight, bias, activation = module.weight, module.bias, getattr(module, "activation", None)
+    if not (is_plain_tensor(weight) and suits_fp8(input, weight, bias)):
         return type(module).forward(module, input)
-    return linear(input, weight, module.bias, activation=activation, fp8=True)
+    return linear(input, weight, bias, activation=activation, fp8=True)

@@ -10,10 +10,8 @@ from torch import Tensor
 from torch.nn import Module
 
 from .._ops.activations import Activation
-from .._ops.gated_mlp import gated_mlp
 from .._plain import is_unhooked
-from ..nn import _are_bare
-from . import fp8
+from ..nn import _fused
 from .expression import Skip, expression_of
 
 _ACTIVATIONS: dict[str, Activation] = {
@@ -32,7 +30,7 @@ def is_candidate(module: Module) -> bool:
     return "down_proj" in children or type(module).__name__.endswith(("MLP", "FeedForward"))
 
 
-def forward_for(module: Module, in_fp8: bool = False) -> Callable[..., Any]:
+def forward_for(module: Module) -> Callable[..., Any]:
     children = dict(module.named_children())
     weighted = [name for name, child in children.items() if list(child.parameters())]
     if len(weighted) not in (2, 3):
@@ -43,14 +41,12 @@ def forward_for(module: Module, in_fp8: bool = False) -> Callable[..., Any]:
             raise Skip(f"{name} is a {type(child).__module__}.{type(child).__name__}")
         if child.bias is not None:
             raise Skip(f"{name} has a bias")
-        if in_fp8:
-            fp8.check_gains(child)
     expression = expression_of(module)
     others: Any = tuple((name, type(own)) for name, own in children.items() if name not in weighted)
     for names in permutations(weighted):
         for form, activation in _forms(names):
             if form == expression and len({children[own].out_features for own in names[:-1]}) == 1:
-                return _fused_forward(names, activation, others, in_fp8)
+                return _fused_forward(names, activation, others)
     raise Skip(f"it computes {expression}")
 
 
@@ -69,23 +65,17 @@ def _forms(names: tuple[str, ...]) -> Iterator[tuple[str, Activation]]:
 
 @cache
 def _fused_forward(
-    names: tuple[str, ...],
-    activation: Activation,
-    others: tuple[tuple[str, type], ...],
-    in_fp8: bool,
+    names: tuple[str, ...], activation: Activation, others: tuple[tuple[str, type], ...]
 ) -> Callable[..., Any]:
     def forward(module: Module, *arguments: Tensor, **options: Tensor) -> Any:
         # Adapters and hooks can be added at any time.
-        layers = [getattr(module, name) for name in names]
-        is_bare = _are_bare(*layers) and all(
+        layers, result = [getattr(module, name) for name in names], None
+        if all(
             type(getattr(module, name)) is kind and is_unhooked(getattr(module, name))
             for name, kind in others
-        )
-        if not is_bare:
-            return type(module).forward(module, *arguments, **options)
-        (x,) = (*arguments, *options.values())
-        *firsts, down = (layer.weight for layer in layers)
-        gate, up = firsts if len(firsts) == 2 else firsts[0].chunk(2)
-        return gated_mlp(x, gate, up, down, activation=activation, fp8=in_fp8 and fp8.suits(x))
+        ):
+            (x,) = (*arguments, *options.values())
+            result = _fused(x, layers, activation)
+        return type(module).forward(module, *arguments, **options) if result is None else result
 
     return forward

@@ -2,13 +2,13 @@
 
 import re
 from collections import Counter
-from contextlib import suppress
 from dataclasses import dataclass, field
 from types import MethodType
 from typing import Any
 
 from torch.nn import Module
 
+from .._plain import FP8_FORWARDS
 from . import experts as mixture
 from . import fp8 as large_linear
 from . import head, norm, switch
@@ -59,8 +59,8 @@ def optimize(
             training mode then returns no logits.
         experts: The experts of a model of transformers run `experts`.
         norms: RMS norms run torch's fused `rms_norm`.
-        fp8: The MLPs and the linear layers that are large enough to gain multiply in FP8. The head
-            never does.
+        fp8: The linear layers that are large enough to gain multiply in FP8, and so does a gated
+            MLP of such layers. The head never does.
     """
     if not isinstance(model, Module):
         raise TypeError(f"optimize: model must be a torch.nn.Module, not {type(model).__name__}")
@@ -72,25 +72,20 @@ def optimize(
         (fp8, large_linear, "linear in FP8"),
     ]
     report, heads = Report(), large_linear.heads_of(model) if fp8 else set()
-    inside_mlps: set[Module] = set()
     for name, module in model.named_modules():
-        fitting = [own[1:] for own in kinds if own[0] and own[1].is_candidate(module)]
-        if not fitting or module in inside_mlps:
-            continue
-        kind, function = fitting[0]
-        try:
-            switch.check_replaceable(module)
-            if module in heads and kind is large_linear:
-                raise Skip("it is a head, which needs more bits than FP8 has")
-            fused = kind.forward_for(module)
-        except Skip as reason:
-            report.skipped[name] = str(reason)
-            continue
-        if kind is gated and fp8:
-            inside_mlps.update(module.children())
-            with suppress(Skip):
-                fused, function = gated.forward_for(module, in_fp8=True), "gated_mlp in FP8"
-        settings = () if kind is head else settings_of(module)
-        report._forwards.append(switch.replace(module, fused, settings))
-        report.changed[name] = function
+        for wanted, kind, function in kinds:
+            if wanted and kind.is_candidate(module):
+                try:
+                    switch.check_replaceable(module)
+                    if kind is large_linear and module in heads:
+                        raise Skip("it is a head, which needs more bits than FP8 has")
+                    fused = kind.forward_for(module)
+                    settings = () if kind is head else settings_of(module)
+                    report._forwards.append(switch.replace(module, fused, settings))
+                    report.changed[name] = function
+                    if kind is large_linear:
+                        FP8_FORWARDS.add(report._forwards[-1].__func__)
+                except Skip as reason:
+                    report.skipped[name] = str(reason)
+                break
     return report

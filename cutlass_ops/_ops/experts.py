@@ -167,7 +167,8 @@ class _Experts(torch.autograd.Function):
                 unfused, (x, gate_up, down, weights), wanted, grad
             ), *others
 
-        of_x = of_gate_up = of_down = of_weights = of_inner = None
+        of_x = of_gate_up = of_down = of_weights = None
+        of_inner: Any = None
         if wants_x or wants_gate_up or wants_weights:
             of_inner = ops._grouped_backpropagated_gate.default(
                 grad, routing.tokens, down, routing.offsets, inner, ctx.activation, ctx.kernel

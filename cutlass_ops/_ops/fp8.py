@@ -5,14 +5,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from . import layer, quantize, scaled_gemm  # noqa: F401
 from .call import ops
 
 Blocks = Sequence[Any]
 """The values and the scales of a matrix with K last."""
+DTYPES = torch.float16, torch.bfloat16, torch.float32
 _STRIPS, _SQUARES = "1x128", "128x128"
+
+
+def suits_fp8(*tensors: Tensor | None) -> bool:
+    has_dtypes = all(own is None or own.dtype in DTYPES for own in tensors)
+    return has_dtypes and not layer.is_transformed_or_wrapped(*tensors)
 
 
 def result_dtype(function: str, x: Tensor, *others: Tensor | None) -> torch.dtype:
@@ -23,14 +28,16 @@ def result_dtype(function: str, x: Tensor, *others: Tensor | None) -> torch.dtyp
         )
     dtypes = [own.dtype for own in (x, *others) if own is not None]
     casts = x.device.type in ("cuda", "cpu") and torch.is_autocast_enabled(x.device.type)
-    is_alike = casts or all(own == x.dtype for own in dtypes)
-    if not (
-        is_alike and all(own in (torch.float16, torch.bfloat16, torch.float32) for own in dtypes)
-    ):
+    if not all(own in DTYPES and (casts or own == x.dtype) for own in dtypes):
         raise RuntimeError(
             f"{function}: fp8=True needs one dtype of float16, bfloat16 or float32, not {dtypes}"
         )
     return torch.get_autocast_dtype(x.device.type) if casts else x.dtype
+
+
+def _check_first_derivative() -> None:
+    if torch.is_grad_enabled():
+        raise RuntimeError("fp8=True has no second derivative, and so takes no create_graph=True")
 
 
 def _quantized(
@@ -91,8 +98,8 @@ class _Linear(torch.autograd.Function):
         return _forward(rows, weight, dtype, bias, *forced)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        _check_first_derivative()
         weight, *x = ctx.saved_tensors
         wants_x, wants_weight, wants_bias, *others = ctx.needs_input_grad
         rows, columns = _of_gradient(grad, for_input=wants_x, for_weights=wants_weight)
@@ -128,8 +135,8 @@ class _GatedMlp(torch.autograd.Function):
         return _forward(rows, down, dtype)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        _check_first_derivative()
         gate, up, down, *saved = ctx.saved_tensors
         ctx.maybe_clear_saved_tensors()
         inner, x, hidden = saved[:2], saved[2:4], saved[4:]

@@ -109,7 +109,7 @@ def autocast(*tensors: Any) -> tuple[Any, ...]:
     )
 
 
-def recorded(function: Callable[..., Tensor], *arguments: Any, **options: Any) -> Tensor:
+def recorded(function: Callable[..., Any], *arguments: Any, **options: Any) -> Tensor:
     """As one node of a `symbolic_trace`, which knows no shapes to check."""
     return cast(Tensor, Proxy.__torch_function__(function, (), arguments, options))
 
@@ -168,7 +168,7 @@ def differentiated(
 ) -> list[Tensor | None]:
     """Gradients that have derivatives themselves, from running an unfused `function` again."""
     # Views, so that one tensor in two slots gets each slot's gradient once.
-    leaves = [own if own is None else own.view_as(own) for own in tensors]
+    leaves: list[Any] = [own if own is None else own.view_as(own) for own in tensors]
     asked = [leaf for leaf, wants in zip(leaves, wanted, strict=True) if wants]
     found = iter(torch.autograd.grad(function(*leaves), asked, grad, create_graph=True))
     return [next(found) if wants else None for wants in wanted]

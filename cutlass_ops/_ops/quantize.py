@@ -144,14 +144,19 @@ def _empty(
 ) -> tuple[Tensor, Tensor]:
     """Values with padded rows, and scales as the kernels lay them out."""
     rows, cols = shape
-    values = like.new_empty(rows + spare_rows, _count(cols, _STEP) * _STEP, dtype=dtype)
-    blocks = _count(cols, BLOCK)
-    if scaling == "1x128":
-        scales = like.new_empty(blocks, rows + spare_rows, dtype=torch.float32).T[:rows]
-    else:
-        sizes = {"tensor": (1, 1), "row": (rows, 1), "128x128": (_count(rows, BLOCK), blocks)}
-        scales = like.new_empty(sizes[scaling], dtype=torch.float32)
-    return values[:rows, :cols], scales
+    lines, pitch, blocks = rows + spare_rows, _count(cols, _STEP) * _STEP, _count(cols, BLOCK)
+    sizes, strides = {
+        "tensor": ((1, 1), (1, 1)),
+        "row": ((rows, 1), (1, 1)),
+        "1x128": ((rows, blocks), (1, lines)),
+        "128x128": ((_count(rows, BLOCK), blocks), (blocks, 1)),
+    }[scaling]
+    count = blocks * lines if scaling == "1x128" else sizes[0] * sizes[1]
+    # To slice would tie a compiled graph to what it finds of these extents.
+    return (
+        like.new_empty(lines * pitch, dtype=dtype).as_strided((rows, cols), (pitch, 1)),
+        like.new_empty(count, dtype=torch.float32).as_strided(sizes, strides),
+    )
 
 
 def _count(extent: int, step: int) -> int:

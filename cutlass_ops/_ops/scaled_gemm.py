@@ -35,7 +35,7 @@ def scaled_gemm(
         c: Broadcasts to the result. Fastest if it has the result's dtype.
         out_dtype: bfloat16, float16 or float32; or int32, with no scales.
         fast_sums: Lets FP8 sums stay in the tensor cores, which keep only about 14 bits.
-        kernel: As in `gemm`, and so is `split_k`.
+        kernel: As in `gemm`, and so is `split_k`, which int8 ignores.
     """
     if isinstance(a, Proxy) or isinstance(b, Proxy):
         options: dict[str, Any] = {"fast_sums": fast_sums, "kernel": kernel, "split_k": split_k}
@@ -46,6 +46,8 @@ def scaled_gemm(
     layer.check_tensors(
         "scaled_gemm", a=a, b=b, **{n: t for n, t in given.items() if t is not None}
     )
+    a, b = _detached(a), _detached(b)
+    a_scale, b_scale, c = map(_detached, given.values())
     dtype = out_dtype
     if c is not None and c.dtype != out_dtype and c.dtype in _FLOATS and out_dtype in _FLOATS:
         c, dtype = c.float(), torch.float32
@@ -53,6 +55,10 @@ def scaled_gemm(
         a, b, a_scale, b_scale, c, dtype, fast_sums, kernel, within_int64(split_k)
     )
     return result.to(out_dtype)
+
+
+def _detached(tensor: Any) -> Any:
+    return tensor.detach() if tensor is not None and tensor.requires_grad else tensor
 
 
 @torch.library.register_fake("cutlass_ops::_scaled_gemm")

@@ -11,6 +11,9 @@ from . import layer
 from .activations import ACTIVATIONS, backpropagate
 from .call import call_of, ops
 
+_LEAST_COLUMNS_FOR_A_COPY = 2048
+"""Each tile of columns gathers its rows anew, with no multicast, so wide products take a copy."""
+
 
 def _sorted_slots(ids: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
     """Where each expert's places end, the slot in each place, and the place of each slot.
@@ -34,17 +37,13 @@ def _fake_slots(ids: Tensor, count: int) -> tuple[Tensor, ...]:
     return tuple(ids.new_empty(shape, dtype=torch.int32) for shape in shapes)
 
 
-def _gathers_in_loads(tokens: Tensor, columns: int) -> bool:
-    return columns <= 2048
-
-
 def _ran_fused(
     call: Callable[..., Any], x: Tensor, tokens: Tensor, columns: int, *results: Any
 ) -> bool:
     """A product with so many columns, of the rows of `x` that `tokens` names."""
     if not x.is_cuda or x.element_size() != 2:
         return False
-    if _gathers_in_loads(tokens, columns) and call(x, rows=tokens).run_if_fused(*results):
+    if columns < _LEAST_COLUMNS_FOR_A_COPY and call(x, rows=tokens).run_if_fused(*results):
         return True
     return bool(call(x.index_select(0, tokens)).run_if_fused(*results))
 

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cfloat>
+#include <cuda/std/bit>
 
 #include "kernels/common/activation.cuh"
 #include "kernels/common/output.cuh"
@@ -61,75 +62,102 @@ __noinline__
   return {words[0], words[1]};
 }
 
+// Values as words, or the compiler gives each 16-bit one a register of its own.
 template <class T>
-__device__ __forceinline__ Vector<T, kRun> run_at(const void* data, int64_t offset) {
-  return *reinterpret_cast<const Vector<T, kRun>*>(static_cast<const T*>(data) + offset);
+struct Run {
+  Vector<uint32_t, kRun * sizeof(T) / 4> words;
+
+  __device__ __forceinline__ static Run of(const Floats& floats) {
+    Run run;
+#pragma unroll
+    for (int i = 0; i < kRun / 2; ++i) {
+      const float2 pair{floats.values[2 * i], floats.values[2 * i + 1]};
+      if constexpr (std::is_same_v<T, f16>) {
+        run.words.values[i] = cuda::std::bit_cast<uint32_t>(__half2_raw(__float22half2_rn(pair)));
+      } else {
+        run.words.values[i] =
+            cuda::std::bit_cast<uint32_t>(__nv_bfloat162_raw(__float22bfloat162_rn(pair)));
+      }
+    }
+    return run;
+  }
+
+  __device__ __forceinline__ Floats floats() const {
+    Vector<T, kRun> values;
+    memcpy(&values, &words, sizeof(words));
+    return convert<float>(values);
+  }
+};
+
+template <class T>
+__device__ __forceinline__ Run<T> run_at(const void* data, int64_t offset) {
+  return *reinterpret_cast<const Run<T>*>(static_cast<const T*>(data) + offset);
 }
 
-// A thread's 8 x 8 values, from `offset` on, of which `rows` rows exist.
+// A thread's 8 x 8 values.
+template <class T>
+using Patch = Run<T>[kRun];
+
+// From `offset` on, where `rows` rows exist. The gate's gradients are two patches.
 template <class T, Op kOp, Activation kActivation>
-__device__ __forceinline__ void fetch(const QuantizeJob& job, int result, int64_t offset, int rows,
-                                      Vector<T, kRun> (&runs)[kRun]) {
+__device__ __forceinline__ void fetch(const QuantizeJob& job, int64_t offset, int rows,
+                                      Patch<T>* patches) {
 #pragma unroll
   for (int r = 0; r < kRun; ++r) {
-    const auto source = [&](int index, bool is_needed = true) {
-      return r < rows && is_needed ? run_at<T>(job.sources[index], offset + r * job.cols)
-                                   : Vector<T, kRun>{};
+    const auto source = [&](int index) {
+      return r < rows ? run_at<T>(job.sources[index], offset + r * job.cols) : Run<T>{};
     };
-    runs[r] = source(0);
+    patches[0][r] = source(0);
     if constexpr (kOp != Op::linear) {
-      // The gradient of `up` is the gate's own formula, with the incoming gradient in its place.
-      const bool derives = kOp == Op::backpropagate_gate && result == 0;
-      const Floats factor = convert<float>(source(kOp == Op::gate ? 1 : 2));
-      const Floats up = convert<float>(source(1, derives));
-      Floats values = convert<float>(runs[r]);
+      constexpr bool kBackward = kOp == Op::backpropagate_gate;
+      const Floats gate = patches[0][r].floats(), up = source(1).floats();
+      const Floats factor = kBackward ? source(2).floats() : up;
+      Floats gated, of_gate;
 #pragma unroll
       for (int i = 0; i < kRun; ++i) {
-        float& value = values.values[i];
-        value = derives ? backpropagate<kActivation>(factor.values[i] * up.values[i], value)
-                        : factor.values[i] * activate<kActivation>(value);
+        gated.values[i] = factor.values[i] * activate<kActivation>(gate.values[i]);
+        of_gate.values[i] =
+            backpropagate<kActivation>(factor.values[i] * up.values[i], gate.values[i]);
       }
-      runs[r] = convert<T>(values);
+      patches[kBackward][r] = Run<T>::of(gated);
+      if constexpr (kBackward) patches[0][r] = Run<T>::of(of_gate);
     }
   }
 }
 
-// A block reads a square once, for both layouts. A warp's 32 x 64 values are whole sectors in each.
-template <class T, Op kOp>
-__global__ void __launch_bounds__(kThreads, 2)
-    quantize_squares(const __grid_constant__ QuantizeJob job) {
+// Of a thread's patch. A warp's 32 x 64 values are whole sectors in each layout.
+struct Place {
+  uint32_t squares[2], square_down, square_across;
+  int down, across;
+  int64_t row, col;
+  int rows;
+
+  __device__ explicit Place(const QuantizeJob& job)
+      : squares{uint32_t(ceil_div(job.cols, kSide)), uint32_t(ceil_div(job.rows, kSide))},
+        square_down(blockIdx.x / squares[0]),
+        square_across(blockIdx.x % squares[0]),
+        down(threadIdx.x / 64 * 4 + threadIdx.x % 32 / 8),
+        across(threadIdx.x / 32 % 2 * 8 + threadIdx.x % 8),
+        row(int64_t(square_down) * kSide + down * kRun),
+        col(int64_t(square_across) * kSide + across * kRun),
+        rows(col < job.cols ? min(job.rows - row, int64_t{kRun}) : 0) {}
+};
+
+// By the whole block, in both layouts.
+template <class T>
+__device__ __forceinline__ void store(const QuantizeJob& job, const Place& place, int result,
+                                      const Patch<T>& runs) {
   using Largest = Vector<uint32_t, kRun>;
   alignas(16) __shared__ uint32_t of_runs[2][kRuns][kSide + 4];
   alignas(16) __shared__ float inverses[2][kSide];
   __shared__ uint32_t of_warps[kThreads / 32];
-
-  // The gate's two gradients are neighbours, so that L2 serves the second.
-  constexpr int kResults = kOp == Op::backpropagate_gate ? 2 : 1;
-  const uint32_t result = blockIdx.x % kResults, square = blockIdx.x / kResults;
-  const uint32_t squares[] = {uint32_t(ceil_div(job.cols, kSide)),
-                              uint32_t(ceil_div(job.rows, kSide))};
-  const uint32_t square_down = square / squares[0], square_across = square % squares[0];
+  const auto& [squares, square_down, square_across, down, across, row, col, rows] = place;
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-  const int down = warp / 2 * 4 + lane / 8, across = warp % 2 * 8 + lane % 8;
-  const int64_t row = int64_t(square_down) * kSide + down * kRun;
-  const int64_t col = int64_t(square_across) * kSide + across * kRun;
-  const int rows = col < job.cols ? min(job.rows - row, int64_t{kRun}) : 0;
-  wait_for_earlier_kernels();
-  launch_dependents();
 
-  Vector<T, kRun> runs[kRun];
-  const auto fetch_with = [&](auto activation) {
-    fetch<T, kOp, activation>(job, result, row * job.cols + col, rows, runs);
-  };
-  if constexpr (kOp == Op::linear) {
-    fetch_with(Activated<Activation::none>{});
-  } else {
-    with_activation(job.gate.activation, fetch_with);
-  }
   Largest of_rows{}, of_cols{};
 #pragma unroll
   for (int i = 0; i < kRun * kRun; ++i) {
-    const uint32_t bits = magnitude_bits(runs[i / kRun].values[i % kRun]);
+    const uint32_t bits = magnitude_bits(runs[i / kRun].floats().values[i % kRun]);
     of_rows.values[i / kRun] = max(of_rows.values[i / kRun], bits);
     of_cols.values[i % kRun] = max(of_cols.values[i % kRun], bits);
   }
@@ -163,7 +191,7 @@ __global__ void __launch_bounds__(kThreads, 2)
     for (int r = 0; r < kRun; ++r) {
       if (r >= rows) continue;
       *reinterpret_cast<uint2*>(data + (row + r) * job.cols + col) =
-          narrowed(convert<float>(runs[r]), inverses[0][down * kRun + r], job.dtype);
+          narrowed(runs[r].floats(), inverses[0][down * kRun + r], job.dtype);
     }
   }
   const int64_t pitch = round_up(job.rows, QuantizeJob::kStep);
@@ -173,10 +201,32 @@ __global__ void __launch_bounds__(kThreads, 2)
   for (int c = 0; c < kRun; ++c) {
     Floats column;
 #pragma unroll
-    for (int r = 0; r < kRun; ++r) column.values[r] = runs[r].values[c];
+    for (int r = 0; r < kRun; ++r) column.values[r] = runs[r].floats().values[c];
     *reinterpret_cast<uint2*>(data + (col + c) * pitch + row) =
         narrowed(column, inverses[1][across * kRun + c], job.dtype);
   }
+}
+
+// A block reads a square once, for all results.
+template <class T, Op kOp>
+__global__ void __launch_bounds__(kThreads, 2)
+    quantize_squares(const __grid_constant__ QuantizeJob job) {
+  constexpr int kResults = kOp == Op::backpropagate_gate ? 2 : 1;
+  const Place place(job);
+  wait_for_earlier_kernels();
+  launch_dependents();
+
+  Patch<T> patches[kResults];
+  const auto fetch_with = [&](auto activation) {
+    fetch<T, kOp, activation>(job, place.row * job.cols + place.col, place.rows, patches);
+  };
+  if constexpr (kOp == Op::linear) {
+    fetch_with(Activated<Activation::none>{});
+  } else {
+    with_activation(job.gate.activation, fetch_with);
+  }
+#pragma unroll
+  for (int result = 0; result < kResults; ++result) store<T>(job, place, result, patches[result]);
 }
 
 // A block reads its row twice, the second time from a cache.
@@ -188,14 +238,14 @@ __global__ void __launch_bounds__(kMostRowThreads)
   const int64_t start = blockIdx.x * job.cols, apart = blockDim.x * kRun;
   const auto for_each_run = [&](auto visit) {
     for (int64_t first = threadIdx.x * kRun; first < job.cols; first += kAtOnce * apart) {
-      Vector<T, kRun> runs[kAtOnce] = {};
+      Run<T> runs[kAtOnce] = {};
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
         if (first + i * apart < job.cols)
           runs[i] = run_at<T>(job.sources[0], start + first + i * apart);
       }
 #pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) visit(first + i * apart, convert<float>(runs[i]));
+      for (int i = 0; i < kAtOnce; ++i) visit(first + i * apart, runs[i].floats());
     }
   };
   wait_for_earlier_kernels();
@@ -237,7 +287,7 @@ cudaError_t quantize(const QuantizeJob& job, int device, cudaStream_t stream) {
         std::min<int64_t>(round_up(ceil_div(job.cols, 4 * kRun), 32), kMostRowThreads);
     return of_rows[dtype].launch({unsigned(job.rows), threads}, &job, device, stream);
   }
-  const unsigned blocks = ceil_div(job.rows, kSide) * ceil_div(job.cols, kSide) * (1 + backward);
+  const unsigned blocks = ceil_div(job.rows, kSide) * ceil_div(job.cols, kSide);
   return (job.gate.is_gate() ? gated[backward] : plain)[dtype].launch({blocks, kThreads}, &job,
                                                                       device, stream);
 }

@@ -76,19 +76,30 @@ class ScaledMath {
                    : visit(wide, wide);
   }
 
-  // Starts the products of a stage, for kCols columns from `first` on.
-  template <class A, class B, int kCols>
-  __device__ __forceinline__ static void issue(const char* stage, int group, int first, float* sums,
+  // A full stage.
+  template <class Ring>
+  struct Step {
+    typename Ring::Taken stage;
+    typename Math::A a;
+    typename Math::B b;
+
+    __device__ __forceinline__ Step(Ring& ring, int group)
+        : stage(ring.take()),
+          a(stage.data, Math::first_row(group)),
+          b(stage.data + Math::A::kBytes, 0) {}
+  };
+
+  // Starts the products of kCols columns from `first` on.
+  template <class A, class B, int kCols, class Ring>
+  __device__ __forceinline__ static void issue(const Step<Ring>& step, int first, float* sums,
                                                bool adds) {
     using Shape = cute::Shape<cute::_64, cute::Int<kCols>, cute::Int<Math::kDepth>>;
     using Atom = decltype(cute::SM90::GMMA::ss_op_selector<A, B, float, Shape>());
-    const typename Math::A a(stage, Math::first_row(group));
-    const typename Math::B b(stage + Math::A::kBytes, 0);
     cute::warpgroup_arrive();
 #pragma unroll
     for (int k = 0; k < Row::kTileK; k += Math::kDepth) {
       detail::wgmma<Atom>(sums, std::make_index_sequence<kCols / 2>{}, adds || k > 0,
-                          a.descriptor(0, k), b.descriptor(first, k));
+                          step.a.descriptor(0, k), step.b.descriptor(first, k));
     }
     cute::warpgroup_commit_batch();
   }
@@ -101,14 +112,14 @@ class ScaledMath {
 
   template <class A, class B, class Ring>
   __device__ __forceinline__ static void accumulate(Ring& ring, int steps, int group, float* sums) {
-    int step = 0;
+    int done = 0;
 #pragma unroll 1
     do {
-      const auto stage = ring.take();
-      issue<A, B, kWidth>(stage.data, group, 0, sums, step > 0);
+      const Step<Ring> step(ring, group);
+      issue<A, B, kWidth>(step, 0, sums, done > 0);
       cute::warpgroup_wait<0>();
-      ring.release(stage);
-    } while (++step < steps);
+      ring.release(step.stage);
+    } while (++done < steps);
     fence<kWidth / 2>(sums);
   }
 
@@ -118,22 +129,24 @@ class ScaledMath {
     float products[kPart / 2];
 #pragma unroll
     for (int i = 0; i < kWidth / 2; ++i) sums[i] = 0;
+    Step<Ring> next(ring, group);
 #pragma unroll 1
     do {
-      const auto stage = ring.take();
+      const Step<Ring> step = next;
       OfStep scales;
+      if (kInBlocks) scales.read(copied.stages[step.stage.index]);
 #pragma unroll
       for (int part = 0; part < kParts; ++part) {
+        const bool is_last = part == kParts - 1;
         fence<kPart / 2>(products);
-        issue<A, B, kPart>(stage.data, group, part * kPart, products, false);
-        if (kInBlocks && part == 0) {
-          scales.read(copied.stages[stage.index]);
-          // In a cluster, one thread frees the stage for its whole warp group.
-          Scales::meet(group);
-        }
+        issue<A, B, kPart>(step, part * kPart, products, false);
+        // In a cluster, one thread frees the stage, and its scales, for its whole warp group.
+        if (kInBlocks && is_last) Scales::meet(group);
+        // The adding leaves no time to spare before the next products, so they are prepared now.
+        if (is_last && steps > 1) next = Step<Ring>(ring, group);
         cute::warpgroup_wait<0>();
         fence<kPart / 2>(products);
-        if (part == kParts - 1) ring.release(stage);
+        if (is_last) ring.release(step.stage);
 #pragma unroll
         for (int i = 0; i < kPart / 2; ++i) {
           float& sum = sums[part * kPart / 2 + i];
