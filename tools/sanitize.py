@@ -59,7 +59,7 @@ def exercise(row: cutlass_ops.Kernel, tool: str) -> None:
     run_plans(row, 13, 9, long_k, split_k=3)  # odd, so that initcheck sees the slices' stores
     if row.kind in ("pingpong", "cooperative"):
         for slices in (2, 4):
-            run_plans(row, m + 3, n + 8, 4 * k, split_k=slices)
+            run_plans(row, m + 3, n + 8, 4 * k, split_k=slices, joined=True)
     if row.kind in WGMMA_KINDS:
         # On so few SMs a small problem takes several waves, and its tiles are drawn.
         sms = torch.cuda.get_device_properties().multi_processor_count
@@ -85,6 +85,7 @@ def run_plans(
     pitch_step: int = 1,
     split_k: int = 1,
     drawn: bool = False,
+    joined: bool = False,
 ) -> None:
     """The problem as it is and swapped, in large clusters."""
     a = matrices(m, k, row.layouts[0], row.dtype, offset, pitch_step)
@@ -96,6 +97,8 @@ def run_plans(
     plans = [plan for plan in plans if plan.fields()["drawn"] or not drawn]
     if not plans:
         sys.exit(f"no plan of {row.name} draws its tiles")
+    # Other slices of aligned rows are stored by TMA, which initcheck would take for unwritten.
+    plans = [plan for plan in plans if plan.fields()["joined"] or not joined]
     for plan in {plan.fields()["swap"]: plan for plan in plans}.values():
         check(call, plan, exact.to(row.dtype))
 

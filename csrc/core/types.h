@@ -61,6 +61,8 @@ struct Epilogue {
 
 // The side of a block of 8-bit values that share a scale, and how much of K FP8 sums at a time.
 constexpr int kScaleBlock = 128;
+// Whether tiles of this width have a main loop for columns that share their block's scale.
+constexpr bool fills_blocks(int width) { return width % (kScaleBlock / 2) == 0; }
 
 // The part of a problem that one block takes.
 struct Tile {

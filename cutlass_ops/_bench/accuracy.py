@@ -16,7 +16,7 @@ def fp8_tolerance(products: int) -> float:
     return 0.05 * math.sqrt(products)
 
 
-def is_near(tolerance: float, expected: Tensor, result: Tensor) -> bool:
+def is_near(expected: Tensor, result: Tensor, tolerance: float = TOLERANCE) -> bool:
     """For work of several steps, which has no exact reference."""
     return bool((result - expected).float().norm() <= tolerance * expected.float().norm())
 

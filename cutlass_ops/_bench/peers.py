@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._case import Case
 from .._timing import Contender
-from .groups import deepgemm
+from . import groups, scaled
 
 
 def _cublaslt(case: Case) -> Contender:
@@ -40,8 +40,12 @@ def _compiled(case: Case) -> Contender:
     return contender
 
 
+def _deepgemm(case: Case) -> Contender | None:
+    return scaled.deepgemm(case) if isinstance(case, scaled.ScaledCase) else groups.deepgemm(case)
+
+
 PEERS: dict[str, Callable[[Case], Contender | None]] = {
     "cublaslt": _cublaslt,
     "compile": _compiled,
-    "deepgemm": deepgemm,
+    "deepgemm": _deepgemm,
 }

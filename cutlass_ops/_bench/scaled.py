@@ -12,6 +12,8 @@ from torch import Tensor
 from .._case import Case, Operands
 from .._ops.quantize import BLOCK, Scaling, quantize
 from .._ops.scaled_gemm import scaled_gemm
+from .._timing import Contender
+from .steps import needed
 
 _RECIPES: dict[str, tuple[Scaling, Scaling]] = {
     "tensor": ("tensor", "tensor"),
@@ -77,6 +79,20 @@ def _restored(values: Tensor, scale: Tensor | None) -> Tensor:
         if scale.size(dim) not in (1, extent):
             scale = scale.repeat_interleave(BLOCK, dim).narrow(dim, 0, extent)
     return values.double() * scale
+
+
+def deepgemm(case: ScaledCase) -> Contender | None:
+    if case.recipe != "block":
+        return None
+    library = needed("deep_gemm", "sgl-deep-gemm")
+    a_scale, b_scale, dtype = case.options.values()
+
+    def contender(a: Tensor, b: Tensor, c: Tensor | None) -> Tensor:
+        out = a.new_empty(case.m, case.n, dtype=dtype)
+        library.fp8_gemm_nt((a, a_scale), (b.T, b_scale.T), out)
+        return out
+
+    return contender
 
 
 def cases() -> list[ScaledCase]:

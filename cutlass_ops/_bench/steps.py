@@ -69,7 +69,8 @@ def measure(work: Work, peers: Sequence[str], quick: bool) -> dict[str, Any]:
 def verdicts(sides: Sides, tolerance: float = TOLERANCE) -> dict[str, bool]:
     """Takes "exact" out of the sides."""
     exact = [sides.pop("exact")()] if "exact" in sides else []
-    expected, accepts = sides["torch"](), is_as_accurate if exact else partial(is_near, tolerance)
+    expected = sides["torch"]()
+    accepts = is_as_accurate if exact else partial(is_near, tolerance=tolerance)
     return {name: all(map(accepts, *exact, expected, step())) for name, step in sides.items()}
 
 

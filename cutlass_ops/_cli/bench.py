@@ -74,7 +74,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         choices=[*PEERS, "liger"],
         default=[],
-        help="also time these; liger is for --mode models, and deepgemm for grouped",
+        help="also time these; liger is for --mode models, and deepgemm for grouped and scaled",
     )
     add(
         "--conditions",
@@ -151,9 +151,9 @@ def _work(arguments: argparse.Namespace) -> tuple[Sequence[Subject], Measure]:
         ),
         "host": (lambda: host.CASES, host.measure),
     }
-    for peer, mode in (("liger", "models"), ("deepgemm", "grouped")):
-        if peer in arguments.peers and arguments.mode != mode:
-            raise SystemExit(f"bench: {peer} is a peer only for --mode {mode}")
+    for peer, own in (("liger", ["models"]), ("deepgemm", ["grouped", "scaled"])):
+        if peer in arguments.peers and arguments.mode not in own:
+            raise SystemExit(f"bench: {peer} is a peer only for --mode {' or '.join(own)}")
     own_subjects, measure = modes[arguments.mode]
     available: Sequence[Subject]
     if arguments.shapes:

@@ -109,7 +109,7 @@ class Mainloop {
 
   __device__ static void init(const Params& params, typename Ring::Barriers& barriers) {
     barriers.init(kGroups, params.cluster.m, params.cluster.n,
-                  32 * kCopyingWarps * params.copier.in_use());
+                  32 * kCopyingWarps * params.copier.in_use(), kScaled && params.copier.in_use());
   }
 
   __device__ static int first_row_of_a(const Params& params, const WorkTile& work) {

@@ -20,6 +20,10 @@ class OperandScales {
   struct Side : Scales {
     int extent;
 
+    __device__ bool has_vectors() const {
+      return stride == 1 && shift == 0 && (uintptr_t(data) | k_stride * 4) % kVectorBytes == 0;
+    }
+
     // What lies past the operand takes its last scale.
     __device__ const float* at(int index) const {
       return data + (min(index, extent - 1) >> shift) * stride;
@@ -27,9 +31,6 @@ class OperandScales {
   };
 
  public:
-  // Whether a stage has a scale for each column, or only for each block of them.
-  static constexpr bool kByColumns = kTileN <= kScaleBlock;
-
   union alignas(16) Storage {
     float stages[std::max(1, Row::kScaleStages)]
                 [std::max(2, Row::kScalesInStage)];  // a's, then b's
@@ -47,6 +48,12 @@ class OperandScales {
 
   __host__ __device__ bool in_use() const { return Row::kScaleStages > 0 && in_blocks_; }
 
+  // Whether a stage has a scale for each column, or only for each block of them.
+  __device__ bool by_columns(int width) const {
+    const Side& b = sides_[1];
+    return kTileN <= kScaleBlock && (!fills_blocks(width) || (b.stride != 0 && b.shift == 0));
+  }
+
   // The first of a lane's two rows in a tile. The other is 8 further.
   __device__ static int own_row() { return threadIdx.x / 32 % (kTileM / 16) * 16 + lane() / 4; }
   // The first of its two columns in each group of 8.
@@ -57,28 +64,38 @@ class OperandScales {
   __device__ __forceinline__ void load(const WorkTile& work, int, int warp, Storage& storage,
                                        Ring& ring) const {
     constexpr int kEach = kTileM / 32;
-    static_assert(!kByColumns || kTileN <= kTileM);
+    static_assert(kTileN > kScaleBlock || kTileN <= kTileM);
     const Side& side = sides_[warp];
-    const int apart = warp && !kByColumns ? kScaleBlock : 1;
-    const int count = !warp ? kTileM : kByColumns ? tile_n_ : kTileN / kScaleBlock;
+    const int apart = warp && !by_columns(tile_n_) ? kScaleBlock : 1;
+    const int count = !warp ? kTileM : apart == 1 ? tile_n_ : ceil_div(kTileN, kScaleBlock);
     const int64_t stride = work.first_step < 0 ? -side.k_stride : side.k_stride;
-    const float* from[kEach];
-#pragma unroll
-    for (int i = 0; i < kEach; ++i) {
-      from[i] = side.at((warp ? work.n0 : work.m0) + (lane() + 32 * i) * apart) +
-                abs(work.first_step) * side.k_stride;
-    }
+    const int first = warp ? work.n0 : work.m0;
+    const auto source = [&](int place) {
+      return side.at(first + place * apart) + abs(work.first_step) * side.k_stride;
+    };
+    const auto for_each_step = [&](auto copy) {
 #pragma unroll 1
-    for (int left = work.steps; left > 0; --left) {
-      ring.fill_by_copies([&](char*, int stage) {
-        float* const own = storage.stages[stage] + warp * kTileM + lane();
-#pragma unroll
-        for (int i = 0; i < kEach; ++i) {
-          if (lane() + 32 * i < count) detail::copy_element(own + 32 * i, from[i], true);
-          from[i] += stride;
-        }
+      for (int left = work.steps; left > 0; --left) {
+        ring.fill_by_copies([&](char*, int stage) { copy(storage.stages[stage] + warp * kTileM); });
+      }
+    };
+    if (side.has_vectors() && apart == 1 && first + count <= side.extent) {
+      const float* from = source(4 * lane());
+      return for_each_step([&](float* own) {
+        if (4 * lane() < count) detail::copy_vector(own + 4 * lane(), from);
+        from += stride;
       });
     }
+    const float* from[kEach];
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) from[i] = source(lane() + 32 * i);
+    for_each_step([&](float* own) {
+#pragma unroll
+      for (int i = 0; i < kEach; ++i) {
+        if (lane() + 32 * i < count) detail::copy_element(own + lane() + 32 * i, from[i], true);
+        from[i] += stride;
+      }
+    });
   }
 
   // Scales that hold for all of K. Those of the columns arrive while a warp group multiplies.

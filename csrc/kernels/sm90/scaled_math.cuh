@@ -32,7 +32,13 @@ class ScaledMath {
     if constexpr (!kIntegers) {
       if (scales.in_use()) {
         with_formats(scales.formats, [&](auto a, auto b) {
-          add_steps<true, decltype(a), decltype(b)>(copied, ring, steps, group, sums);
+          using A = decltype(a);
+          using B = decltype(b);
+          if (scales.by_columns(kWidth)) {
+            add_steps<Factors::by_columns, A, B>(copied, ring, steps, group, sums);
+          } else {
+            add_steps<Factors::by_rows, A, B>(copied, ring, steps, group, sums);
+          }
         });
         return on_issued();
       }
@@ -49,7 +55,7 @@ class ScaledMath {
         if (kParts > 1 && scales.fast_sums) {
           accumulate<decltype(a), decltype(b)>(ring, steps, group, sums);
         } else {
-          add_steps<false, decltype(a), decltype(b)>(copied, ring, steps, group, sums);
+          add_steps<Factors::none, decltype(a), decltype(b)>(copied, ring, steps, group, sums);
         }
       });
       on_issued();
@@ -58,6 +64,8 @@ class ScaledMath {
   }
 
  private:
+  enum class Factors { none, by_rows, by_columns };
+
   // In place: from C++, the compiler keeps both values of every sum, and spills.
   __device__ __forceinline__ static float converted(uint32_t bits, int stays) {
     asm volatile("{.reg .pred p; setp.eq.s32 p, %1, 0; @p cvt.rn.f32.s32 %0, %0;}"
@@ -76,30 +84,19 @@ class ScaledMath {
                    : visit(wide, wide);
   }
 
-  // A full stage.
-  template <class Ring>
-  struct Step {
-    typename Ring::Taken stage;
-    typename Math::A a;
-    typename Math::B b;
-
-    __device__ __forceinline__ Step(Ring& ring, int group)
-        : stage(ring.take()),
-          a(stage.data, Math::first_row(group)),
-          b(stage.data + Math::A::kBytes, 0) {}
-  };
-
-  // Starts the products of kCols columns from `first` on.
-  template <class A, class B, int kCols, class Ring>
-  __device__ __forceinline__ static void issue(const Step<Ring>& step, int first, float* sums,
+  // Starts the products of a stage, for kCols columns from `first` on.
+  template <class A, class B, int kCols>
+  __device__ __forceinline__ static void issue(const char* stage, int group, int first, float* sums,
                                                bool adds) {
     using Shape = cute::Shape<cute::_64, cute::Int<kCols>, cute::Int<Math::kDepth>>;
     using Atom = decltype(cute::SM90::GMMA::ss_op_selector<A, B, float, Shape>());
+    const typename Math::A a(stage, Math::first_row(group));
+    const typename Math::B b(stage + Math::A::kBytes, 0);
     cute::warpgroup_arrive();
 #pragma unroll
     for (int k = 0; k < Row::kTileK; k += Math::kDepth) {
       detail::wgmma<Atom>(sums, std::make_index_sequence<kCols / 2>{}, adds || k > 0,
-                          step.a.descriptor(0, k), step.b.descriptor(first, k));
+                          a.descriptor(0, k), b.descriptor(first, k));
     }
     cute::warpgroup_commit_batch();
   }
@@ -112,41 +109,37 @@ class ScaledMath {
 
   template <class A, class B, class Ring>
   __device__ __forceinline__ static void accumulate(Ring& ring, int steps, int group, float* sums) {
-    int done = 0;
+    int step = 0;
 #pragma unroll 1
     do {
-      const Step<Ring> step(ring, group);
-      issue<A, B, kWidth>(step, 0, sums, done > 0);
+      const auto stage = ring.take();
+      issue<A, B, kWidth>(stage.data, group, 0, sums, step > 0);
       cute::warpgroup_wait<0>();
-      ring.release(step.stage);
-    } while (++done < steps);
+      ring.release(stage);
+    } while (++step < steps);
     fence<kWidth / 2>(sums);
   }
 
-  template <bool kInBlocks, class A, class B, class Ring>
+  template <Factors kFactors, class A, class B, class Ring>
   __device__ __forceinline__ static void add_steps(const Copied& copied, Ring& ring, int steps,
                                                    int group, float* sums) {
+    constexpr bool kInBlocks = kFactors != Factors::none;
     float products[kPart / 2];
 #pragma unroll
     for (int i = 0; i < kWidth / 2; ++i) sums[i] = 0;
-    Step<Ring> next(ring, group);
 #pragma unroll 1
     do {
-      const Step<Ring> step = next;
-      OfStep scales;
-      if (kInBlocks) scales.read(copied.stages[step.stage.index]);
+      const auto stage = ring.take();
+      OfStep<kFactors == Factors::by_columns> scales;
 #pragma unroll
       for (int part = 0; part < kParts; ++part) {
-        const bool is_last = part == kParts - 1;
         fence<kPart / 2>(products);
-        issue<A, B, kPart>(step, part * kPart, products, false);
-        // In a cluster, one thread frees the stage, and its scales, for its whole warp group.
-        if (kInBlocks && is_last) Scales::meet(group);
-        // The adding leaves no time to spare before the next products, so they are prepared now.
-        if (is_last && steps > 1) next = Step<Ring>(ring, group);
+        issue<A, B, kPart>(stage.data, group, part * kPart, products, false);
+        if (kInBlocks && part == 0) scales.read(copied.stages[stage.index]);
+        if (kInBlocks && part == kParts - 1) ring.release_copies(stage);
         cute::warpgroup_wait<0>();
         fence<kPart / 2>(products);
-        if (is_last) ring.release(step.stage);
+        if (part == kParts - 1) ring.release(stage);
 #pragma unroll
         for (int i = 0; i < kPart / 2; ++i) {
           float& sum = sums[part * kPart / 2 + i];
@@ -157,21 +150,22 @@ class ScaledMath {
   }
 
   // A lane's block scales.
+  template <bool kByColumns>
   struct OfStep {
-    static constexpr int kPairs = Scales::kByColumns ? kWidth / 8 : 1;
+    static constexpr int kPairs = kByColumns ? kWidth / 8 : 1;
     float rows[2];
     float2 cols[kPairs];
 
     __device__ __forceinline__ void read(const float* staged) {
       rows[0] = staged[Scales::own_row()], rows[1] = staged[Scales::own_row() + 8];
-      const float* const of_b = staged + Row::kTileM + Scales::kByColumns * Scales::own_col();
+      const float* const of_b = staged + Row::kTileM + kByColumns * Scales::own_col();
 #pragma unroll
       for (int i = 0; i < kPairs; ++i) cols[i] = *reinterpret_cast<const float2*>(of_b + 8 * i);
     }
 
     __device__ __forceinline__ float factor(int part, int index) const {
-      const float2 pair = cols[Scales::kByColumns ? index / 4 : 0];
-      return rows[half_of(index)] * ((Scales::kByColumns ? index % 2 : part) ? pair.y : pair.x);
+      const float2 pair = cols[kByColumns ? index / 4 : 0];
+      return rows[half_of(index)] * ((kByColumns ? index % 2 : part) ? pair.y : pair.x);
     }
   };
 };

@@ -22,11 +22,13 @@ class StageRing {
 
     // By one thread, before the cluster of m x n blocks synchronizes. A stage is free once the
     // blocks that are in line with this one, and so receive its loads, have all read it.
-    __device__ void init(int warp_groups, int m = 1, int n = 1, int copying_threads = 0) {
+    __device__ void init(int warp_groups, int m = 1, int n = 1, int copying_threads = 0,
+                         bool copies_are_read = false) {
 #pragma unroll
       for (int stage = 0; stage < kMostStages; ++stage) {
         full[stage].init(1 + copying_threads);
-        empty[stage].init(warp_groups * (m * n > 1 ? m + n - 1 : 128));
+        empty[stage].init(warp_groups * (m * n > 1 ? m + n - 1 : 128) +
+                          warp_groups * 128 * copies_are_read);
       }
     }
   };
@@ -89,6 +91,11 @@ class StageRing {
 
   __device__ __forceinline__ void release(const Taken& taken) {
     barriers_.empty[taken.index].arrive(peer_, peer_ >= 0);
+  }
+
+  // By each thread that has read what was copied: in a cluster, one speaks only for a wgmma.
+  __device__ __forceinline__ void release_copies(const Taken& taken) {
+    barriers_.empty[taken.index].arrive();
   }
 
   // Past the stages of another warp group.
