@@ -101,6 +101,13 @@ def test_an_fp8_result_stays_with_torch():
     assert not route.kernel and "FP8 results" in route.reason
 
 
+def test_strips_on_both_sides_stay_with_torch():
+    with enabled():
+        torch._scaled_mm(*operands(), *SCALES["strips"](), out_dtype=torch.bfloat16)
+    (route,) = routed(kept=True)
+    assert not route.kernel and "both sides" in route.reason
+
+
 def test_an_error_stays_torchs():
     a, b = operands()
     for arguments in [

@@ -9,7 +9,11 @@ namespace cutlass_ops {
 const char* reason_to_keep(const Arguments& arguments, const Problem& problem, const Menu& menu,
                            const Device& device, int tuning_slot) {
   if (problem.is_scaled()) {
-    return menu.serves(problem, device) ? nullptr : "no 8-bit kernel of the menu runs this here";
+    if (!menu.serves(problem, device)) return "no 8-bit kernel of the menu runs this here";
+    const bool in_strips = problem.span_of_k() == Scaling::block &&
+                           problem.a_scaling.outer == Scaling::one &&
+                           problem.b_scaling.outer == Scaling::one;
+    return in_strips ? "torch is as fast or faster with 1x128 scales on both sides" : nullptr;
   }
   const ScalarType dtype = arguments.a.scalar_type();
   if (dtype == at::kHalf && settings::allows_float16_sums()) {

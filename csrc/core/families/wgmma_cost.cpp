@@ -7,7 +7,7 @@ namespace {
 
 // About so many neighbouring SMs have their requests for a cache line merged.
 constexpr double kNeighbours = 32;
-constexpr double kWgmmaLatency = 120;  // in cycles
+constexpr double kWgmmaLatency = 120, kRowScaleCycles = 50, kColumnScaleCycles = 240;
 
 // Of one wgmma.
 int width_of(const Work& w) { return w.kernel.warp.n * w.tile.n / w.kernel.tile.n; }
@@ -55,12 +55,14 @@ double gathering_cycles(const Work& w, bool pingpong) {
 }
 
 // What a step of FP8 waits while its products are scaled and added to the sums. Another warp group
-// hides some of that. No fit has seen these kernels.
+// hides some of that. These prices were read off an H100's times, and are not part of the fit.
 double adding_cycles(const Work& w, bool pingpong) {
   if (w.kernel.dtype != DType::e4m3) return 0;
-  const bool by_columns = w.problem.span_of_k() == Scaling::block && w.tile.n <= kScaleBlock;
-  const double own = kWgmmaLatency + std::min(w.tile.n, kScaleBlock) * (by_columns ? 1.25 : 0.5);
-  return pingpong ? own : std::max(0.0, own - std::min(w.tile.n, kScaleBlock) * 2);
+  const int part = std::min(w.tile.n, kScaleBlock);
+  const double own = kWgmmaLatency + part / 2, adding = pingpong ? own : own - 2 * part;
+  const bool by_columns = !fills_blocks(w.tile.n) || w.problem.b_scaling.outer == Scaling::one;
+  const double scaling = !by_columns ? kRowScaleCycles : kColumnScaleCycles / (1 + pingpong);
+  return std::max(0.0, adding) + scaling * (w.problem.span_of_k() == Scaling::block);
 }
 
 // One operand: a along M, or b along N.

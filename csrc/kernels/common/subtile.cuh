@@ -153,7 +153,7 @@ struct Subtile {
           shifted(vector_at(r, slot * kVector), vector_at(r, (slot + 1) % 8 * kVector), head_bytes);
       const int tail = width - (width - head) % kVector + slot;
       const Out first = *at(r, slot), last = *at(r, tail % kCols);
-      if (c + kVector <= width) *reinterpret_cast<uint4*>(target + c) = vector;
+      store_whole(target + c, vector, c + kVector <= width);
       if (slot < head) target[slot] = first;
       if (tail < width) target[tail] = last;
     }
@@ -289,6 +289,14 @@ struct Subtile {
   }
 
   __device__ uint4& vector_at(int r, int c) const { return *reinterpret_cast<uint4*>(at(r, c)); }
+
+  // From C++, the compiler stores the words of a shifted vector one by one, behind a branch.
+  __device__ static void store_whole(Out* target, uint4 vector, int is_inside) {
+    asm volatile("{.reg .pred p; setp.ne.s32 p, %5, 0; @p st.global.v4.u32 [%0], {%1, %2, %3, %4};}"
+                 :
+                 : "l"(target), "r"(vector.x), "r"(vector.y), "r"(vector.z), "r"(vector.w),
+                   "r"(is_inside));
+  }
 
   // The 16 bytes that start `bytes` into `low` and run on into `high`.
   __device__ static uint4 shifted(uint4 low, uint4 high, int bytes) {
