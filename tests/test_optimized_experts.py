@@ -39,6 +39,14 @@ def test_each_activation(name):
     assert fused_layers(model) == 2
 
 
+def test_experts_with_a_norm_of_their_own_are_skipped():
+    model = tiny_model("mixtral")
+    model.model.layers[0].mlp.experts.has_post_expert_norm = True
+    report = optimize(model)
+    assert "a norm after each expert" in report.skipped["model.layers.0.mlp.experts"]
+    assert report.changed["model.layers.1.mlp.experts"] == "experts"
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("autocast", [False, True])
 def test_on_a_gpu_it_takes_16_bit_layers(autocast):

@@ -17,7 +17,7 @@ from .expression import Skip
 
 _NAME = "cutlass_ops"
 _HOME = "transformers.integrations.moe"
-_STOCK = (None, "eager", "grouped_mm", "batched_mm", _NAME)
+_STOCK = (None, "auto", "eager", "grouped_mm", "batched_mm", _NAME)
 _ACTIVATIONS: dict[tuple[str, str], Activation] = {
     ("torch.nn.modules.activation", "SiLU"): "silu",
     ("torch.nn.modules.activation", "ReLU"): "relu",
@@ -51,6 +51,7 @@ def _faults_of(module: Any) -> str:
     faults = {
         "it has no gate": not module.has_gate,
         "it has biases": module.has_bias,
+        "it has a norm after each expert": getattr(module, "has_post_expert_norm", False),
         "its weights are transposed": module.is_transposed,
         "its gate and up are interleaved": not module.is_concatenated,
         "it has a gate of its own": not is_usual or "_apply_gate" in module.__dict__,
