@@ -82,7 +82,7 @@ def exactly(a, b, a_scale, b_scale, c=None):
 
 
 def check_each_plan(inputs, c=None, out_dtype=torch.bfloat16, fast_sums=False, **forced):
-    """On Hopper, it fails if wider copies were multiplied."""
+    """A forced kernel also runs each of its plans, whose fields are returned."""
     a, b, *scales = inputs
     expected = exactly(*inputs, c).to(out_dtype)
     result = scaled_gemm(*inputs, c, out_dtype=out_dtype, fast_sums=fast_sums, **forced)

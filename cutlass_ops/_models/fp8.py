@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from .._ops.fp8 import DTYPES, suits_fp8
+from .._ops.fp8 import suits_fp8
 from .._ops.linear import linear
+from .._ops.quantize import FLOATS
 from .._plain import is_plain_tensor
 from ..nn import Linear
 from .expression import Skip
@@ -42,7 +43,7 @@ def forward_for(layer: Any) -> Callable[..., Any]:
     weight, k, n = layer.weight, layer.in_features, layer.out_features
     if k * n < _LEAST_USES * (k + n):
         raise Skip(f"a weight of {n} x {k} is too small to gain by FP8")
-    if weight.dtype not in DTYPES:
+    if weight.dtype not in FLOATS:
         raise Skip(f"its weight is {weight.dtype}")
     if weight.is_cuda and torch.cuda.get_device_capability(weight.device) != (9, 0):
         raise Skip("this GPU has no FP8 kernels on the menu")

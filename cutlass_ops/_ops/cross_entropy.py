@@ -84,9 +84,7 @@ def _check_options(
 
 def _check_tensors(x: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None) -> None:
     name = "linear_cross_entropy"
-    layer.check_tensors(
-        name, x=x, weight=weight, target=target, **{"bias": bias} if bias is not None else {}
-    )
+    layer.check_tensors(name, {"bias": bias}, x=x, weight=weight, target=target)
     layer.check_shapes(name, x.shape, weight, bias, "weight")
     if weight.size(0) == 0:
         raise RuntimeError(f"{name}: weight has no rows, so the vocabulary is empty")

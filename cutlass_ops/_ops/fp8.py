@@ -6,17 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import layer, quantize, scaled_gemm  # noqa: F401
+from . import layer, scaled_gemm  # noqa: F401
 from .call import ops
+from .quantize import FLOATS
 
 Blocks = Sequence[Any]
 """The values and the scales of a matrix with K last."""
-DTYPES = torch.float16, torch.bfloat16, torch.float32
 _STRIPS, _SQUARES = "1x128", "128x128"
 
 
 def suits_fp8(*tensors: Tensor | None) -> bool:
-    has_dtypes = all(own is None or own.dtype in DTYPES for own in tensors)
+    has_dtypes = all(own is None or own.dtype in FLOATS for own in tensors)
     return has_dtypes and not layer.is_transformed_or_wrapped(*tensors)
 
 
@@ -28,7 +28,7 @@ def result_dtype(function: str, x: Tensor, *others: Tensor | None) -> torch.dtyp
         )
     dtypes = [own.dtype for own in (x, *others) if own is not None]
     casts = x.device.type in ("cuda", "cpu") and torch.is_autocast_enabled(x.device.type)
-    if not all(own in DTYPES and (casts or own == x.dtype) for own in dtypes):
+    if not all(own in FLOATS and (casts or own == x.dtype) for own in dtypes):
         raise RuntimeError(
             f"{function}: fp8=True needs one dtype of float16, bfloat16 or float32, not {dtypes}"
         )

@@ -76,8 +76,9 @@ def check_shapes(
         )
 
 
-def check_tensors(function: str, **tensors: Any) -> None:
-    """That they are dense tensors, all on one device."""
+def check_tensors(function: str, optional: dict[str, Any] | None = None, **tensors: Any) -> None:
+    """That they are dense tensors, all on one device. The `optional` ones may be None."""
+    tensors |= {name: own for name, own in (optional or {}).items() if own is not None}
     for name, tensor in tensors.items():
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{function}: {name} must be a tensor, not {type(tensor).__name__}")

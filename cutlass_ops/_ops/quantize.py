@@ -19,7 +19,7 @@ BLOCK = 128
 _STEP = 16
 """The kernels take rows of a multiple of so many values."""
 _LARGEST = {torch.float8_e4m3fn: 448, torch.float8_e5m2: 57344, torch.int8: 127}
-_SOURCES = torch.float16, torch.bfloat16, torch.float32
+FLOATS = torch.float16, torch.bfloat16, torch.float32
 
 
 def quantize(
@@ -44,8 +44,8 @@ def quantize(
     if isinstance(x, Proxy):
         both = layer.recorded(quantize, x, dtype, scaling=scaling, scale=scale)
         return both[0], both[1]
-    layer.check_tensors("quantize", x=x, **({} if scale is None else {"scale": scale}))
-    if x.dtype not in (*_SOURCES, torch.float64):
+    layer.check_tensors("quantize", {"scale": scale}, x=x)
+    if x.dtype not in (*FLOATS, torch.float64):
         raise TypeError(f"quantize: x must be float16, bfloat16, float32 or float64, not {x.dtype}")
     if dtype not in _LARGEST:
         raise ValueError(f"quantize: dtype must be one of {list(_LARGEST)}, not {dtype!r}")
@@ -164,7 +164,7 @@ def _count(extent: int, step: int) -> int:
 
 
 def _readable(x: Tensor) -> Tensor:
-    x = x if x.dtype in _SOURCES else x.float()
+    x = x if x.dtype in FLOATS else x.float()
     if padding := -x.size(1) % _STEP:
         x = F.pad(x, (0, padding))
     if x.is_contiguous() and x.data_ptr() % (8 * x.element_size()) == 0:

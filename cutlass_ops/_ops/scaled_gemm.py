@@ -9,8 +9,7 @@ from torch.fx import Proxy
 from .._native import native
 from . import layer
 from .call import call_of, ops, within_int64
-
-_FLOATS = torch.float16, torch.bfloat16, torch.float32
+from .quantize import FLOATS
 
 
 def scaled_gemm(
@@ -43,13 +42,11 @@ def scaled_gemm(
             scaled_gemm, a, b, a_scale, b_scale, c, out_dtype=out_dtype, **options
         )
     given = {"a_scale": a_scale, "b_scale": b_scale, "c": c}
-    layer.check_tensors(
-        "scaled_gemm", a=a, b=b, **{n: t for n, t in given.items() if t is not None}
-    )
+    layer.check_tensors("scaled_gemm", given, a=a, b=b)
     a, b = _detached(a), _detached(b)
     a_scale, b_scale, c = map(_detached, given.values())
     dtype = out_dtype
-    if c is not None and c.dtype != out_dtype and c.dtype in _FLOATS and out_dtype in _FLOATS:
+    if c is not None and c.dtype != out_dtype and c.dtype in FLOATS and out_dtype in FLOATS:
         c, dtype = c.float(), torch.float32
     result: Tensor = ops._scaled_gemm.default(
         a, b, a_scale, b_scale, c, dtype, fast_sums, kernel, within_int64(split_k)

@@ -37,15 +37,16 @@ def _fake_slots(ids: Tensor, count: int) -> tuple[Tensor, ...]:
     return tuple(ids.new_empty(shape, dtype=torch.int32) for shape in shapes)
 
 
-def _ran_fused(
+def _rows_unless_fused(
     call: Callable[..., Any], x: Tensor, tokens: Tensor, columns: int, *results: Any
-) -> bool:
-    """A product with so many columns, of the rows of `x` that `tokens` names."""
-    if not x.is_cuda or x.element_size() != 2:
-        return False
-    if columns < _LEAST_COLUMNS_FOR_A_COPY and call(x, rows=tokens).run_if_fused(*results):
-        return True
-    return bool(call(x.index_select(0, tokens)).run_if_fused(*results))
+) -> Tensor | None:
+    """Runs a fused product of the rows of `x` that `tokens` names, or else returns those rows."""
+    may_fuse = x.is_cuda and x.element_size() == 2
+    gathers = may_fuse and columns < _LEAST_COLUMNS_FOR_A_COPY
+    if gathers and call(x, rows=tokens).run_if_fused(*results):
+        return None
+    rows = x.index_select(0, tokens)
+    return None if may_fuse and call(rows).run_if_fused(*results) else rows
 
 
 def _grouped_gate(
@@ -63,8 +64,10 @@ def _grouped_gate(
     call = partial(
         call_of, b=gate, kernel=kernel_name, activation=activation, up=up, offsets=offsets
     )
-    if not _ran_fused(call, x, tokens, gate_up.size(1), hidden, inner.unbind()):
-        both = ops._grouped.default(x[tokens], gate_up.mT, offsets, None, None, kernel_name)
+    rows = _rows_unless_fused(call, x, tokens, gate_up.size(1), hidden, inner.unbind())
+    if rows is not None:
+        both = ops._grouped.default(rows, gate_up.mT, offsets, None, None, kernel_name)
+        del rows
         halves = both.unflatten(1, (2, hidden.size(1))).transpose(0, 1)
         torch.mul(ACTIVATIONS[activation](halves[0]), halves[1], out=hidden)
         inner.copy_(halves[: len(inner)])
@@ -101,8 +104,10 @@ def _grouped_backpropagated_gate(
         call_of, b=down, c=gate, kernel=kernel_name, activation=activation, backward=True, up=up,
         offsets=offsets,
     )  # fmt: skip
-    if not _ran_fused(call, grad, tokens, down.size(2), of_gate, [of_up]):
-        of_hidden = ops._grouped.default(grad[tokens], down, offsets, None, None, kernel_name)
+    rows = _rows_unless_fused(call, grad, tokens, down.size(2), of_gate, [of_up])
+    if rows is not None:
+        of_hidden = ops._grouped.default(rows, down, offsets, None, None, kernel_name)
+        del rows
         with torch.no_grad():
             of_gate.copy_(backpropagate(of_hidden * up, gate, activation))
             torch.mul(of_hidden, ACTIVATIONS[activation](gate), out=of_up)
