@@ -59,7 +59,7 @@ def exercise(row: cutlass_ops.Kernel, tool: str) -> None:
     run_plans(row, 13, 9, long_k, split_k=3)  # odd, so that initcheck sees the slices' stores
     if row.kind in ("pingpong", "cooperative"):
         for slices in (2, 4):
-            run_plans(row, m + 3, n + 8, 4 * k, split_k=slices, joined=True)
+            run_plans(row, m + 3, n + 8, 4 * k, split_k=slices, joined=tool == "initcheck")
     if row.kind in WGMMA_KINDS:
         # On so few SMs a small problem takes several waves, and its tiles are drawn.
         sms = torch.cuda.get_device_properties().multi_processor_count
@@ -93,14 +93,18 @@ def run_plans(
     c = matrices(m, n, "row", row.dtype, offset, pitch_step) if m % 8 else None
     exact = on_host(a) @ on_host(b) + (0 if c is None else on_host(c))
     call = call_of(a, b, c, kernel=row.name, split_k=split_k)
-    plans = sorted(call.candidates_on_gpu(0), key=complexity)
-    plans = [plan for plan in plans if plan.fields()["drawn"] or not drawn]
+    plans = [plan for plan in call.candidates_on_gpu(0) if plan.fields()["drawn"] or not drawn]
     if not plans:
         sys.exit(f"no plan of {row.name} draws its tiles")
     # Other slices of aligned rows are stored by TMA, which initcheck would take for unwritten.
     plans = [plan for plan in plans if plan.fields()["joined"] or not joined]
-    for plan in {plan.fields()["swap"]: plan for plan in plans}.values():
-        check(call, plan, exact.to(row.dtype))
+    check_each_way(call, plans, exact.to(row.dtype))
+
+
+def check_each_way(call: Any, plans: list[Any], expected: Tensor) -> None:
+    """The most complex plan that swaps the operands, and the most complex that does not."""
+    for plan in {plan.fields()["swap"]: plan for plan in sorted(plans, key=complexity)}.values():
+        check(call, plan, expected)
 
 
 def complexity(plan: Any) -> tuple[bool, bool, tuple[int, int]]:
@@ -209,9 +213,7 @@ def run_scaled_plans(
     )
     scaled = native.Scaled(a_scale.cuda(), b_scale.cuda(), False)
     call = call_of(a, b, out_dtype=exact.dtype, kernel=row.name, split_k=split_k, scaled=scaled)
-    plans = sorted(call.candidates_on_gpu(0), key=complexity)
-    for plan in {plan.fields()["swap"]: plan for plan in plans}.values():
-        check(call, plan, exact)
+    check_each_way(call, call.candidates_on_gpu(0), exact)
 
 
 def check(call: Any, plan: Any, expected: Tensor) -> None:
