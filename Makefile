@@ -14,7 +14,8 @@ demo: $(VENV)/.ready
 	@if $(HAS_GPU); then $(MAKE) --no-print-directory build; else \
 	  echo "There is no GPU, so the kernels are not compiled."; \
 	  CUTLASS_OPS_KERNELS=none $(BUILD) --editable .; fi
-	$(BIN)/python examples/train.py
+	$(INSTALL) --quiet transformers
+	$(BIN)/python examples/demo.py
 
 test: build
 	$(INSTALL) --quiet --group test

@@ -13,6 +13,7 @@ from ._ops.cross_entropy import linear_cross_entropy
 from ._ops.experts import experts
 from ._ops.gated_mlp import gated_mlp
 from ._ops.gemm import gemm
+from ._ops.gram import gram
 from ._ops.grouped_gemm import grouped_gemm
 from ._ops.layer import ops_to_save
 from ._ops.linear import linear
@@ -27,7 +28,7 @@ from ._routing import Route, disable, enable, enabled, routed
 
 # A pickled graph names these by their module, and the public one never moves.
 _LAYERS = linear, mlp, gated_mlp, linear_cross_entropy, experts
-for _layer in (*_LAYERS, grouped_gemm, quantize, scaled_gemm):
+for _layer in (*_LAYERS, gram, grouped_gemm, quantize, scaled_gemm):
     _layer.__module__ = __name__
 # Stored graphs and records may name these modules instead.
 for _name in ("_explain", "_layers", "_menu", "_tune"):
@@ -49,6 +50,7 @@ __all__ = [
     "explain",
     "gated_mlp",
     "gemm",
+    "gram",
     "grouped_gemm",
     "kernels",
     "linear",

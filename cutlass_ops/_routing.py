@@ -17,7 +17,7 @@ class _Setting(NamedTuple):
 
 
 _lock = threading.Lock()
-_switch = _Setting(on=False)
+_switch = _applied = _Setting(on=False)
 _open_contexts: dict[object, _Setting] = {}
 
 
@@ -95,6 +95,12 @@ def timed_by(timer: str) -> Iterator[None]:
         native.set_timer(before)
 
 
+def refresh_routing() -> None:
+    """After a change to batch invariance, under which more ops are routed."""
+    with _lock:
+        _apply(_applied)
+
+
 def _flip(setting: _Setting) -> None:
     global _switch
     with _lock:
@@ -104,5 +110,7 @@ def _flip(setting: _Setting) -> None:
 
 
 def _apply(setting: _Setting) -> None:
+    global _applied
+    _applied = setting
     # A build with no kernels serves nothing, so all stays with torch.
     native.set_routing(setting.on and BUILD["cuda"] is not None, setting.everything)

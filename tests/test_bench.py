@@ -183,6 +183,8 @@ def test_the_compiled_peer_can_read_the_precision_as_autotuning_does(monkeypatch
         ["--mode", "models", "--only", "linear", "mlp"],
         ["--mode", "grouped", "--only", "decode_down", "--conditions", "burst"],
         ["--mode", "scaled", "--only", "decode64-up", "--conditions", "burst"],
+        ["--mode", "gram", "--only", "2048x8192", "--conditions", "burst"],
+        ["--mode", "invariant", "--only", "4096-4096/16", "--conditions", "burst"],
         ["--mode", "wmma", "--only", "wmma-*", "mma"],
     ],
     ids=" ".join,

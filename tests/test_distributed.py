@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
-from cutlass_ops import gated_mlp, gemm, linear, linear_cross_entropy, mlp, nn, optimize
+from cutlass_ops import gated_mlp, gemm, gram, linear, linear_cross_entropy, mlp, nn, optimize
 from support import ops_run_by, tiny_model
 
 WORLD = 2
@@ -93,6 +93,10 @@ def placements(mesh):
     assert check(gemm, operands, (whole, Shard(1), Shard(0))) == Shard(1)
     assert check(gemm, operands[:2], (Shard(1), Shard(0))) == Partial()
     assert check(gemm, random((2, 4, 6), (1, 6, 3)), (Shard(0), whole)) == Shard(0)
+    for place, result in [(Shard(0), Shard(0)), (Shard(2), Partial()), (whole, whole)]:
+        assert check(gram, random((2, 4, 6)), [place]) == result
+        check(gram, random((2, 4, 6), (4, 4)), [place, whole])
+    check(gram, random((4, 6)), [Shard(0)])
     layer = random((4, 6), (8, 6), (8,), (6, 8), (6,))
     # Validation before training must not leave shapes behind that training cannot use.
     with torch.no_grad():

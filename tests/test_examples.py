@@ -16,7 +16,26 @@ def output_of(example, *arguments):
     """).stdout
 
 
-def test_the_demo_learns_as_torch_does():
+def test_the_demo_times_products_and_a_model():
+    pytest.importorskip("transformers")
+    output = output_of("demo")
+    assert len(re.findall(r"(?m)( +\d+\.\d\d){3}$", output)) == 4
+    stock, optimized = re.search(r"loss is ([\d.]+), .* ([\d.]+)\.\n", output).groups()
+    assert float(optimized) == pytest.approx(float(stock), abs=0.01) and "gated_mlp" in output
+
+
+def test_muon_orthogonalizes_as_with_torch():
+    ranges = re.findall(r"from ([\d.]+) to ([\d.]+)", output_of("muon"))
+    theirs, ours = ([float(value) for value in own] for own in ranges)
+    assert ours == pytest.approx(theirs, abs=0.03) and 0.6 < ours[0] < ours[1] < 1.25
+
+
+@pytest.mark.gpu
+def test_a_prompt_keeps_its_bits_in_any_batch():
+    assert "batch_invariant=True: [0, 0, 0, 0]" in output_of("batch_invariant")
+
+
+def test_a_small_model_learns_as_with_torch():
     output = output_of("train")
     rows = [
         tuple(map(float, row)) for row in re.findall(r"(?m)^ *\d+ +([\d.]+) +([\d.]+)$", output)
@@ -62,6 +81,8 @@ def test_many_small_products_agree_by_every_route():
         ("docs/models.md", "model.layers.*.mlp (2): gated_mlp"),
         ("docs/experts.md", "torch.Size([100, 64])"),
         ("docs/fp8.md", "torch.Size([300, 500])"),
+        ("docs/gram.md", "True"),
+        pytest.param("docs/invariance.md", "True", marks=pytest.mark.gpu),
         ("docs/tiles.md", "A nearby legal shape"),
         pytest.param("docs/tuning.md", "2 plans", marks=pytest.mark.gpu),
     ],

@@ -22,7 +22,7 @@ def _clean_slate():
 
 def is_on():
     table = torch._C._dispatch_dump_table("aten::mm").splitlines()
-    return "routing.cpp" in next(line for line in table if line.startswith("CUDA:"))
+    return "route_dense.cpp" in next(line for line in table if line.startswith("CUDA:"))
 
 
 def calls():

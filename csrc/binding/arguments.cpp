@@ -33,6 +33,16 @@ bool must_equal(const c10::SymInt& left, const c10::SymInt& right) {
   return left.sym_eq(right).expect_true(__FILE__, __LINE__);
 }
 
+bool is_one(const c10::SymInt& size) { return TORCH_GUARD_OR_FALSE(size.sym_eq(1)); }
+
+void check_placed(const char* op, const char* name, const Tensor& tensor, const Tensor& a) {
+  TORCH_CHECK(tensor.layout() == at::kStrided && !tensor.is_nested(), op, name,
+              " must be a dense tensor, not ", tensor.is_nested() ? "nested " : "",
+              tensor.layout());
+  TORCH_CHECK(tensor.device() == a.device(), op, "a is on ", a.device(), " but ", name, " is on ",
+              tensor.device());
+}
+
 namespace {
 
 Precision precision_named(std::string_view name) {
@@ -44,14 +54,10 @@ Precision precision_named(std::string_view name) {
 
 void check_tensor(const char* name, const Tensor& tensor, const Tensor& a,
                   bool is_sum_of_int8 = false) {
-  TORCH_CHECK(tensor.layout() == at::kStrided && !tensor.is_nested(), "gemm: ", name,
-              " must be a dense tensor, not ", tensor.is_nested() ? "nested " : "",
-              tensor.layout());
+  check_placed("gemm: ", name, tensor, a);
   const std::optional<DType> dtype = dtype_of(tensor.scalar_type());
   TORCH_CHECK(dtype && (suits_gemm(*dtype) || is_sum_of_int8), "gemm: ", name,
               " must be float16, bfloat16, float32 or float64, not ", spell(tensor.scalar_type()));
-  TORCH_CHECK(tensor.device() == a.device(), "gemm: a is on ", a.device(), " but ", name, " is on ",
-              tensor.device());
 }
 
 void check_types(const Arguments& arguments) {
@@ -116,8 +122,6 @@ void check_epilogue(const Arguments& arguments) {
   }
 }
 
-bool is_one(const c10::SymInt& size) { return TORCH_GUARD_OR_FALSE(size.sym_eq(1)); }
-
 bool expands_to(c10::SymIntArrayRef sizes, c10::SymIntArrayRef shape) {
   return sizes.size() <= shape.size() && std::equal(sizes.rbegin(), sizes.rend(), shape.rbegin(),
                                                     [](const auto& own, const auto& to) {
@@ -143,6 +147,18 @@ bool is_same_view(const Tensor& first, const Tensor& second) {
   return true;
 }
 
+// By its storage, since all meta tensors have one address.
+bool is_transpose(const Tensor& a, const Tensor& b) {
+  if (!a.is_alias_of(b) || a.storage_offset() != b.storage_offset() || a.dim() != b.dim())
+    return false;
+  for (int64_t dim = -a.dim(); dim < 0; ++dim) {
+    const int64_t other = dim < -2 ? dim : -3 - dim;
+    if (a.size(dim) != b.size(other) || (a.size(dim) > 1 && a.stride(dim) != b.stride(other)))
+      return false;
+  }
+  return true;
+}
+
 Precision precision_of(const Arguments& arguments, const Request& request) {
   if (arguments.a.scalar_type() != at::kFloat) return Precision::ieee;
   if (request.kernel) {
@@ -160,6 +176,10 @@ Problem problem_into(const Arguments& arguments, const Request& request, const S
   Problem problem = arguments.offsets ? describe_groups(arguments, a, b, c, result)
                                       : describe(a, b, c, result, precision_of(arguments, request));
   problem.epilogue = arguments.epilogue;
+  problem.symmetric = problem.m == problem.n && problem.m > 1 &&
+                      problem.m == arguments.a.size(-2) &&
+                      problem.epilogue.op == Epilogue::Op::linear && !arguments.offsets &&
+                      !arguments.scaled && is_transpose(arguments.a, arguments.b);
   if (arguments.scaled) {
     problem.a_scaling = ScaleMatrix::of_a(arguments).scaling();
     problem.b_scaling = ScaleMatrix::of_b(arguments).scaling();
@@ -256,7 +276,10 @@ Problem problem_of(const Arguments& arguments, const Request& request, at::IntAr
 
 Request request_of(const Arguments& arguments, const Menu& menu) {
   Request request{nullptr, arguments.split_k.value_or(0)};
-  request.whole_k = request.slices <= 1 && settings::forbids_split_k(arguments.a.scalar_type());
+  const ScalarType dtype = arguments.a.scalar_type();
+  // Integers add up alike in any order, and their long sums need slices.
+  request.whole_k = request.slices <= 1 && dtype != at::kChar &&
+                    (settings::is_batch_invariant() || settings::forbids_split_k(dtype));
   if (!arguments.kernel) return request;
   request.kernel = menu.find(*arguments.kernel);
   if (!request.kernel) {

@@ -53,6 +53,12 @@ std::string spell(ScalarType type);
 
 bool must_equal(const c10::SymInt& left, const c10::SymInt& right);
 
+// False if a symbolic size cannot tell.
+bool is_one(const c10::SymInt& size);
+
+// That it is dense, and on a's device. Errors start with `op`.
+void check_placed(const char* op, const char* name, const Tensor& tensor, const Tensor& a);
+
 // Checks the arguments. Sizes may be symbolic.
 c10::SymDimVector result_shape(const Arguments& arguments);
 

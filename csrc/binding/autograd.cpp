@@ -10,18 +10,14 @@
 namespace cutlass_ops {
 namespace {
 
-Tensor scaled(const Tensor& tensor, const Scalar& factor) {
-  return !factor.isSymbolic() && factor.toDouble() == 1 ? tensor : tensor.mul(factor);
-}
-
 // The batch dimensions of both factors along which an operand of these sizes was broadcast.
 at::DimVector sharing_dims(c10::SymIntArrayRef sizes, const Tensor& left, const Tensor& right) {
-  const auto is_one = [](c10::SymIntArrayRef of, int64_t dim) {
-    return -dim > int64_t(of.size()) || TORCH_GUARD_OR_FALSE(of.end()[dim].sym_eq(1));
+  const auto lacks = [](c10::SymIntArrayRef of, int64_t dim) {
+    return -dim > int64_t(of.size()) || is_one(of.end()[dim]);
   };
   at::DimVector dims;
   for (int64_t dim = -std::min(left.dim(), right.dim()); dim < -2; ++dim) {
-    if (is_one(sizes, dim) && !is_one(left.sym_sizes(), dim)) dims.push_back(dim);
+    if (lacks(sizes, dim) && !lacks(left.sym_sizes(), dim)) dims.push_back(dim);
   }
   return dims;
 }
@@ -68,7 +64,7 @@ struct GemmBackward final : ProductBackward {
     }
     if (wants_a) inputs[0] = gradient(form_a, grad, b.unpack().mT());
     if (wants_b) inputs[1] = gradient(form_b, a.unpack().mT(), grad);
-    if (task_should_compute_output(2)) inputs[2] = scaled(grads[0], beta);
+    if (task_should_compute_output(2)) inputs[2] = times(grads[0], beta);
     return inputs;
   }
 

@@ -183,7 +183,8 @@ py::dict fields_of(const Candidate& candidate) {
                   "swizzle"_a = plan.swizzle, "workspace_bytes"_a = plan.workspace_bytes,
                   "estimated_us"_a = plan.microseconds, "tile_share"_a = usage.tile_share,
                   "sm_share"_a = usage.sm_share, "limit"_a = usage.limit, "fused"_a = plan.fused,
-                  "drawn"_a = plan.drawn, "passes"_a = plan.passes, "joined"_a = plan.joined);
+                  "drawn"_a = plan.drawn, "passes"_a = plan.passes, "joined"_a = plan.joined,
+                  "triangular"_a = plan.triangular);
 }
 
 }  // namespace
@@ -203,6 +204,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("quantize", cuda::quantize);
   module.def("hold_sms", cuda::hold_sms);
   module.def("set_reserved_sms", settings::set_reserved_sms);
+  module.def("set_batch_invariant", settings::set_batch_invariant);
   module.def("set_routing", set_routing);
   py::enum_<Timer>(module, "Timer", py::module_local())
       .value("inductor", Timer::inductor)

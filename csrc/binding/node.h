@@ -46,8 +46,12 @@ auto record_product(const Tensor& result, const Tensor& a, const Tensor& b,
   return node;
 }
 
+inline Tensor times(const Tensor& tensor, const Scalar& factor) {
+  return !factor.isSymbolic() && factor.toDouble() == 1 ? tensor : tensor.mul(factor);
+}
+
 inline bool is_column_major(const Tensor& tensor) {
-  return TORCH_GUARD_OR_FALSE(tensor.sym_stride(-2).sym_eq(1)) &&
+  return is_one(tensor.sym_stride(-2)) &&
          TORCH_GUARD_OR_FALSE(tensor.sym_stride(-1).sym_eq(tensor.sym_size(-2)));
 }
 

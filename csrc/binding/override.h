@@ -4,6 +4,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/library.h>
 
+#include <list>
 #include <mutex>
 
 namespace cutlass_ops {
@@ -40,6 +41,30 @@ class Override {
   std::mutex mutex_;
   Covered covered_;
   std::optional<torch::Library> registration_;
+};
+
+// Ops that share one kernel. Each is an `Own`, which extends Override.
+template <class Own, c10::BoxedKernel::BoxedKernelFunction_withDispatchKeys* kKernel>
+class Overrides {
+ public:
+  Overrides(std::initializer_list<const char*> names, const char* source) {
+    for (const char* name : names) {
+      all_.emplace_back(
+          name, [] { return torch::CppFunction::makeFromBoxedFunction<kKernel>(); }, source);
+    }
+  }
+
+  Own& operator[](const c10::OperatorHandle& op) const {
+    return *std::find_if(all_.begin(), all_.end(), [&](const Own& own) { return own.op() == op; });
+  }
+
+  void set_installed(bool installed) const {
+    for (Own& own : all_) own.set_installed(installed);
+  }
+
+ private:
+  // Never freed: other threads may outlive static objects.
+  std::list<Own>& all_ = *new std::list<Own>;
 };
 
 }  // namespace cutlass_ops

@@ -8,8 +8,10 @@ namespace cutlass_ops {
 
 const char* reason_to_keep(const Arguments& arguments, const Problem& problem, const Menu& menu,
                            const Device& device, int tuning_slot) {
+  if (problem.is_scaled() && !menu.serves(problem, device))
+    return "no 8-bit kernel of the menu runs this here";
+  if (settings::is_batch_invariant()) return nullptr;
   if (problem.is_scaled()) {
-    if (!menu.serves(problem, device)) return "no 8-bit kernel of the menu runs this here";
     const bool in_strips = problem.span_of_k() == Scaling::block &&
                            problem.a_scaling.outer == Scaling::one &&
                            problem.b_scaling.outer == Scaling::one;

@@ -1,14 +1,9 @@
 #include "binding/route_scaled.h"
 
-#include <list>
-
 #include "binding/route_verdict.h"
 
 namespace cutlass_ops {
 namespace {
-
-constexpr const char* kNames[] = {"_scaled_mm",        "_scaled_mm.out", "_scaled_mm_v2",
-                                  "_scaled_mm_v2.out", "_int_mm",        "_int_mm.out"};
 
 // torch's ScalingType.
 enum Recipe { kTensor = 0, kRows = 1, kStrips = 4, kSquares = 5 };
@@ -16,8 +11,7 @@ enum Recipe { kTensor = 0, kRows = 1, kStrips = 4, kSquares = 5 };
 void route(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack);
 
 struct Overload : Override {
-  explicit Overload(const char* name)
-      : Override(name, torch::CppFunction::makeFromBoxedFunction<route>, __FILE__) {}
+  using Override::Override;
 
   const int bias = place("bias"), out = place("out"), out_dtype = place("out_dtype");
   const int fast_sums = place("use_fast_accum"), scale_of_result = place("scale_result");
@@ -27,9 +21,10 @@ struct Overload : Override {
   const int swizzles[2] = {place("swizzle_a"), place("swizzle_b")};
 };
 
-// Never freed: other threads may outlive static objects.
-std::list<Overload>& overloads() {
-  static auto& all = *new std::list<Overload>(std::begin(kNames), std::end(kNames));
+const auto& overloads() {
+  static const Overrides<Overload, route> all({"_scaled_mm", "_scaled_mm.out", "_scaled_mm_v2",
+                                               "_scaled_mm_v2.out", "_int_mm", "_int_mm.out"},
+                                              __FILE__);
   return all;
 }
 
@@ -67,8 +62,7 @@ OptionalTensor scale_of(const Overload& overload, at::ArrayRef<c10::IValue> valu
 }
 
 void route(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
-  Overload& overload = *std::find_if(overloads().begin(), overloads().end(),
-                                     [&](const Overload& known) { return known.op() == op; });
+  Overload& overload = overloads()[op];
   const auto values = torch::jit::last(*stack, op.schema().arguments().size());
   const Tensor &a = values[0].toTensor(), &b = values[1].toTensor();
   const bool has_scales = overload.scales[0] >= 0;
@@ -102,8 +96,6 @@ void route(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::
 
 }  // namespace
 
-void set_scaled_routing(bool on) {
-  for (Overload& overload : overloads()) overload.set_installed(on);
-}
+void set_scaled_routing(bool on) { overloads().set_installed(on); }
 
 }  // namespace cutlass_ops

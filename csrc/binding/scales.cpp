@@ -5,15 +5,8 @@ namespace {
 
 constexpr const char* kOp = "scaled_gemm: ";
 
-void check_placed(const char* name, const Tensor& tensor, const Tensor& a) {
-  TORCH_CHECK(tensor.layout() == at::kStrided && !tensor.is_nested(), kOp, name,
-              " must be a dense tensor");
-  TORCH_CHECK(tensor.device() == a.device(), kOp, "a is on ", a.device(), " but ", name, " is on ",
-              tensor.device());
-}
-
 void check_operand(const char* name, const Tensor& operand, const Tensor& a) {
-  check_placed(name, operand, a);
+  check_placed(kOp, name, operand, a);
   const std::optional<DType> dtype = dtype_of(operand.scalar_type());
   TORCH_CHECK(dtype && size_of(*dtype) == 1, kOp, name,
               " must be float8_e4m3fn, float8_e5m2 or int8, not ", spell(operand.scalar_type()),
@@ -24,7 +17,7 @@ void check_operand(const char* name, const Tensor& operand, const Tensor& a) {
 
 // Symbolic sizes are checked when the call runs.
 void check_scale(const char* name, const Tensor& scale, const Tensor& operand, const Tensor& a) {
-  check_placed(name, scale, a);
+  check_placed(kOp, name, scale, a);
   TORCH_CHECK(scale.scalar_type() == at::kFloat, kOp, name, " must be torch.float32, not ",
               spell(scale.scalar_type()));
   if (scale.sym_numel().maybe_as_int() == 1) return;
@@ -65,7 +58,7 @@ c10::SymDimVector scaled_shape(const Arguments& arguments) {
               kOp, "out_dtype must be bfloat16, float16 or float32, or int32 with no scales, not ",
               spell(result));
   if (arguments.has_c()) {
-    check_placed("c", *arguments.c, a);
+    check_placed(kOp, "c", *arguments.c, a);
     TORCH_CHECK(arguments.c->scalar_type() == result, kOp, "c is ",
                 spell(arguments.c->scalar_type()), " but the result is ", spell(result));
   }

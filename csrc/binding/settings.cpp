@@ -9,6 +9,7 @@ namespace cutlass_ops::settings {
 namespace {
 
 std::atomic<int> reserved_sms = 0;
+std::atomic<bool> batch_invariant = false;
 
 }  // namespace
 
@@ -29,6 +30,10 @@ bool forbids_split_k(c10::ScalarType dtype) {
 }
 
 bool allows_float16_sums() { return at::globalContext().allowFP16AccumulationCuBLAS(); }
+
+bool set_batch_invariant(bool on) { return batch_invariant.exchange(on); }
+
+bool is_batch_invariant() { return batch_invariant; }
 
 int set_reserved_sms(int count) { return reserved_sms.exchange(count); }
 

@@ -16,10 +16,13 @@ bool forbids_split_k(c10::ScalarType dtype);
 
 bool allows_float16_sums();
 
-// For the whole process. Returns the earlier number.
+// Both are for the whole process, and return the earlier value.
+bool set_batch_invariant(bool on);
 int set_reserved_sms(int count);
 
-// Those, or torch's carve-out if it is larger.
+bool is_batch_invariant();
+
+// The reserved ones, or torch's carve-out if it is larger.
 int sms_to_leave_free();
 
 }  // namespace cutlass_ops::settings

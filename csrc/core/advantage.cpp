@@ -42,7 +42,7 @@ bool wins_by_construction(const Problem& p) {
   const bool tiny = double(p.batch) * p.m * p.n * p.k <= kMostTinyProducts;
   const bool small_batch = std::max({p.m, p.n, p.k}) <= kMostSmallSide;
   const bool long_k = std::max(p.m, p.n) <= kMostLongKSide && p.k / kLeastLongK >= p.batch;
-  return tiny || small_batch || long_k || is_unaligned(p);
+  return tiny || small_batch || long_k || is_unaligned(p) || p.gains_by_symmetry();
 }
 
 }  // namespace cutlass_ops

@@ -14,13 +14,24 @@ double repack_microseconds(const Source& source, const Device& device) {
          device.dram_bytes_per_us;
 }
 
+// A block adds up its slices one after another.
+double mirror_microseconds(const Plan& plan, const Problem& problem, const Device& device) {
+  const double result = bytes_of(problem.d, problem.batch, problem.m, problem.n);
+  const bool adds = plan.triangular && plan.partials.in_workspace();
+  const double moved = adds ? plan.partials.bytes / 2 + result * (1 + problem.has_c) : result;
+  const double trips = adds ? plan.stored_slices() : 1;
+  return kReduceStart + trips * kLatencyCycles / device.cycles_per_us +
+         moved * (problem.d.col_stride == 1 ? 1 : kReduceScatterCost) / device.dram_bytes_per_us;
+}
+
 double pass_microseconds(const Plan& plan, const Problem& problem, const Device& device) {
   double time = plan.kernel->family->times({plan, problem, device}).total();
   if (plan.a.in_workspace() || plan.b.in_workspace()) {
     time +=
         kRepackStart + repack_microseconds(plan.a, device) + repack_microseconds(plan.b, device);
   }
-  if (plan.partials.in_workspace()) {
+  if (plan.mirrored) time += mirror_microseconds(plan, problem, device);
+  if (plan.partials.in_workspace() && !plan.triangular) {
     const double sums = plan.partials.bytes / plan.slices;
     const bool scatters = problem.d.col_stride != 1 && plan.partials.matrix.col_stride == 1;
     const double result = sums * (scatters ? kReduceScatterCost : 1) * (1 + problem.has_c);
@@ -47,7 +58,7 @@ Usage usage_of(const Plan& plan, const Problem& seen, const Device& device) {
       {times.l2, "L2"},           {times.power, "the power limit"}};
   const Tile& tile = plan.tile;
   const double matrices = seen.grouped == Grouped::in_m ? 1 : seen.batch;
-  const double elements = matrices * seen.m * seen.n * plan.slices;
+  const double elements = matrices * seen.m * seen.n * plan.slices / (1 + plan.triangular);
   const double blocks = std::ceil(work.tiles / plan.kernel->family->tiles_per_block(tile));
   const double rounds = std::ceil(blocks / plan.blocks_per_cluster() / plan.resident_clusters);
   const double shared = (plan.stream_k.shares - plan.stream_k.tiles) * plan.cluster.size();
@@ -64,9 +75,9 @@ double unfused_microseconds(double product, const Problem& problem, const Device
 
 Floor floor_of(const Problem& problem, const Device& device) {
   const double batch = problem.batch, m = problem.m, n = problem.n, k = problem.k;
-  const double moved = bytes_of(problem.a, batch, m, k) + bytes_of(problem.b, batch, k, n) +
-                       bytes_of(problem.d, batch, m, n) +
-                       (problem.has_c ? bytes_of(problem.c, batch, m, n) : 0);
+  const double moved =
+      bytes_of(problem.a, batch, m, k) + !problem.symmetric * bytes_of(problem.b, batch, k, n) +
+      bytes_of(problem.d, batch, m, n) + (problem.has_c ? bytes_of(problem.c, batch, m, n) : 0);
   double rate = device.f16_mma_rate;
   if (problem.is_scaled()) rate = tensor_rate(device, problem.dtype(), problem.precision);
   if (problem.dtype() == DType::f64) rate = std::max(device.f64_rate, device.f64_mma_rate);
@@ -74,8 +85,9 @@ Floor floor_of(const Problem& problem, const Device& device) {
     const bool tensor = problem.precision != Precision::ieee && device.arch >= 80;
     rate = tensor ? tensor_rate(device, DType::f32, problem.precision) : device.f32_rate;
   }
-  return {moved / device.dram_bytes_per_us, (problem.is_grouped() ? 1 : batch) * m * n * k /
-                                                (rate * device.sm_count * device.cycles_per_us)};
+  const double products = (problem.is_grouped() ? 1 : batch) * m * n * k / (1 + problem.symmetric);
+  return {moved / device.dram_bytes_per_us,
+          products / (rate * device.sm_count * device.cycles_per_us)};
 }
 
 }  // namespace cutlass_ops

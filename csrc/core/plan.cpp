@@ -5,6 +5,7 @@
 
 #include "core/families/family.h"
 #include "core/smem_layout.h"
+#include "core/triangle.h"
 
 namespace cutlass_ops {
 namespace {
@@ -153,7 +154,7 @@ Plan split_plan(const Plan& whole, const Problem& problem, int64_t slices) {
 
 Plan with_partials(Plan plan, const Problem& problem) {
   const DType dtype = accumulator_of(problem.dtype());
-  const int64_t count = capped_product(problem.batch, plan.slices);
+  const int64_t count = capped_product(problem.batch, plan.stored_slices());
   // In the order of the result, so that the pass need not scatter.
   if (plan.kernel->family->stores_columns() && problem.d.row_stride == 1 &&
       problem.d.col_stride > 1 && problem.m * size_of(dtype) % kVectorBytes == 0) {
@@ -176,6 +177,8 @@ bool copies_needlessly(const Plan& plan, const Problem& problem) {
 }
 
 int64_t tile_count(const Plan& plan, const Problem& problem) {
+  if (plan.triangular)
+    return problem.batch * Triangle(problem.m, plan).count() * plan.cluster.size();
   return ceil_div(problem.batch, plan.tile.matrices) *
          round_up(ceil_div(problem.m, plan.tile.m), plan.cluster.m) *
          round_up(ceil_div(problem.n, plan.tile.n), plan.cluster.n);

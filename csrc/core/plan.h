@@ -19,8 +19,9 @@ struct Source {
 struct Plan : Schedule {
   const Kernel* kernel = nullptr;  // null when there is no product to compute
   bool swap = false;
-  bool fused = false;  // whether the kernel does the epilogue, or a pass after it
-  bool drawn = false;  // whether resident blocks draw their tiles from a counter
+  bool fused = false;     // whether the kernel does the epilogue, or a pass after it
+  bool drawn = false;     // whether resident blocks draw their tiles from a counter
+  bool mirrored = false;  // whether a last pass makes one triangle of the result from the other
   Source a, b;
   // Each pass copies and multiplies padded_k values of K, and adds to the result of the last.
   int passes = 1;

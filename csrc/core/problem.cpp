@@ -60,9 +60,9 @@ auto fields(const Matrix& m) {
 
 auto fields(const Problem& p) {
   return std::tuple_cat(
-      std::tie(p.batch, p.m, p.n, p.k, p.grouped, p.gathers_a, p.has_c, p.precision, p.epilogue.op,
-               p.epilogue.activation, p.epilogue.keeps_inputs, p.a_scaling.outer, p.a_scaling.k,
-               p.b_scaling.outer, p.b_scaling.k),
+      std::tie(p.batch, p.m, p.n, p.k, p.grouped, p.symmetric, p.gathers_a, p.has_c, p.precision,
+               p.epilogue.op, p.epilogue.activation, p.epilogue.keeps_inputs, p.a_scaling.outer,
+               p.a_scaling.k, p.b_scaling.outer, p.b_scaling.k),
       fields(p.a), fields(p.b), fields(p.c), fields(p.d));
 }
 

@@ -67,6 +67,8 @@ struct Problem : Domain {
   // That of its kernels. Those of e4m3 also take e5m2, on either side.
   DType dtype() const { return a.dtype == DType::e5m2 ? DType::e4m3 : a.dtype; }
   bool is_scaled() const { return size_of(a.dtype) == 1; }
+  // Then half of the work outweighs whatever was timed of a plain product of its shape.
+  bool gains_by_symmetry() const { return symmetric && std::min(m, k) >= 1024; }
   Scaling::Span span_of_k() const { return std::max(a_scaling.k, b_scaling.k); }
 };
 

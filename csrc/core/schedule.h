@@ -32,6 +32,7 @@ struct Schedule {
   Staging staging;
   Raster raster = Raster::along_n;
   int swizzle = 1;
+  bool triangular = false;      // whether only the tiles of a Triangle are computed
   bool streams_result = false;  // whether L2 is to drop the result before anything else
 
   constexpr int stored_slices() const { return joined ? 1 : slices; }

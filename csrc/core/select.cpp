@@ -73,7 +73,7 @@ bool gains_by_short_sums(const Plan& plan, const Problem& problem) {
          !plan.kernel->family->divides_k(*plan.kernel);
 }
 
-// A kernel on the problem as it is, swapped or fused.
+// A kernel on the problem as it is, swapped, fused or as a triangle.
 struct Way {
   Plan sourced;
   const Problem* problem;
@@ -87,10 +87,13 @@ struct Tiling {
 };
 
 // Fusing rounds once less, so with K whole it must not depend on M either.
-int whole_k_rank(const Way& way) {
+int whole_k_rank(const Way& way, const Device& device) {
   const Kernel& kernel = *way.sourced.kernel;
-  return kernel.family->whole_k_rank(kernel) + way.sourced.fused;
+  return kernel.family->whole_k_rank(kernel, device) + way.sourced.fused;
 }
+
+// The three products come in another order if a and b trade places.
+bool commutes(const Kernel& kernel) { return kernel.precision != Precision::tf32x3; }
 
 class Search {
  public:
@@ -121,7 +124,11 @@ class Search {
       }
       if (kernel.is_variant() && !request.kernel) continue;
       add(orientations_[0], false);
-      if (!problem.is_grouped()) add(orientations_[1], true);
+      if (problem.symmetric) {
+        make_symmetric();
+      } else if (!problem.is_grouped() && (commutes(kernel) || !request.whole_k)) {
+        add(orientations_[1], true);
+      }
     }
     // Groups have K whole, and so always take tensor cores and fuse where they can.
     if (request.whole_k || problem.is_grouped()) keep_ways_that_sum_alike();
@@ -173,6 +180,17 @@ class Search {
   }
 
  private:
+  // The last way computes both triangles, alike unless its sums depend on the tile. Another takes
+  // one.
+  void make_symmetric() {
+    Way triangle = ways_.back();
+    const Kernel& kernel = *triangle.sourced.kernel;
+    ways_.back().sourced.mirrored =
+        !problem_.has_c && (kernel.family->divides_k(kernel) || !commutes(kernel));
+    triangle.sourced.triangular = triangle.sourced.mirrored = true;
+    if (kernel.family->takes_triangles()) ways_.push_back(triangle);
+  }
+
   Plan most_exact_affordable(const Plan& fastest, const std::vector<Tiling>& tilings) const {
     const auto rank = [](const Plan& plan) { return std::pair(-plan.slices, plan.microseconds); };
     const double for_few = kPriceOfShortSums * fastest.microseconds;
@@ -207,8 +225,8 @@ class Search {
 
   void keep_ways_that_sum_alike() {
     int highest = 0;
-    for (const Way& way : ways_) highest = std::max(highest, whole_k_rank(way));
-    const auto differs = [&](const Way& way) { return whole_k_rank(way) < highest; };
+    for (const Way& way : ways_) highest = std::max(highest, whole_k_rank(way, device_));
+    const auto differs = [&](const Way& way) { return whole_k_rank(way, device_) < highest; };
     ways_.erase(std::remove_if(ways_.begin(), ways_.end(), differs), ways_.end());
   }
 
@@ -218,6 +236,8 @@ class Search {
     const Plan whole = whole_plan(tiling.way->sourced, tiling.tile, cluster, problem, device_);
     const Family& family = *whole.kernel->family;
     const bool needs_pass = problem_.epilogue.op != problem.epilogue.op;
+    const bool any_order = !request_.whole_k && !request_.kernel && request_.slices == 0 &&
+                           whole.triangular == problem.symmetric;
     splits_.clear();
     if (request_.whole_k || whole.fused || problem.is_grouped()) {
       splits_.push_back(whole);
@@ -226,8 +246,10 @@ class Search {
     }
     for (Plan& plan : splits_) {
       if (!family.fits_grid(plan, problem)) continue;
-      family.finish(plan, problem, device_,
-                    !request_.whole_k && !request_.kernel && request_.slices == 0);
+      // c need not be symmetric, so it joins each half of the result after the mirroring.
+      if (plan.triangular && problem.has_c && !plan.partials.in_workspace())
+        plan = with_partials(plan, problem);
+      family.finish(plan, problem, device_, any_order);
       plan.microseconds = estimate_microseconds(plan, problem, device_);
       if (needs_pass)
         plan.microseconds = unfused_microseconds(plan.microseconds, problem_, device_);
@@ -301,7 +323,9 @@ std::vector<Plan> candidates(const Menu& menu, const Problem& problem, const Dev
   if (!chosen.kernel) return plans;
   const Choice choice = choice_of(chosen);
   for (const Plan& plan : Search(menu, problem, device, request).all()) {
-    if (plan.kernel != chosen.kernel || differences(choice, plan) > 0) plans.push_back(plan);
+    const bool is_chosen = plan.kernel == chosen.kernel && plan.triangular == chosen.triangular &&
+                           differences(choice, plan) == 0;
+    if (!is_chosen) plans.push_back(plan);
   }
   std::stable_sort(plans.begin() + 1, plans.end(), [](const Plan& left, const Plan& right) {
     return left.microseconds < right.microseconds;

@@ -17,6 +17,7 @@ enum class Grouped { no, in_m, in_k };
 struct Domain {
   int64_t batch = 1, m = 0, n = 0, k = 0;
   Grouped grouped = Grouped::no;
+  bool symmetric = false;  // whether b is a's transpose
 
   constexpr bool is_grouped() const { return grouped != Grouped::no; }
 };

@@ -42,7 +42,8 @@ double Work::dram() const {
       reread(along_m ? b : a, (std::min(band, breadth) + wave) * k_bytes, length / wave);
   const double written = batch * plan.stored_slices() * m * n * size_of(out.dtype);
   const double c = has_c ? bytes_of(problem.c, batch, m, n) : 0;
-  return (a + b + c + again + written) / device.dram_bytes_per_us;
+  const double once = problem.symmetric && !plan.b.in_workspace() ? b : a + b;
+  return (once + c + (again + written) / (1 + plan.triangular)) / device.dram_bytes_per_us;
 }
 
 double Work::tiled_dram_cost() const {

@@ -40,6 +40,15 @@ cudaError_t zero_flags(Launch launch) {
   return reduce(launch, {});
 }
 
+// Along the rows or the columns of `partials`, whichever are contiguous.
+cudaError_t reduce_in_order(Launch launch, const View& partials) {
+  if (partials.col_stride == 1) return reduce(launch, partials);
+  std::swap(launch.m, launch.n);
+  launch.out.d = transposed(launch.out.d);
+  launch.out.c = transposed(launch.out.c);
+  return reduce(launch, transposed(partials));
+}
+
 cudaError_t execute_pass(const Plan& plan, const Problem& seen, const Call& call) {
   const Output out{view_of(seen.d, call.d), view_of(seen.c, seen.has_c ? call.c : nullptr),
                    call.alpha, call.beta};
@@ -73,16 +82,15 @@ cudaError_t execute_pass(const Plan& plan, const Problem& seen, const Call& call
     if (auto error = launcher(launch)) return error;
     return finish_softmax(launch);
   }
-  if (!plan.partials.in_workspace()) return launcher(launch);
   const View partials = view_of(plan.partials, nullptr, call);
-  launch.out = {partials, {}};
+  if (partials.data) launch.out = {partials, {}};
   if (auto error = launcher(launch)) return error;
   launch.out = out;
-  if (partials.col_stride == 1) return reduce(launch, partials);
-  std::swap(launch.m, launch.n);
-  launch.out.d = transposed(out.d);
-  launch.out.c = transposed(out.c);
-  return reduce(launch, transposed(partials));
+  if (plan.triangular) return mirror(launch, partials);
+  if (partials.data) {
+    if (auto error = reduce_in_order(launch, partials)) return error;
+  }
+  return plan.mirrored ? mirror(launch, {}) : cudaSuccess;
 }
 
 }  // namespace

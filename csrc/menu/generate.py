@@ -38,7 +38,8 @@ def instantiations(rows: Sequence[Row]) -> str:
     has_rare_width = any(row.has_rare_width for row in rows)
     # These take long to parse, so only the files that need them ask.
     more_shapes = "#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED\n" * has_rare_width
-    return more_shapes + _source(f"kernels/{rows[0].family.header}", body)
+    scaled_math = '#include "kernels/sm90/scaled_math.cuh"\n' * rows[0].is_scaled
+    return more_shapes + scaled_math + _source(f"kernels/{rows[0].family.header}", body)
 
 
 def table(

@@ -1,6 +1,7 @@
 """Other ways to run a case, for `--peers`."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,6 +19,22 @@ def _cublaslt(case: Case) -> Contender:
             return case.with_torch(a, b, c)
         finally:
             torch.backends.cuda.preferred_blas_library(before)
+
+    return contender
+
+
+def _whole_k(case: Case) -> Contender:
+    """torch with split-K forbidden, which only its cuBLASLt path can do."""
+    in_cublaslt, setting = _cublaslt(case), torch.backends.cuda.matmul
+    name = f"allow_{'fp16' if case.dtype == 'fp16' else 'bf16'}_reduced_precision_reduction"
+
+    def contender(a: Tensor, b: Tensor, c: Tensor | None) -> Any:
+        before = getattr(setting, name), getattr(setting, f"{name}_split_k")
+        setattr(setting, name, (False, False))
+        try:
+            return in_cublaslt(a, b, c)
+        finally:
+            setattr(setting, name, before)
 
     return contender
 
@@ -46,6 +63,7 @@ def _deepgemm(case: Case) -> Contender | None:
 
 PEERS: dict[str, Callable[[Case], Contender | None]] = {
     "cublaslt": _cublaslt,
+    "whole_k": _whole_k,
     "compile": _compiled,
     "deepgemm": _deepgemm,
 }

@@ -22,6 +22,7 @@ _COLUMNS = {
     "torch_mb": ("torch MB", ">9", ".0f"),
     "ours_mb": ("ours MB", ">9", ".0f"),
     "cublaslt": ("cublaslt", ">8", ".2f"),
+    "whole_k": ("whole K", ">8", ".2f"),
     "compile": ("compile", ">8", ".2f"),
     "deepgemm": ("deepgemm", ">8", ".2f"),
     "liger": ("liger", ">8", ".2f"),

@@ -20,6 +20,7 @@ from .._bench import (
     groups,
     host,
     instructions,
+    invariant,
     layers,
     models,
     report,
@@ -27,6 +28,7 @@ from .._bench import (
     selection,
     speed,
     steps,
+    symmetric,
 )
 from .._bench.peers import PEERS
 from .._case import Case
@@ -37,14 +39,22 @@ from . import common
 Subject = Case | steps.Work | cliffs.Cliff
 Measure = Callable[[Any], report.Record]
 
-_RATIOS = {
-    "suite": "torch's time over ours",
-    "random": "torch's time over ours",
-    "layers": "torch's time over ours",
-    "sweep": "torch's time over ours",
-    "grouped": "torch's time over ours",
-    "scaled": "torch's time over ours",
-    "cliffs": "torch's time over ours",
+_MODES = {
+    "suite": "the given shapes, or else the shipped ones (the default)",
+    "random": "random shapes",
+    "layers": "random layers of transformers",
+    "sweep": "a layer's product with M around the edges of tiles",
+    "grouped": "experts' products against torch._grouped_mm",
+    "scaled": "8-bit products against torch._scaled_mm and _int_mm",
+    "invariant": "a layer's product under batch invariance",
+    "gram": "gram against x @ x.T",
+    "cliffs": "awkward strides and broadcasts",
+    "selection": "the chosen plan against the others, on random shapes",
+    "models": "training steps and fused layers",
+    "wmma": "a naive WMMA kernel beside the mma and wgmma kernels",
+    "host": "the host's time for a call",
+}
+_OTHER_RATIOS = {
     "selection": "the chosen plan's time over the best plan's",
     "models": "torch eager's time over ours",
     "wmma": "torch's time over the kernel's",
@@ -57,16 +67,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add(
         "--mode",
-        choices=list(_RATIOS),
+        choices=list(_MODES),
         default="suite",
-        help="suite: the given shapes, or else the shipped ones, against torch (the default); "
-        "random: random shapes against torch; layers: random layers of transformers against torch; "
-        "sweep: a layer's product with M around the edges of tiles; cliffs: awkward strides and "
-        "broadcasts; grouped: experts' products against torch._grouped_mm; "
-        "scaled: 8-bit products against torch._scaled_mm and _int_mm; "
-        "selection: the chosen plan against the others, on random shapes; host: the host's time "
-        "for a call; wmma: a naive WMMA kernel beside the mma and wgmma kernels; models: training "
-        "steps and fused layers",
+        help="; ".join(f"{mode}: {subjects}" for mode, subjects in _MODES.items()),
     )
     add("--only", nargs="+", metavar="PATTERN", help="groups or names, as in: large 'tiny/cube*'")
     add(
@@ -74,14 +77,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         choices=[*PEERS, "liger"],
         default=[],
-        help="also time these; liger is for --mode models, and deepgemm for grouped and scaled",
+        help="also time these; whole_k is torch with split-K forbidden, liger is for --mode "
+        "models, and deepgemm for grouped and scaled",
     )
     add(
         "--conditions",
         nargs="+",
         choices=list(CONDITIONS),
         default=list(CONDITIONS),
-        help="for suite, random, layers, sweep, grouped and scaled: a burst after a rest, "
+        help="for the modes from suite to gram: a burst after a rest, "
         "sustained at the power limit, or a burst beside a kernel that holds 1 or 16 SMs (default: "
         "all). The times shown are those of the first",
     )
@@ -101,7 +105,8 @@ def run(arguments: argparse.Namespace) -> int:
     if not torch.cuda.is_available():
         raise SystemExit("bench: there is no CUDA GPU to time")
     say = partial(common.say, stream=sys.stderr if arguments.json == "-" else sys.stdout)
-    title = f"{torch.cuda.get_device_name()}, torch {torch.__version__}: {_RATIOS[arguments.mode]}"
+    ratio = _OTHER_RATIOS.get(arguments.mode, "torch's time over ours")
+    title = f"{torch.cuda.get_device_name()}, torch {torch.__version__}: {ratio}"
     say(title)
 
     torch.manual_seed(arguments.seed)
@@ -142,6 +147,8 @@ def _work(arguments: argparse.Namespace) -> tuple[Sequence[Subject], Measure]:
         "sweep": (cases.sweep_cases, against_torch),
         "grouped": (groups.cases, against_torch),
         "scaled": (scaled.cases, against_torch),
+        "invariant": (invariant.cases, against_torch),
+        "gram": (symmetric.cases, against_torch),
         "cliffs": (lambda: cliffs.CASES, partial(cliffs.measure, quick=quick)),
         "selection": (partial(cases.random_cases, *draw), partial(selection.measure, quick=quick)),
         "wmma": (lambda: instructions.CASES, partial(instructions.measure, quick=quick)),

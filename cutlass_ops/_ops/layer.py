@@ -52,7 +52,7 @@ def _define(name: str, function: Callable[..., Any], key: str) -> None:
 def ops_to_save() -> list[Any]:
     """The ops in which `gemm` and the layers multiply, for a selective checkpointing policy."""
     names = "gemm", "_gemm", "_activated", "_gated", "_logit_terms", "_chunked_loss"
-    others = "_grouped", "_grouped_gate", "_scaled_gemm"
+    others = "_gram", "_grouped", "_grouped_gate", "_scaled_gemm"
     return [getattr(ops, name).default for name in (*names, *others)]
 
 

@@ -26,7 +26,9 @@ def summed_in_steps(matrix: Tensor, places: Tensor, factors: Tensor) -> Tensor:
     A negative place is skipped.
     """
     terms = matrix[places] * factors.masked_fill(places < 0, 0)[..., None]
-    return terms.masked_fill(places[..., None] < 0, 0).sum(1).to(matrix.dtype)
+    terms = terms.masked_fill(places[..., None] < 0, 0)
+    # In their order: that of torch's sum depends on the number of rows.
+    return sum(terms.unbind(1), terms[:, :0].sum(1)).to(matrix.dtype)
 
 
 def _summed(matrix: Tensor, places: Tensor, factors: Tensor) -> Tensor:

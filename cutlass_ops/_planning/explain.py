@@ -44,6 +44,8 @@ class Plan:
     """Whether blocks draw their tiles from a counter, so that none waits for a busy SM."""
     fused: bool = False
     """Whether the activation, or its derivative, runs in the kernel's epilogue."""
+    triangular: bool = False
+    """Whether it computes one triangle of a symmetric product, which a second kernel mirrors."""
     workspace_bytes: int = 0
     estimated_us: float = 0.0
     """From the cost model; not a measurement."""
@@ -69,6 +71,7 @@ class Plan:
             "joined in clusters" * self.joined,
             f"last wave shared by {self.stream_k} blocks" * (self.stream_k > 0),
             "activation fused" * self.fused,
+            "one triangle mirrored" * self.triangular,
         ]
         return ", ".join(filter(None, words))
 
@@ -207,6 +210,7 @@ def _why_it_lost(plan: Plan, best: Plan, tuned: bool, widens: bool) -> str:
         f"uses {plan.sm_share:.0%} of the SMs" * (plan.sm_share < 0.97 * best.sm_share),
         "needs a pass to add its slices" * (_has_pass(plan) and not _has_pass(best)),
         "needs a pass for the activation" * (best.fused and not plan.fused),
+        "computes both triangles" * (best.triangular and not plan.triangular),
         "writes its result by columns" * (plan.swap and not best.swap),
     ]
     if any(causes):

@@ -216,7 +216,7 @@ def _warn_of_limits(candidate: Any, path: Path) -> None:
     """A tuning file does not record them, so its plans would also run without them."""
     all_sms = torch.cuda.get_device_properties().multi_processor_count
     limits = [
-        "with split-K forbidden" * candidate.whole_k,
+        "with split-K forbidden or batch invariance" * candidate.whole_k,
         f"for a share of {candidate.sm_count} SMs" * (candidate.sm_count < all_sms),
     ]
     if any(limits):

@@ -20,6 +20,11 @@ def _of_product_into(out: torch.Size, *operands: Any, **options: Any) -> int:
     return _of_product(*operands)
 
 
+def _of_gram(x: torch.Size, *others: Any, **options: Any) -> int:
+    """As torch counts `x @ x.mT`."""
+    return 2 * x.numel() * x[-2]
+
+
 def _of_gate(a: torch.Size, gate: torch.Size, *others: Any, **options: Any) -> int:
     return 2 * _of_product(a, gate)
 
@@ -45,6 +50,7 @@ def _of_gathered(
     return 2 * tokens[0] * weights[1] * weights[2]
 
 
+register_flop_formula(_ops._gram)(_of_gram)
 register_flop_formula(_ops._grouped)(_of_groups)
 register_flop_formula([_ops._grouped_gate, _ops._grouped_backpropagated_gate])(_of_gathered)
 register_flop_formula(

@@ -37,6 +37,19 @@ def _gemm(a: Any, b: Any, c: Any = None, *scalars: Any, **options: Any) -> Rules
     return [*_independent(a, b, c), ([Partial()], split_k)]
 
 
+def _gram(x: Any, c: Any, *others: Any) -> Rules:
+    """Each rank needs all of a matrix's rows, so it takes some of the batch or of K."""
+
+    def rule(result: Placement, of_x: Placement, of_c: Placement) -> tuple[list[Any], list[Any]]:
+        return [result], [of_x] if c is None else [of_x, of_c]
+
+    rules = [rule(*[Replicate()] * 3), rule(Partial(), Shard(x.ndim - 1), Partial())]
+    for dim, size in enumerate(x.shape[:-2]):
+        of_c = Replicate() if c is None else _along(c, dim - x.ndim, size)
+        rules.append(rule(Shard(dim), Shard(dim), of_c))
+    return rules
+
+
 def _activated(a: Any, b: Any, bias: Any, activation: str, keep_inputs: int, *forced: Any) -> Rules:
     return [
         ([result, result if keep_inputs else Replicate()], inputs)
@@ -49,5 +62,6 @@ def _backpropagated(a: Any, b: Any, inputs: Any, activation: str, *forced: Any) 
 
 
 register_sharding(_ops.gemm.default)(_gemm)
+register_sharding(_ops._gram.default)(_gram)
 register_sharding(_ops._activated.default)(_activated)
 register_sharding(_ops._backpropagated.default)(_backpropagated)

@@ -1,5 +1,6 @@
-"""`vmap` of `gemm` is one call with one more batch dimension."""
+"""`vmap` of `gemm` or `gram` is one call with one more batch dimension."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,13 +9,14 @@ from torch import Tensor
 from .. import _native  # noqa: F401
 
 
-def _batched_gemm(
-    info: Any, dims: tuple[int | None, ...], *arguments: Any, **options: Any
+def _batched(
+    op: Any, factors: int, info: Any, dims: tuple[int | None, ...], *arguments: Any, **options: Any
 ) -> tuple[Tensor, int]:
-    operands = list(zip(arguments[:3], dims, strict=False))
+    """The op's first arguments are so many factors, and then `c`."""
+    operands = list(zip(arguments[: factors + 1], dims, strict=False))
     ranks = [0 if t is None else t.dim() - (dim is not None) for t, dim in operands]
-    rank = max(ranks[:2])
-    if min(ranks[:2]) < 2 or max(ranks) > rank:
+    rank = max(ranks[:factors])
+    if min(ranks[:factors]) < 2 or max(ranks) > rank:
         raise RuntimeError(
             "gemm: a and b need at least 2 dimensions and c no more than they, but under vmap "
             f"their ranks are {ranks}"
@@ -25,11 +27,12 @@ def _batched_gemm(
             return tensor
         return tensor.movedim(dim, 0)[(slice(None), *[None] * (rank + 1 - tensor.dim()))]
 
-    a, b, *c = (leading(*operand) for operand in operands)
+    a, *others = (leading(*operand) for operand in operands)
     # c never widens the result, so if it alone is mapped, a must.
-    if a is not None and dims[0] is None and dims[1] is None:
+    if a is not None and all(dim is None for dim in dims[:factors]):
         a = leading(a.expand(info.batch_size, *a.shape), 0)
-    return torch.ops.cutlass_ops.gemm.default(a, b, *c, *arguments[3:], **options), 0
+    return op(a, *others, *arguments[factors + 1 :], **options), 0
 
 
-torch.library.register_vmap("cutlass_ops::gemm", _batched_gemm)
+for _op, _factors in ((torch.ops.cutlass_ops.gemm, 2), (torch.ops.cutlass_ops._gram, 1)):
+    torch.library.register_vmap(_op.default, partial(_batched, _op.default, _factors))

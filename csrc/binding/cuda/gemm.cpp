@@ -6,6 +6,7 @@
 #include "binding/backends.h"
 #include "binding/loaded_tuning.h"
 #include "binding/scales.h"
+#include "binding/settings.h"
 #include "core/plan_cache.h"
 #include "kernels/execute.h"
 
@@ -85,7 +86,8 @@ void run(const Plan& plan, const Problem& problem, const Arguments& arguments, c
   if (arguments.scaled) {
     extras.a_scales = ScaleMatrix::of_a(arguments).in_memory();
     extras.b_scales = ScaleMatrix::of_b(arguments).in_memory();
-    extras.fast_sums = arguments.scaled->fast_sums;
+    // Only the widest tile has fast sums.
+    extras.fast_sums = arguments.scaled->fast_sums && !settings::is_batch_invariant();
   }
   const cudaError_t status =
       execute(plan, problem,

@@ -9,7 +9,8 @@ using namespace cost;
 
 class Direct : public Family {
   int64_t most_extent() const override { return kMaxExtent; }
-  int whole_k_rank(const Kernel&) const override { return 1; }
+  bool takes_triangles() const override { return false; }
+  int whole_k_rank(const Kernel&, const Device&) const override { return 1; }
   int tiles_per_block(const Tile& tile) const override { return kDirectThreads / tile.k; }
   int tiles_per_sm(const Plan& plan) const override { return 1024 / plan.tile.k; }
 

@@ -1,10 +1,15 @@
 #include "core/families/family.h"
 
+#include "core/triangle.h"
+
 namespace cutlass_ops {
 
-// From sm80 on, every tensor core instruction adds 16 values of K at a time, alike.
-int Family::whole_k_rank(const Kernel& kernel) const {
-  return uses_tensor_cores(kernel) && !divides_k(kernel) ? std::min(kernel.arch, 80) : 0;
+// From sm80 on, every 16-bit tensor core instruction adds 16 values of K at a time, alike. TF32 is
+// rounded in another way on Hopper. A tile on CUDA cores has one chain of multiply-adds.
+int Family::whole_k_rank(const Kernel& kernel, const Device&) const {
+  if (divides_k(kernel)) return 0;
+  if (!uses_tensor_cores(kernel)) return 2;
+  return kernel.precision == Precision::ieee ? std::min(kernel.arch, 80) : 100 + kernel.arch;
 }
 
 void Family::arrange(Plan& plan, const Problem& problem, const Device& device) const {
@@ -14,7 +19,8 @@ void Family::arrange(Plan& plan, const Problem& problem, const Device& device) c
 void Family::set_bands(Plan& plan, const Problem& problem, const Device& device, bool along_m,
                        double least_width) {
   const Tile& tile = plan.tile;
-  const double breadth = along_m ? problem.n : problem.m;
+  const bool is_folded = plan.triangular && along_m != Triangle(problem.m, plan).upper;
+  const double breadth = (along_m ? problem.n : problem.m) / (1 + is_folded);
   const double step = along_m ? tile.n * plan.cluster.n : tile.m * plan.cluster.m;
   const double width =
       std::max(least_width,

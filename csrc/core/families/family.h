@@ -16,6 +16,8 @@ class Family {
  public:
   // What it can run. The most extent also limits the count of tiles.
   virtual bool serves(const Kernel&, Grouped grouped) const { return grouped == Grouped::no; }
+  // Whether it takes its tiles in a TileOrder, and so can take those of a triangle alone.
+  virtual bool takes_triangles() const { return true; }
   virtual bool runs_unforced(const Problem&) const { return true; }
   virtual int64_t most_extent() const { return kMaxTiledExtent; }
   virtual int64_t most_k() const { return kMaxExtent; }
@@ -33,7 +35,7 @@ class Family {
   // Whether several warps or blocks may share a sum even when K is in one slice.
   virtual bool divides_k(const Kernel& kernel) const { return kernel.warp.k < kernel.tile.k; }
   // Kernels of one rank give the same bits with K whole, and the highest that can run is taken.
-  virtual int whole_k_rank(const Kernel& kernel) const;
+  virtual int whole_k_rank(const Kernel& kernel, const Device&) const;
 
   // Its tilings. The first cluster is one block.
   virtual std::vector<Tile> tiles(const Plan& sourced, const Problem&, const Device&,

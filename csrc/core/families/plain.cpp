@@ -6,6 +6,7 @@ namespace {
 
 class Plain : public Family {
   bool serves(const Kernel&, Grouped) const override { return true; }
+  bool takes_triangles() const override { return false; }
   bool runs_unforced(const Problem& problem) const override { return problem.is_grouped(); }
 
   // It has no rival, so its time is only a rough one: half the peak rate, and a trip for each step.

@@ -97,7 +97,11 @@ class Staged : public Family {
   explicit Staged(bool packed) : packed(packed) {}
 
  private:
+  bool takes_triangles() const override { return false; }
   bool uses_tensor_cores(const Kernel& kernel) const override { return kernel.tile.k > 1; }
+  int whole_k_rank(const Kernel& kernel, const Device& device) const override {
+    return uses_tensor_cores(kernel) ? Family::whole_k_rank(kernel, device) : 0;
+  }
 
   void arrange(Plan& plan, const Problem& problem, const Device& device) const override {
     plan.staging = staging_of(plan, problem, plan.tile, packed);

@@ -59,6 +59,8 @@ struct Simt : Family {
 };
 
 struct Simt3x : Simt {
+  bool takes_triangles() const override { return false; }
+
   // Its slices are launched one after another.
   Times times(const Work& w) const override {
     Times times = Simt::times(w);
@@ -73,6 +75,10 @@ struct Sliced : Family {
 
 struct Dmma : Family {
   bool uses_tensor_cores(const Kernel&) const override { return true; }
+  int whole_k_rank(const Kernel& kernel, const Device& device) const override {
+    const bool is_fast = kernel.dtype == DType::f64 || device.has_fast_float64();
+    return is_fast && !divides_k(kernel) ? kernel.arch : 0;
+  }
   double peak_rate(const Kernel&, const Device& gpu) const override { return gpu.f64_mma_rate; }
   // float64 math is slow enough to hide the rest of the main loop.
   Times times(const Work& w) const override {

@@ -61,6 +61,13 @@ struct Cooperative : Wgmma {
     add(fewest, std::max<int>(kernel.step_n, kCacheLineBytes / size_of(problem.d.dtype)));
     add(fewest, kernel.step_n);
     if (down >= kManyWaves * device.sm_count / fewest || problem.is_grouped()) return tiles;
+    // No formula tells which width fills a triangle's last wave.
+    if (sourced.triangular) {
+      for (int n = kernel.tile.n; n >= kernel.least_n; n -= std::max(kernel.step_n, 16)) {
+        add_if_new(tiles, {kernel.tile.m, n, kernel.tile.k});
+      }
+      return tiles;
+    }
     const int64_t room = round_up(down * fewest, device.sm_count) / down;
     add(room, kernel.step_n);
     add(room / 2 * 2, kernel.step_n);
@@ -182,6 +189,7 @@ class StreamKCooperative : public Cooperative {
 
 // CUTLASS's own cooperative kernel, as a baseline. Its epilogue is fixed when it is compiled.
 struct Stock : Wgmma {
+  bool takes_triangles() const override { return false; }
   bool runs_unforced(const Problem&) const override { return false; }
 
   void finish(Plan& plan, const Problem& problem, const Device&, bool) const override {

@@ -46,6 +46,18 @@ __device__ __forceinline__ Vector<To, N> convert(const Vector<From, N> from) {
   return to;
 }
 
+// Rounds two values to 16 bits each, in one instruction.
+template <class T>
+__device__ __forceinline__ uint32_t pack(float low, float high) {
+  if constexpr (std::is_same_v<T, f16>) {
+    const __half2 packed = __floats2half2_rn(low, high);
+    return reinterpret_cast<const uint32_t&>(packed);
+  } else {
+    const __nv_bfloat162 packed = __floats2bfloat162_rn(low, high);
+    return reinterpret_cast<const uint32_t&>(packed);
+  }
+}
+
 template <class T>
 __device__ __forceinline__ bool holds_wide(const View& view) {
   return sizeof(T) > 2 || view.dtype == DType::f32;

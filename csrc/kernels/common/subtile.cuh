@@ -248,18 +248,8 @@ struct Subtile {
   }
 
   __device__ static uint4 packed(const float* group) {
-    return {pack({group[0], group[1]}), pack({group[2], group[3]}), pack({group[4], group[5]}),
-            pack({group[6], group[7]})};
-  }
-
-  __device__ static uint32_t pack(float2 values) {
-    if constexpr (std::is_same_v<Out, f16>) {
-      const __half2 packed = __float22half2_rn(values);
-      return reinterpret_cast<const uint32_t&>(packed);
-    } else {
-      const __nv_bfloat162 packed = __float22bfloat162_rn(values);
-      return reinterpret_cast<const uint32_t&>(packed);
-    }
+    return {pack<Out>(group[0], group[1]), pack<Out>(group[2], group[3]),
+            pack<Out>(group[4], group[5]), pack<Out>(group[6], group[7])};
   }
 
   __device__ static float2 unpack(uint32_t word) {

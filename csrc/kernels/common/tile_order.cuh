@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "core/triangle.h"
 #include "cutlass/fast_math.h"
 #include "kernels/common/launch.h"
 
@@ -19,13 +20,18 @@ class TileOrder {
   TileOrder() = default;
 
   TileOrder(const Launch& launch, int tile_m, int tile_n)
-      : along_m_(launch.raster == Raster::along_m) {
-    const int tiles_m = ceil_div(launch.m, tile_m), tiles_n = ceil_div(launch.n, tile_n);
+      : along_m_(launch.raster == Raster::along_m), triangular_(launch.triangular) {
+    int tiles_m = ceil_div(launch.m, tile_m), tiles_n = ceil_div(launch.n, tile_n);
+    if (triangular_) {
+      triangle_ = Triangle(launch.m, tile_m, tile_n);
+      tiles_m = triangle_.pair_length, tiles_n = std::max(1, triangle_.pairs());
+      if (triangle_.upper) std::swap(tiles_m, tiles_n);
+    }
+    per_matrix_ = triangular_ ? triangle_.count() : tiles_m * tiles_n;
     const int breadth = along_m_ ? tiles_n : tiles_m, width = std::min(launch.swizzle, breadth);
     length_ = along_m_ ? tiles_m : tiles_n;
     last_band_ = (breadth - 1) / width;
-    count_ = tiles_m * tiles_n * launch.batch * launch.stored_slices();
-    per_matrix_ = tiles_m * tiles_n;
+    count_ = per_matrix_.divisor * launch.batch * launch.stored_slices();
     per_band_ = length_ * width;
     width_ = width;
     last_width_ = breadth - last_band_ * width;
@@ -40,14 +46,25 @@ class TileOrder {
     band == last_band_ ? last_width_(step, across, in_band) : width_(step, across, in_band);
     across += band * width_.divisor;
     const int along = band % 2 ? length_ - 1 - step : step;
-    return {along_m_ ? along : across, along_m_ ? across : along, matrix};
+    const TileIndex tile{along_m_ ? along : across, along_m_ ? across : along, matrix};
+    return triangular_ ? unfolded(tile, in_matrix) : tile;
   }
 
  private:
-  bool along_m_;
+  // The bands have walked the triangle's rectangle, and its odd line comes after that.
+  __device__ TileIndex unfolded(const TileIndex& tile, int in_matrix) const {
+    const int past = in_matrix - triangle_.pairs() * triangle_.pair_length;
+    const int pair = triangle_.upper ? tile.m : tile.n, along = triangle_.upper ? tile.n : tile.m;
+    const auto [m, n] =
+        triangle_.unfold(past < 0 ? pair : triangle_.pairs(), past < 0 ? along : past);
+    return {m, n, tile.matrix};
+  }
+
+  bool along_m_, triangular_;
   int length_, last_band_;
   uint32_t count_;
   cutlass::FastDivmod per_matrix_, per_band_, width_, last_width_;
+  Triangle triangle_{};
 };
 
 // The same walk along N, for extents that only the device knows. Bands are about `width` wide.

@@ -18,6 +18,10 @@ cudaError_t repack(const RepackJob (&jobs)[2], int device, cudaStream_t stream);
 // Sums the slices of `partials` in a fixed order into `launch.out`. No slices give beta * c.
 cudaError_t reduce(const Launch& launch, const View& partials);
 
+// Makes all of `launch.out` from one triangle of the slices of `partials`. With no partials, it
+// copies that triangle of the result over the other.
+cudaError_t mirror(const Launch& launch, const View& partials);
+
 // Each row of a contiguous 16-bit target is a sum of `terms` rows of the source, each times its
 // factor, in their order. The source is contiguous and aligned, and may be float32.
 struct RowSums {

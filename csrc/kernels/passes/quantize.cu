@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <cfloat>
-#include <cuda/std/bit>
 
 #include "kernels/common/activation.cuh"
 #include "kernels/common/output.cuh"
@@ -71,13 +70,7 @@ struct Run {
     Run run;
 #pragma unroll
     for (int i = 0; i < kRun / 2; ++i) {
-      const float2 pair{floats.values[2 * i], floats.values[2 * i + 1]};
-      if constexpr (std::is_same_v<T, f16>) {
-        run.words.values[i] = cuda::std::bit_cast<uint32_t>(__half2_raw(__float22half2_rn(pair)));
-      } else {
-        run.words.values[i] =
-            cuda::std::bit_cast<uint32_t>(__nv_bfloat162_raw(__float22bfloat162_rn(pair)));
-      }
+      run.words.values[i] = pack<T>(floats.values[2 * i], floats.values[2 * i + 1]);
     }
     return run;
   }

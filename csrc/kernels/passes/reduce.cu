@@ -78,8 +78,10 @@ cudaError_t reduce(const Launch& launch, const View& partials) {
   const Params params{partials,     launch.out, launch.m,      launch.n,
                       runs_per_row, runs,       launch.slices, vectorizable(launch.out, run)};
 
+  // int8 has slices even where a row must keep its bits, so their order cannot depend on M.
+  const unsigned most_turns = launch.a.dtype == DType::i8 ? 1 : kThreads / 2;
   unsigned turns = 1;
-  while (turns < kThreads / 2 && turns * kLoadsInFlight < launch.slices &&
+  while (turns < most_turns && turns * kLoadsInFlight < launch.slices &&
          runs * turns < launch.sm_count * 1024) {
     turns *= 2;
   }

@@ -5,7 +5,6 @@
 #include "kernels/sm90/register_fed.cuh"
 #include "kernels/sm90/row_gather.cuh"
 #include "kernels/sm90/row_major.cuh"
-#include "kernels/sm90/scaled_math.cuh"
 #include "kernels/sm90/three_products.cuh"
 #include "kernels/sm90/windows.cuh"
 #include "kernels/sm90/work_queue.cuh"
@@ -14,6 +13,12 @@ namespace cutlass_ops::sm90 {
 
 // The schedule tag of kernel.cuh.
 struct KernelTmaDrawnTiles {};
+
+// Only the files of 8-bit rows include these, so that a change to them rebuilds no others.
+template <class Row>
+class OperandScales;
+template <class Row, class Math>
+class ScaledMath;
 
 template <class Row>
 class Mainloop {

@@ -151,15 +151,14 @@ class OperandScales {
     float rows_[2];
   };
 
-  __device__ static void meet(int group) {
-    cutlass::arch::NamedBarrier::sync(128, kOfGroup + group);
-  }
-
   int formats;  // 2 if a is e5m2, and 1 more if b is
   bool fast_sums, keeps_integers;
 
  private:
   __device__ static int lane() { return threadIdx.x % 32; }
+  __device__ static void meet(int group) {
+    cutlass::arch::NamedBarrier::sync(128, kOfGroup + group);
+  }
 
   bool in_blocks_;
   int tile_n_;
