@@ -15,10 +15,10 @@ from ._ops.gated_mlp import gated_mlp
 from ._ops.gemm import gemm
 from ._ops.gram import gram
 from ._ops.grouped_gemm import grouped_gemm
-from ._ops.layer import ops_to_save
 from ._ops.linear import linear
 from ._ops.mlp import mlp
 from ._ops.quantize import quantize
+from ._ops.registry import ops_to_save
 from ._ops.scaled_gemm import scaled_gemm
 from ._planning.explain import Explanation, Plan, explain
 from ._planning.menu import Kernel, kernels

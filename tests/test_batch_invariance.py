@@ -250,6 +250,7 @@ def test_each_way_to_write_the_product(dtype, mode, n, k):
             F.linear(x[:, 7:8], w, bias)[1],
             F.linear(x.transpose(0, 1), w, bias)[7, 1],
             torch.addmv(bias, w, row),
+            torch.addmv(bias, w, row, out=w.new_empty(0)),
             bias.clone().addmv_(w, row),
             torch.baddbmm(bias, x, w.T.expand(3, k, n))[1, 7],
         ]
@@ -280,6 +281,14 @@ def test_routed_vectors_keep_torchs_shapes_derivatives_and_errors():
         for function, arguments in [(torch.mv, (w, bias)), (torch.dot, (x, bias))]:
             with pytest.raises(RuntimeError, match="size"):
                 function(*arguments)
+
+
+@pytest.mark.gpu
+def test_a_very_long_dot_product_stays_with_torch():
+    x = randn(1 << 24)
+    with enabled():
+        assert x.dot(x).item() == pytest.approx(x.double().square().sum().item(), rel=2**-8)
+    assert [route.kernel for route in routed(kept=True)] == [None]
 
 
 @pytest.mark.gpu

@@ -30,9 +30,7 @@ each_order = pytest.mark.parametrize("order", ["row", "col"])
 
 
 @each_order
-@pytest.mark.parametrize(
-    "shape", [(1, 9), (5, 3), (2, 2, 33, 130), (328, 200), (531, 75)], ids=str
-)
+@pytest.mark.parametrize("shape", [(1, 9), (5, 3), (2, 2, 33, 130), (328, 200), (531, 75)], ids=str)
 def test_each_plan_is_exact(device, dtype, order, shape):
     x = integers(*shape, dtype=dtype, device=device, order=order)
     c = integers(*shape[:-1], shape[-2], dtype=dtype, device=device)
@@ -126,6 +124,13 @@ def test_a_triangle_is_planned_only_for_a_transpose(arch, m, k):
     assert not explain(x[1:], x[1:].T, arch=arch).kept_because
     assert not explain(x[1:], x[:-1].T, arch=arch).triangular
     assert not explain(x, meta(m + 1, k).T, arch=arch).triangular
+
+
+def test_a_partly_expanded_batch_takes_a_triangle_and_a_huge_c_does_not():
+    x = meta(2, 1, 4096, 4096).expand(2, 3, 4096, 4096)
+    assert explain(x, x.mT, arch=90).triangular
+    x = meta(65536, 4096)
+    assert explain(x, x.T, meta(65536), arch=90).workspace_bytes < 2**30
 
 
 def test_views_of_one_tensor_that_are_no_transposes(device):

@@ -1,15 +1,10 @@
 #include "binding/arguments.h"
 
-#include <c10/util/strides.h>
-
 #include <array>
 #include <cmath>
-#include <mutex>
-#include <set>
 
 #include "binding/groups.h"
 #include "binding/scales.h"
-#include "binding/settings.h"
 #include "core/overlap.h"
 
 namespace cutlass_ops {
@@ -43,14 +38,21 @@ void check_placed(const char* op, const char* name, const Tensor& tensor, const 
               tensor.device());
 }
 
-namespace {
-
 Precision precision_named(std::string_view name) {
   for (const Precision precision : {Precision::ieee, Precision::tf32, Precision::tf32x3}) {
     if (name == name_of(precision)) return precision;
   }
   TORCH_CHECK(false, "gemm: precision must be 'ieee', 'tf32' or 'tf32x3', not '", name, "'");
 }
+
+Strided strided(const Tensor& tensor) {
+  const uintptr_t address = tensor.is_meta() ? tensor.storage_offset() * tensor.element_size()
+                                             : reinterpret_cast<uintptr_t>(tensor.const_data_ptr());
+  return {tensor.sizes().data(), tensor.strides().data(), int(tensor.dim()), address,
+          *dtype_of(tensor.scalar_type())};
+}
+
+namespace {
 
 void check_tensor(const char* name, const Tensor& tensor, const Tensor& a,
                   bool is_sum_of_int8 = false) {
@@ -129,13 +131,6 @@ bool expands_to(c10::SymIntArrayRef sizes, c10::SymIntArrayRef shape) {
                                                     });
 }
 
-Strided strided(const Tensor& tensor) {
-  const uintptr_t address = tensor.is_meta() ? tensor.storage_offset() * tensor.element_size()
-                                             : reinterpret_cast<uintptr_t>(tensor.const_data_ptr());
-  return {tensor.sizes().data(), tensor.strides().data(), int(tensor.dim()), address,
-          *dtype_of(tensor.scalar_type())};
-}
-
 bool is_same_view(const Tensor& first, const Tensor& second) {
   if (first.const_data_ptr() != second.const_data_ptr() || first.dtype() != second.dtype() ||
       first.numel() != second.numel()) {
@@ -145,56 +140,6 @@ bool is_same_view(const Tensor& first, const Tensor& second) {
     if (first.size(dim) > 1 && first.stride(dim) != second.stride(dim)) return false;
   }
   return true;
-}
-
-// By its storage, since all meta tensors have one address.
-bool is_transpose(const Tensor& a, const Tensor& b) {
-  if (!a.is_alias_of(b) || a.storage_offset() != b.storage_offset() || a.dim() != b.dim())
-    return false;
-  for (int64_t dim = -a.dim(); dim < 0; ++dim) {
-    const int64_t other = dim < -2 ? dim : -3 - dim;
-    if (a.size(dim) != b.size(other) || (a.size(dim) > 1 && a.stride(dim) != b.stride(other)))
-      return false;
-  }
-  return true;
-}
-
-Precision precision_of(const Arguments& arguments, const Request& request) {
-  if (arguments.a.scalar_type() != at::kFloat) return Precision::ieee;
-  if (request.kernel) {
-    return arguments.precision ? precision_named(*arguments.precision) : request.kernel->precision;
-  }
-  const Precision allowed = arguments.precision       ? precision_named(*arguments.precision)
-                            : settings::allows_tf32() ? Precision::tf32
-                                                      : Precision::ieee;
-  return allowed != Precision::ieee && settings::bans_tf32() ? Precision::ieee : allowed;
-}
-
-Problem problem_into(const Arguments& arguments, const Request& request, const Strided& result) {
-  const auto c = arguments.reads_c() ? std::optional(strided(*arguments.c)) : std::nullopt;
-  const Strided a = strided(arguments.a), b = strided(arguments.b);
-  Problem problem = arguments.offsets ? describe_groups(arguments, a, b, c, result)
-                                      : describe(a, b, c, result, precision_of(arguments, request));
-  problem.epilogue = arguments.epilogue;
-  problem.symmetric = problem.m == problem.n && problem.m > 1 &&
-                      problem.m == arguments.a.size(-2) &&
-                      problem.epilogue.op == Epilogue::Op::linear && !arguments.offsets &&
-                      !arguments.scaled && is_transpose(arguments.a, arguments.b);
-  if (arguments.scaled) {
-    problem.a_scaling = ScaleMatrix::of_a(arguments).scaling();
-    problem.b_scaling = ScaleMatrix::of_b(arguments).scaling();
-  }
-  if (arguments.alpha.toDouble() == 0) problem.k = 0;
-  return problem;
-}
-
-void warn_once_of_retired(std::string_view name, std::string_view successor) {
-  static std::mutex mutex;
-  static std::set<std::string> warned;
-  const std::lock_guard lock(mutex);
-  if (warned.emplace(name).second) {
-    TORCH_WARN("gemm: kernel ", name, " has left the menu, so ", successor, " runs where it can");
-  }
 }
 
 }  // namespace
@@ -261,36 +206,6 @@ void check_no_overlap(const Arguments& arguments, const Tensor& out) {
   TORCH_CHECK(!arguments.reads_c() || is_same_view(*arguments.c, out) ||
                   !may_overlap(written, strided(*arguments.c)),
               "gemm: out overlaps c without being c");
-}
-
-Problem problem_of(const Arguments& arguments, const Request& request, const Tensor& result) {
-  return problem_into(arguments, request, strided(result));
-}
-
-Problem problem_of(const Arguments& arguments, const Request& request, at::IntArrayRef shape) {
-  const at::DimVector strides = c10::contiguous_strides(shape);
-  return problem_into(
-      arguments, request,
-      {shape.data(), strides.data(), int(shape.size()), 0, *dtype_of(arguments.result_dtype())});
-}
-
-Request request_of(const Arguments& arguments, const Menu& menu) {
-  Request request{nullptr, arguments.split_k.value_or(0)};
-  const ScalarType dtype = arguments.a.scalar_type();
-  // Integers add up alike in any order, and their long sums need slices.
-  request.whole_k = request.slices <= 1 && dtype != at::kChar &&
-                    (settings::is_batch_invariant() || settings::forbids_split_k(dtype));
-  if (!arguments.kernel) return request;
-  request.kernel = menu.find(*arguments.kernel);
-  if (!request.kernel) {
-    const auto successor = menu.successors.find(std::string(*arguments.kernel));
-    TORCH_CHECK(successor != menu.successors.end(), "gemm: no kernel is named '", *arguments.kernel,
-                "'; cutlass_ops.kernels() lists the names");
-    warn_once_of_retired(successor->first, successor->second);
-    request.kernel = menu.find(successor->second);
-    request.stands_in = true;
-  }
-  return request;
 }
 
 }  // namespace cutlass_ops

@@ -51,6 +51,10 @@ std::optional<DType> dtype_of(ScalarType type);
 
 std::string spell(ScalarType type);
 
+Precision precision_named(std::string_view name);
+
+Strided strided(const Tensor& tensor);
+
 bool must_equal(const c10::SymInt& left, const c10::SymInt& right);
 
 // False if a symbolic size cannot tell.

@@ -92,7 +92,7 @@ Tensor tangent_of(const Arguments& arguments, const Tensor& result) {
   const OptionalTensor& c = arguments.c;
   Tensor tangent;
   if (autograd::isFwGradDefined(c)) {
-    tangent = c->_fw_grad(0).to(result.scalar_type()).mul(arguments.beta).expand_as(result);
+    tangent = tangent_of_c(*c, arguments.beta, result);
   }
   const auto add_product = [&](const Tensor& x, const Tensor& y) {
     const OptionalTensor sum = tangent.defined() ? OptionalTensor(tangent) : std::nullopt;

@@ -1,4 +1,4 @@
-// Computes a call whose arguments are checked.
+// What the binding asks of the CPU and of CUDA. Arguments are checked by then.
 #pragma once
 
 #include "binding/arguments.h"

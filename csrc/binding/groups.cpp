@@ -17,8 +17,7 @@ c10::SymDimVector grouped_shape(const Arguments& arguments) {
       "grouped_gemm: offsets must be a dense vector of torch.int32, not ",
       spell(offsets.scalar_type()), offsets.sym_sizes(),
       ". Try sizes.cumsum(0, dtype=torch.int32)");
-  TORCH_CHECK(offsets.device() == arguments.a.device(), "grouped_gemm: a is on ",
-              arguments.a.device(), " but offsets is on ", offsets.device());
+  check_placed("grouped_gemm: ", "offsets", offsets, arguments.a);
   const bool in_m = grouped_of(arguments) == Grouped::in_m;
   const c10::SymInt groups = offsets.sym_size(0);
   TORCH_CHECK(!in_m || must_equal(groups, b[0]), "grouped_gemm: b has ", b[0],

@@ -6,7 +6,7 @@
 namespace cutlass_ops {
 
 inline Grouped grouped_of(const Arguments& arguments) {
-  return !arguments.offsets ? Grouped::no : arguments.b.dim() == 3 ? Grouped::in_m : Grouped::in_k;
+  return arguments.b.dim() == 3 ? Grouped::in_m : Grouped::in_k;
 }
 
 // Checks all but the dtypes of a, b and c.

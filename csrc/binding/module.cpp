@@ -172,8 +172,8 @@ py::dict fields_of(const Candidate& candidate) {
   const Usage usage = plan.kernel ? usage_of(plan, plan.seen(candidate.problem), candidate.device)
                                   : Usage{0, 0, ""};
   py::list repack;
-  if ((plan.swap ? plan.b : plan.a).in_workspace()) repack.append("a");
-  if ((plan.swap ? plan.a : plan.b).in_workspace()) repack.append("b");
+  if (plan.callers_a().in_workspace()) repack.append("a");
+  if (plan.callers_b().in_workspace()) repack.append("b");
   return py::dict("kernel"_a = plan.kernel ? py::cast(plan.kernel->name) : py::none(),
                   "swap"_a = plan.swap, "repack"_a = py::tuple(repack), "split_k"_a = plan.slices,
                   "tile"_a = py::make_tuple(plan.tile.m, plan.tile.n, plan.tile.k),

@@ -50,6 +50,10 @@ inline Tensor times(const Tensor& tensor, const Scalar& factor) {
   return !factor.isSymbolic() && factor.toDouble() == 1 ? tensor : tensor.mul(factor);
 }
 
+inline Tensor tangent_of_c(const Tensor& c, const Scalar& beta, const Tensor& result) {
+  return c._fw_grad(0).to(result.scalar_type()).mul(beta).expand_as(result);
+}
+
 inline bool is_column_major(const Tensor& tensor) {
   return is_one(tensor.sym_stride(-2)) &&
          TORCH_GUARD_OR_FALSE(tensor.sym_stride(-1).sym_eq(tensor.sym_size(-2)));

@@ -3,6 +3,7 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/core/StreamGuard.h>
+#include <torch/library.h>
 
 #include "binding/arguments.h"
 
@@ -15,7 +16,21 @@ using GemmOp = Tensor(const Tensor& a, const Tensor& b, const OptionalTensor& c,
                       OptionalName precision, OptionalName kernel, std::optional<int64_t> split_k,
                       OptionalStream stream);
 
+template <class Signature>
+auto op_named(const char* name) {
+  return c10::Dispatcher::singleton().findSchemaOrThrow(name, "").typed<Signature>();
+}
+
 const c10::TypedOperatorHandle<GemmOp>& gemm_op();
+
+// With one kernel for every device.
+template <class Kernel, class Derivatives>
+void define_op(torch::Library& library, const char* name, const std::string& signature,
+               Kernel kernel, Derivatives derivatives) {
+  library.def((name + signature).c_str(), {at::Tag::pt2_compliant_tag});
+  library.impl(name, c10::DispatchKey::CompositeExplicitAutograd, kernel);
+  library.impl(name, c10::DispatchKey::Autograd, std::move(derivatives));
+}
 
 inline bool on_gpu(const Tensor& a) {
   TORCH_CHECK(a.is_cuda() || a.is_cpu(), "gemm: tensors must be on a CUDA device or the CPU, not ",

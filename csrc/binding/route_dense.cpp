@@ -6,6 +6,9 @@
 namespace cutlass_ops {
 namespace {
 
+// Wider than any layer. Over this, one sum on tensor cores drifts by more than bfloat16 rounds.
+constexpr int64_t kLongestDot = 1 << 17;
+
 // An ATen overload, and where its arguments are. -1 marks one that it lacks.
 struct Overload : Override {
   using Override::Override;
@@ -51,10 +54,11 @@ const auto& of_vectors() {
 }
 
 // As torch would, which otherwise keeps the call.
-void resize_if_empty(const Tensor& out, const Arguments& arguments) {
+void resize_if_empty(const Tensor& out, const Arguments& arguments, int rank) {
   if (out.numel() > 0 || out.scalar_type() != arguments.result_dtype()) return;
   const Verdict verdict = judge(arguments, {});
-  if (verdict.problem && has_product(*verdict.problem)) out.resize__symint(verdict.shape);
+  if (verdict.problem && has_product(*verdict.problem))
+    out.resize__symint(c10::SymIntArrayRef(verdict.shape).slice(0, rank));
 }
 
 void route_matrices(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
@@ -68,7 +72,7 @@ void route_matrices(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
     return own.call_covered(keys, stack);
   }
   const Arguments arguments{a, b, c, alpha, beta, out_dtype};
-  if (out && settings::is_batch_invariant()) resize_if_empty(*out, arguments);
+  if (out && settings::is_batch_invariant()) resize_if_empty(*out, arguments, rank);
   follow(judge(arguments, out), own, arguments, out, keys, stack);
 }
 
@@ -77,15 +81,21 @@ void route_vectors(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
   Overload& own = of_vectors()[op];
   const Given given(own, torch::jit::last(*stack, op.schema().arguments().size()));
   const bool is_dot = own.name()[0] == 'd';
-  if (is_timed_by_tuner() || given.a.dim() != (is_dot ? 1 : 2) || given.b.dim() != 1)
+  if (is_timed_by_tuner() || given.a.dim() != (is_dot ? 1 : 2) || given.b.dim() != 1 ||
+      !is_plain(given.a) || !is_plain(given.b) || !is_plain(given.c.value_or(given.b))) {
     return own.call_covered(keys, stack);
+  }
   const auto as_column = [](const OptionalTensor& vector) {
     return vector ? OptionalTensor(vector->unsqueeze(-1)) : std::nullopt;
   };
   const Tensor a = is_dot ? given.a.unsqueeze(0) : given.a, b = given.b.unsqueeze(1);
-  const OptionalTensor c = as_column(given.c), out = as_column(given.out);
+  const OptionalTensor c = as_column(given.c);
   const Arguments arguments{a, b, c, given.alpha, given.beta};
-  const Verdict verdict = judge(arguments, out);
+  if (given.out) resize_if_empty(*given.out, arguments, 1);
+  const OptionalTensor out = as_column(given.out);
+  const Verdict verdict = is_dot && b.numel() > kLongestDot
+                              ? Verdict{"so long a dot product needs its sum in slices"}
+                              : judge(arguments, out);
   follow(verdict, own, arguments, out, keys, stack);
   if (verdict.kept_because) return;
   const Tensor column = stack->back().toTensor();

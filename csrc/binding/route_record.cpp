@@ -25,8 +25,7 @@ Route route_of(const char* op, const Arguments& arguments, const Kernel* kernel,
 
 void count(const Route& route, const std::optional<Problem>& problem) {
   auto& record = std::get<const Kernel*>(route) ? ours : torchs;
-  const bool tunable = problem && has_product(*problem) && !problem->is_grouped() &&
-                       !problem->is_scaled() && !problem->gains_by_symmetry();
+  const bool tunable = problem && has_product(*problem) && is_tunable(*problem);
   const auto key = tunable ? std::optional(key_of(*problem)) : std::nullopt;
   const std::lock_guard lock(mutex);
   if (record.size() == kMaxRoutes && !record.count(route)) return;

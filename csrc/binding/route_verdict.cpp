@@ -11,17 +11,15 @@ namespace {
 std::atomic<bool> routes_everything = false;
 thread_local Timer timer = Timer::none;
 
-// A dense CUDA tensor with no lazy negation or conjugation, and no names.
-bool is_plain(const Tensor& tensor, const Arguments& arguments) {
+}  // namespace
+
+bool is_plain(const Tensor& tensor) {
   static const c10::DispatchKeySet kPlain =
       c10::DispatchKeySet({c10::DispatchKey::CUDA, c10::DispatchKey::ADInplaceOrView,
                            c10::DispatchKey::AutogradCUDA, c10::DispatchKey::AutocastCUDA,
                            c10::DispatchKey::Python, c10::DispatchKey::PythonTLSSnapshot});
-  return tensor.is_cuda() && (tensor.is_floating_point() || arguments.scaled) &&
-         kPlain.isSupersetOf(tensor.key_set());
+  return tensor.is_cuda() && kPlain.isSupersetOf(tensor.key_set());
 }
-
-}  // namespace
 
 void set_routes_everything(bool everything) { routes_everything = everything; }
 
@@ -34,10 +32,13 @@ Verdict judge(const Arguments& arguments, const OptionalTensor& out) {
     return {"Inductor was timing it, for a cache that outlasts routing"};
   const Tensor &a = arguments.a, &b = arguments.b;
   if (!a.is_floating_point() && !arguments.scaled) return {"the menu has no kernel for this dtype"};
-  const auto suits = [&](const OptionalTensor& own) {
-    return !own || !own->defined() || is_plain(*own, arguments);
+  const auto is_usable = [&](const Tensor& own) {
+    return is_plain(own) && (own.is_floating_point() || arguments.scaled);
   };
-  if (!is_plain(a, arguments) || !is_plain(b, arguments) || !suits(arguments.c) || !suits(out) ||
+  const auto suits = [&](const OptionalTensor& own) {
+    return !own || !own->defined() || is_usable(*own);
+  };
+  if (!is_usable(a) || !is_usable(b) || !suits(arguments.c) || !suits(out) ||
       (arguments.scaled && !(suits(arguments.scaled->a) && suits(arguments.scaled->b)))) {
     return {"a tensor is named, or is a negative view"};
   }

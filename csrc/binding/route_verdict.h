@@ -17,6 +17,9 @@ Timer set_timer(Timer timer);
 
 bool is_timed_by_tuner();
 
+// A dense CUDA tensor with no lazy negation or conjugation, and no names.
+bool is_plain(const Tensor& tensor);
+
 // The result's shape, or else why torch is to run the call, or refuse it in its own words.
 struct Verdict {
   const char* kept_because;

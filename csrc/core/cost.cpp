@@ -7,6 +7,16 @@ namespace {
 
 using namespace cost;
 
+// How often pointwise kernels read and write as much as the result, for an epilogue that is not
+// fused.
+int unfused_passes(const Epilogue& epilogue) {
+  using Op = Epilogue::Op;
+  return epilogue.op == Op::exponentiate         ? 16
+         : epilogue.op == Op::backpropagate_gate ? 4
+         : epilogue.op == Op::gate               ? 2
+                                                 : epilogue.is_activation();
+}
+
 double repack_microseconds(const Source& source, const Device& device) {
   const double cached = std::min<double>(source.bytes, device.operand_cache_bytes());
   return (2 * source.bytes * (1 + kAddedByTransposing * source.transposes) -
@@ -70,7 +80,7 @@ Usage usage_of(const Plan& plan, const Problem& seen, const Device& device) {
 double unfused_microseconds(double product, const Problem& problem, const Device& device) {
   const double moved = 2 * bytes_of(problem.d, problem.batch, problem.m, problem.n);
   return problem.epilogue.products() * product +
-         problem.epilogue.unfused_passes() * (kPointwiseStart + moved / device.dram_bytes_per_us);
+         unfused_passes(problem.epilogue) * (kPointwiseStart + moved / device.dram_bytes_per_us);
 }
 
 Floor floor_of(const Problem& problem, const Device& device) {

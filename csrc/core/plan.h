@@ -32,6 +32,10 @@ struct Plan : Schedule {
   double microseconds = 0;  // the cost model's estimate
   bool tuned = false;
 
+  // Of the operands as the call names them.
+  const Source& callers_a() const { return swap ? b : a; }
+  const Source& callers_b() const { return swap ? a : b; }
+
   Problem seen(const Problem& problem) const {
     return fused ? as_fused(problem) : swap ? swapped(unfused(problem)) : unfused(problem);
   }

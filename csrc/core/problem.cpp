@@ -71,7 +71,7 @@ auto fields(const Problem& p) {
 bool operator==(const Problem& left, const Problem& right) { return fields(left) == fields(right); }
 
 Problem describe(const Strided& a, const Strided& b, const std::optional<Strided>& c,
-                 const Strided& d, Precision precision, Grouped grouped) {
+                 const Strided& d, Precision precision, Grouped grouped, bool symmetric) {
   const auto folded = [&](Folding folding) {
     Problem problem;
     problem.folding = folding;
@@ -89,7 +89,8 @@ Problem describe(const Strided& a, const Strided& b, const std::optional<Strided
   };
   Problem best = folded({});
   best.grouped = grouped;
-  if (best.batch <= 1 || best.is_grouped()) return best;
+  best.symmetric = symmetric;
+  if (best.batch <= 1 || best.is_grouped() || symmetric) return best;
 
   uint64_t share_b = 0, share_a = 0;
   for (int dim = 2; dim < std::min(d.rank, 64); ++dim) {

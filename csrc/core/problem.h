@@ -60,6 +60,7 @@ struct Problem : Domain {
   Matrix a, b, c, d;
   Epilogue epilogue;
   bool has_c = false;
+  bool symmetric = false;  // whether b is a's transpose
   bool gathers_a = false;  // whether a list names the rows of a, which only a gate's kernels can do
   Precision precision = Precision::ieee;
   Scaling a_scaling, b_scaling;
@@ -79,9 +80,10 @@ inline bool has_product(const Domain& domain) {
 bool operator==(const Problem& left, const Problem& right);
 
 // The operands must broadcast against `d`. A batch that shares an operand is folded into one
-// product, unless the copies that this takes would cost more than they save.
+// product, unless the copies that this takes would cost more than they save, or it is symmetric.
 Problem describe(const Strided& a, const Strided& b, const std::optional<Strided>& c,
-                 const Strided& d, Precision precision, Grouped grouped = Grouped::no);
+                 const Strided& d, Precision precision, Grouped grouped = Grouped::no,
+                 bool symmetric = false);
 
 // The same product computed as d' = b' @ a'.
 Problem swapped(const Problem& problem);

@@ -20,6 +20,8 @@ constexpr double kPriceOfShortSums = 1.03, kPriceOfManySlices = 3;
 constexpr int kManySlices = 8;
 // Shorter sums than this are exact enough.
 constexpr int kLongSlice = 512;
+// Of the wide sums that a triangle takes if there is a c.
+constexpr double kMostBytesOfTriangle = 1 << 30;
 
 // A fusing epilogue moves whole aligned vectors of contiguous rows. Those of a dense result have no
 // gaps, since its further outputs are new tensors.
@@ -188,7 +190,10 @@ class Search {
     ways_.back().sourced.mirrored =
         !problem_.has_c && (kernel.family->divides_k(kernel) || !commutes(kernel));
     triangle.sourced.triangular = triangle.sourced.mirrored = true;
-    if (kernel.family->takes_triangles()) ways_.push_back(triangle);
+    const double sums = double(problem_.batch) * problem_.m * problem_.m *
+                        size_of(accumulator_of(problem_.dtype()));
+    const bool suits_c = sums <= kMostBytesOfTriangle && (commutes(kernel) || !request_.whole_k);
+    if (kernel.family->takes_triangles() && (suits_c || !problem_.has_c)) ways_.push_back(triangle);
   }
 
   Plan most_exact_affordable(const Plan& fastest, const std::vector<Tiling>& tilings) const {

@@ -57,8 +57,7 @@ void Tuning::add(TuningKey key, const Entry& entry, bool serves_range) {
 }
 
 std::optional<Entry> Tuning::find(Problem problem) const {
-  if (problem.epilogue.op != Epilogue::Op::linear && !problem.epilogue.is_activation()) return {};
-  if (problem.is_grouped() || problem.is_scaled() || problem.gains_by_symmetry()) return {};
+  if (!is_tunable(problem)) return {};
   TuningKey key = key_of(problem);
   if (const auto own = exact_.find(key); own != exact_.end()) return own->second;
   const int64_t m = std::exchange(std::get<kPlaceOfM>(key), 0);

@@ -18,7 +18,13 @@ constexpr int kPlaceOfM = 4;
 
 TuningKey key_of(const Problem& problem);
 
-// What tells one plan of a problem from the others.
+inline bool is_tunable(const Problem& problem) {
+  const Epilogue& epilogue = problem.epilogue;
+  return (epilogue.op == Epilogue::Op::linear || epilogue.is_activation()) &&
+         !problem.is_grouped() && !problem.is_scaled() && !problem.gains_by_symmetry();
+}
+
+// What tells one plan of a problem from the others, apart from being triangular.
 struct Choice {
   const Kernel* kernel;
   bool swap;
@@ -45,7 +51,7 @@ class Tuning {
   void add(TuningKey key, const Entry& entry, bool serves_range);
 
   // An exact entry goes before the nearest of those for a range. An activation that has no entry
-  // takes that of its bare product, to be fused. Groups and the other epilogues have no entries.
+  // takes that of its bare product, to be fused.
   std::optional<Entry> find(Problem problem) const;
 
   uint64_t serial = 0;

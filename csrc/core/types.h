@@ -17,7 +17,6 @@ enum class Grouped { no, in_m, in_k };
 struct Domain {
   int64_t batch = 1, m = 0, n = 0, k = 0;
   Grouped grouped = Grouped::no;
-  bool symmetric = false;  // whether b is a's transpose
 
   constexpr bool is_grouped() const { return grouped != Grouped::no; }
 };
@@ -46,13 +45,6 @@ struct Epilogue {
   constexpr bool is_activation() const { return op == Op::activate || op == Op::backpropagate; }
   // Whether the caller pads the rows of c and d to whole vectors.
   constexpr bool is_padded() const { return op == Op::exponentiate; }
-  // How often pointwise kernels read and write as much as the result, when it is not fused.
-  constexpr int unfused_passes() const {
-    return op == Op::exponentiate         ? 16
-           : op == Op::backpropagate_gate ? 4
-           : op == Op::gate               ? 2
-                                          : is_activation();
-  }
   constexpr bool is_gate() const { return op == Op::gate || op == Op::backpropagate_gate; }
   constexpr int products() const { return op == Op::gate ? 2 : 1; }
   constexpr int further_outputs() const {

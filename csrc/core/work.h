@@ -81,7 +81,7 @@ struct Work {
     return tiles * bytes_per_tile / (bytes_per_cycle * device.sm_count) * cycle;
   }
 
-  // In bytes, for `k` of K. Operands enter once, and each warp or wgmma reads its rows and columns.
+  // In bytes, for `k` of K. Operands enter once, and each warp reads its rows and columns.
   double shared_traffic(double k) const {
     const double m = tile.m, n = tile.n;
     return (m + n + m * n / kernel.warp.m + m * n / kernel.warp.n) * k * size;

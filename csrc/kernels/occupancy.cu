@@ -1,9 +1,9 @@
 #include "kernels/occupancy.h"
 
 #include <algorithm>
-#include <thread>
 
 #include "cutlass_ops/detail/driver.cuh"
+#include "kernels/primary_context.h"
 
 namespace cutlass_ops {
 namespace {
@@ -28,12 +28,8 @@ int clustered_sms_of_context(int cluster_size, int sm_count, int shared_bytes) {
 
 int clustered_sms(int device, int cluster_size, int sm_count, int shared_bytes) {
   int sms = sm_count;
-  // The answer is for the current context. A new thread's is the primary one, never a green one.
-  std::thread([&] {
-    if (cudaSetDevice(device) == cudaSuccess) {
-      sms = clustered_sms_of_context(cluster_size, sm_count, shared_bytes);
-    }
-  }).join();
+  in_primary_context(device,
+                     [&] { sms = clustered_sms_of_context(cluster_size, sm_count, shared_bytes); });
   return sms;
 }
 

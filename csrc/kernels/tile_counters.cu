@@ -2,9 +2,9 @@
 // capture on it, since two graphs of one stream can replay on two.
 #include <map>
 #include <mutex>
-#include <thread>
 #include <vector>
 
+#include "kernels/primary_context.h"
 #include "kernels/tile_counters.h"
 
 namespace cutlass_ops {
@@ -21,12 +21,8 @@ struct Pool {
 
   explicit Pool(int device) {
     uint32_t* first = nullptr;
-    // A new thread has the primary context, which outlives a green one.
-    std::thread([&] {
-      if (cudaSetDevice(device) == cudaSuccess) {
-        cudaGetSymbolAddress(reinterpret_cast<void**>(&first), counters);
-      }
-    }).join();
+    in_primary_context(device,
+                       [&] { cudaGetSymbolAddress(reinterpret_cast<void**>(&first), counters); });
     for (int index = 0; first && index < kCounters; ++index) free.push_back(first + index);
   }
 

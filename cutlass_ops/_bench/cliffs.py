@@ -12,6 +12,7 @@ from .. import _timing as timing
 from .._case import DTYPES, matmul_precision, rotation_length
 from .._ops.gemm import gemm
 from .accuracy import is_near
+from .report import compared
 from .steps import peak_megabytes
 
 Operands = tuple[Tensor, ...]
@@ -69,9 +70,7 @@ def measure(cliff: Cliff, quick: bool) -> dict[str, Any]:
         "group": cliff.group,
         "name": cliff.name,
         "dtype": cliff.dtype,
-        "torch_us": torch_us,
-        "ours_us": ours_us,
-        "ratio": torch_us / ours_us,
+        **compared(torch_us, ours_us),
         "torch_mb": torch_mb,
         "ours_mb": ours_mb,
         "correct": correct,

@@ -13,7 +13,7 @@ from torch import Tensor
 from .._case import Case, Operands
 from .._ops.grouped_gemm import grouped_gemm
 from .._timing import Contender
-from .steps import needed
+from .extras import needed
 
 _SPREAD, _EMPTY_EVERY = 0.5, 16
 

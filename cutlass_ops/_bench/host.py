@@ -13,6 +13,7 @@ from .._case import ALPHA, BETA, Case
 from .._planning.explain import Plan, explain
 from .._timing import Inputs
 from .accuracy import Yardstick
+from .report import compared
 
 CASES = [
     Case("host", "tiny", "fp16", "fp16", 1, 64, 123, 6, "row", "row", "full"),
@@ -49,9 +50,7 @@ def measure(case: Case) -> dict[str, Any]:
     torch_us, ours_us = (statistics.median(us for who, us in times if who == s) for s in (0, 1))
     return asdict(case) | {
         "shape": case.shape,
-        "torch_us": torch_us,
-        "ours_us": ours_us,
-        "ratio": torch_us / ours_us,
+        **compared(torch_us, ours_us),
         "plan": Plan.__str__(explain(*operands, **case.options)),
         "correct": Yardstick(case, operands).accepts(sides[1](*operands)),
     }

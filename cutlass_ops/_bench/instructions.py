@@ -12,6 +12,7 @@ from .._ops.call import call_of
 from .._ops.gemm import gemm
 from .._planning.menu import kernels
 from .accuracy import Yardstick
+from .report import compared
 
 CASES = [
     Case("wmma", name, "fp16", out, 1, 4096, 4096, 4096, "col", "col", "full")
@@ -38,9 +39,7 @@ def measure(case: Case, quick: bool) -> dict[str, Any]:
     torch_us, ours_us = timing.burst(works, quick)
     return asdict(case) | {
         "shape": case.shape,
-        "torch_us": torch_us,
-        "ours_us": ours_us,
-        "ratio": torch_us / ours_us,
+        **compared(torch_us, ours_us),
         "plan": kernel or "one warp for each 16x16 tile",
         "correct": Yardstick(case, signs).accepts(ours(*signs)),
     }

@@ -15,8 +15,9 @@ from .._ops.gated_mlp import gated_mlp
 from .._ops.linear import linear
 from .._ops.mlp import mlp
 from .accuracy import fp8_tolerance
+from .extras import needed
 from .groups import popularity
-from .steps import Sides, Work, needed
+from .steps import Sides, Work
 
 Layer = Callable[..., Tensor]
 _TOKENS, _WIDTH, _HIDDEN = 16384, 768, 3072

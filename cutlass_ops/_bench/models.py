@@ -14,7 +14,8 @@ from torch import Tensor
 from .._models.optimize import optimize
 from .._routing import enabled
 from .accuracy import fp8_tolerance
-from .steps import Sides, Step, Work, needed
+from .extras import needed
+from .steps import Sides, Step, Work
 
 
 class _Training:

@@ -34,6 +34,10 @@ _COLUMNS = {
 }
 
 
+def compared(torch_us: float, ours_us: float) -> Record:
+    return {"torch_us": torch_us, "ours_us": ours_us, "ratio": torch_us / ours_us}
+
+
 def heading(record: Record) -> str:
     return "  ".join(f"{title:{width}}" for title, width, _ in _columns_of(record).values())
 

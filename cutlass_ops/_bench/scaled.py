@@ -13,7 +13,7 @@ from .._case import Case, Operands
 from .._ops.quantize import BLOCK, Scaling, quantize
 from .._ops.scaled_gemm import scaled_gemm
 from .._timing import Contender
-from .steps import needed
+from .extras import needed
 
 _RECIPES: dict[str, tuple[Scaling, Scaling]] = {
     "tensor": ("tensor", "tensor"),

@@ -9,6 +9,7 @@ from .._case import Case
 from .._planning.explain import Plan, explain
 from .accuracy import Yardstick
 from .peers import PEERS
+from .report import compared
 
 
 def measure(
@@ -34,9 +35,7 @@ def measure(
     first, plan = times[conditions[0]], explain(*inputs[0], **case.options)
     return asdict(case) | {
         "shape": case.shape,
-        "torch_us": first["torch"],
-        "ours_us": first["ours"],
-        "ratio": first["torch"] / first["ours"],
+        **compared(first["torch"], first["ours"]),
         **{condition: us["torch"] / us["ours"] for condition, us in times.items()},
         **{name: first[name] / first["ours"] if name in first else None for name in peers},
         "times_us": times,

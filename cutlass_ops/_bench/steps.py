@@ -1,6 +1,5 @@
 """Times eager steps of several ops against torch's, with the host's time included."""
 
-import importlib
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from torch import Tensor
 
 from .. import _timing as timing
 from .accuracy import TOLERANCE, is_as_accurate, is_near
+from .report import compared
 
 Step = Callable[[], Sequence[Tensor]]
 """Returns results that depend on all of its products."""
@@ -53,9 +53,7 @@ def measure(work: Work, peers: Sequence[str], quick: bool) -> dict[str, Any]:
     return {
         "group": work.group,
         "name": work.name,
-        "torch_us": us["torch"],
-        "ours_us": us["ours"],
-        "ratio": us["torch"] / us["ours"],
+        **compared(us["torch"], us["ours"]),
         "torch_mb": megabytes["torch"],
         "ours_mb": megabytes["ours"],
         **{peer: ratio(peer, "ours") for peer in peers},
@@ -79,13 +77,6 @@ def peak_megabytes(step: Callable[[], object], counts_inputs: bool = False) -> f
     step()
     before = 0 if counts_inputs else torch.cuda.memory_allocated()
     return (torch.cuda.max_memory_allocated() - before) / 1e6
-
-
-def needed(module: str, package: str) -> Any:
-    try:
-        return importlib.import_module(module)
-    except ImportError:
-        raise SystemExit(f"bench: this needs {package}. Run `pip install {package}`.") from None
 
 
 def _times(works: dict[str, timing.Work], rounds: int) -> dict[str, float]:

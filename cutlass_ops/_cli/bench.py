@@ -161,6 +161,8 @@ def _work(arguments: argparse.Namespace) -> tuple[Sequence[Subject], Measure]:
     for peer, own in (("liger", ["models"]), ("deepgemm", ["grouped", "scaled"])):
         if peer in arguments.peers and arguments.mode not in own:
             raise SystemExit(f"bench: {peer} is a peer only for --mode {' or '.join(own)}")
+    if arguments.peers and arguments.mode in ("cliffs", "selection", "wmma", "host"):
+        common.say(f"bench: --mode {arguments.mode} times no peers", stream=sys.stderr)
     own_subjects, measure = modes[arguments.mode]
     available: Sequence[Subject]
     if arguments.shapes:

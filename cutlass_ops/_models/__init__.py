@@ -1,1 +1,1 @@
-"""`optimize`, and all that this package knows of transformers."""
+"""`optimize`, and all that the library knows of transformers outside its benchmark."""

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.fx import Proxy
 
-from . import head, layer
+from . import gradients, head, layer, registry
 from .call import ops
 from .linear import affine
 from .logits import Objective
@@ -152,7 +152,7 @@ def _loss_of_rows(
     return settings.reduced(settings.in_chunks(tensors)[0], counts)
 
 
-_run = layer.recorded_whole("_linear_cross_entropy", _loss_of_rows)
+_run = registry.recorded_whole("_linear_cross_entropy", _loss_of_rows)
 
 
 class _Loss(torch.autograd.Function):
@@ -189,7 +189,7 @@ class _Loss(torch.autograd.Function):
         x, weight, bias, target, counts, *kept = ctx.saved_tensors
         found: list[Any]
         if torch.is_grad_enabled():
-            found = layer.differentiated(
+            found = gradients.differentiated(
                 lambda *own: settings.unfused((*own, target), counts),
                 (x, weight, bias),
                 wanted,

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.fx import Proxy
 
-from . import grouped_gemm, layer, rows, slots  # noqa: F401
+from . import gradients, grouped_gemm, layer, registry, rows, slots  # noqa: F401
 from .activations import ACTIVATIONS, Activation, check_activation
 from .call import ops
 
@@ -120,7 +120,7 @@ def _experts_of_rows(
     return _fused(routing, activation, kernel_name, False, *tensors)[0]
 
 
-_run = layer.recorded_whole("_experts", _experts_of_rows)
+_run = registry.recorded_whole("_experts", _experts_of_rows)
 
 
 def _fused(
@@ -163,7 +163,7 @@ class _Experts(torch.autograd.Function):
         wants_x, wants_gate_up, wants_down, wants_weights = wanted = ctx.needs_input_grad[:4]
         if torch.is_grad_enabled():
             unfused = partial(_unfused, routing, ctx.activation)
-            return *layer.differentiated(
+            return *gradients.differentiated(
                 unfused, (x, gate_up, down, weights), wanted, grad
             ), *others
 

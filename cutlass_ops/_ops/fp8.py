@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import layer, scaled_gemm  # noqa: F401
+from . import gradients, layer, registry, scaled_gemm  # noqa: F401
 from .call import ops
 from .quantize import FLOATS
 
@@ -106,7 +106,7 @@ class _Linear(torch.autograd.Function):
         return (
             _backward(rows, weight, ctx.dtypes[0]) if wants_x else None,
             _product(columns, x, ctx.dtypes[1]) if wants_weight else None,
-            layer.column_sums(grad) if wants_bias else None,
+            gradients.column_sums(grad) if wants_bias else None,
             *(None for _ in others),
         )
 
@@ -191,5 +191,5 @@ def _gated_mlp(
     return result
 
 
-linear = layer.recorded_whole("_fp8_linear", _linear)
-gated_mlp = layer.recorded_whole("_fp8_gated_mlp", _gated_mlp)
+linear = registry.recorded_whole("_fp8_linear", _linear)
+gated_mlp = registry.recorded_whole("_fp8_gated_mlp", _gated_mlp)

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.fx import Proxy
 
 from . import fp8 as in_fp8
-from . import layer
+from . import gradients, layer, registry
 from .activations import ACTIVATIONS, Activation, backpropagate, check_activation
 from .call import call_of, ops
 from .linear import affine
@@ -80,7 +80,7 @@ def _gated_mlp_of_rows(
     return affine(hidden, down, None)
 
 
-_run = layer.recorded_whole("_gated_mlp", _gated_mlp_of_rows)
+_run = registry.recorded_whole("_gated_mlp", _gated_mlp_of_rows)
 
 
 @torch.library.register_fake("cutlass_ops::_gated")
@@ -136,18 +136,18 @@ class _GatedMlp(torch.autograd.Function):
         wants_x, wants_gate, wants_up, wants_down, *_ = ctx.needs_input_grad
         if torch.is_grad_enabled():
             hidden = ACTIVATIONS[ctx.activation](inner[0]) * inner[1]
-        _, of_down, _ = layer.gradients((False, wants_down, False), grad, hidden, down)
+        _, of_down, _ = gradients.of_product((False, wants_down, False), grad, hidden, down)
         del hidden
         if grad is not None:
             first, second = _inner_gradients(grad, down, inner, ctx.activation, ctx.kernel)
-            of_gate, of_up = layer.plus(first, of_gate), layer.plus(second, of_up)
+            of_gate, of_up = gradients.plus(first, of_gate), gradients.plus(second, of_up)
         del inner
 
         of_x, of_weights = None, []
         for own, weight, wanted in ((of_gate, gate, wants_gate), (of_up, up, wants_up)):
             if wants_x and own is not None:
                 of_x = ops.gemm.default(own, weight, of_x)
-            of_weights.append(layer.gradients((False, wanted, False), own, x, weight)[1])
+            of_weights.append(gradients.of_product((False, wanted, False), own, x, weight)[1])
         return of_x, *of_weights, of_down, None, None, None
 
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from . import layer
+from . import registry
 from . import rows as _defines_scaled  # noqa: F401
 from .call import call_of, ops
 from .layer import wide
@@ -68,7 +68,7 @@ def chunked_loss(
     return losses, of_x, sums[0], sums[1]
 
 
-@layer.fake_of("_chunked_loss", chunked_loss)
+@registry.fake_of("_chunked_loss", chunked_loss)
 def _fake_loss(x: Tensor, weight: Tensor, *others: list[bool]) -> tuple[Tensor, ...]:
     call_of(x, weight.T).result_shape()
     return _empty_results(x, weight, others[-1])

@@ -1,59 +1,13 @@
-"""What the layers share: checks, the forms of their input, and a product's gradients."""
+"""What the layers share: checks, and the forms of their input."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.fx import Proxy
-
-from .call import ops
-
-_LEAST_ROWS_TO_MULTIPLY = 2048
-_library = torch.library.Library("cutlass_ops", "FRAGMENT")
-
-
-def define_composite(name: str, function: Callable[..., Tensor]) -> None:
-    """Dynamo records such an op whole, and autograd then runs it.
-
-    Its own tracing of an autograd function loses a gradient when two arguments are one tensor,
-    and all gradients in a strict export.
-    """
-    _define(name, function, "CompositeImplicitAutograd")
-
-
-def recorded_whole(name: str, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """`function`, which compiling and exporting see as one composite op."""
-    define_composite(name, function)
-    op = getattr(ops, name).default
-
-    def run(*arguments: Any) -> Tensor:
-        is_traced = torch.compiler.is_compiling() and not is_transformed()
-        result: Tensor = (op if is_traced else function)(*arguments)
-        return result
-
-    return run
-
-
-def fake_of(name: str, function: Callable[..., Any]) -> Any:
-    """Makes `function` an op that tracing does not enter, with the decorated fake kernel."""
-    _define(name, function, "CompositeExplicitAutograd")
-    return torch.library.register_fake(f"cutlass_ops::{name}", lib=_library)
-
-
-def _define(name: str, function: Callable[..., Any], key: str) -> None:
-    schema = torch.library.infer_schema(function, mutates_args=(), op_name=name)
-    _library.define(schema, tags=[torch.Tag.pt2_compliant_tag])
-    _library.impl(name, function, key)
-
-
-def ops_to_save() -> list[Any]:
-    """The ops in which `gemm` and the layers multiply, for a selective checkpointing policy."""
-    names = "gemm", "_gemm", "_activated", "_gated", "_logit_terms", "_chunked_loss"
-    others = "_gram", "_grouped", "_grouped_gate", "_scaled_gemm"
-    return [getattr(ops, name).default for name in (*names, *others)]
 
 
 def check_shapes(
@@ -140,52 +94,6 @@ def rows_of(x: Tensor) -> Tensor:
 
 def shaped_like(x: Tensor, rows: Tensor) -> Tensor:
     return rows if x.dim() == 2 else rows.view(*x.shape[:-1], rows.size(1))
-
-
-def factors_needed(ctx: Any, x: Tensor, weight: Tensor) -> tuple[Tensor | None, Tensor | None]:
-    """Each serves only the other's gradient."""
-    wants_x, wants_weight, *_ = ctx.needs_input_grad
-    return x if wants_weight else None, weight if wants_x else None
-
-
-def plus(grad: Any, other: Tensor | None) -> Any:
-    return grad if other is None else grad + other
-
-
-def gradients(
-    wanted: tuple[bool, ...], grad: Tensor | None, x: Tensor, weight: Tensor
-) -> tuple[Tensor | None, ...]:
-    if grad is None:
-        return None, None, None
-    return (
-        ops.gemm.default(grad, weight) if wanted[0] else None,
-        ops.gemm.default(grad.T, x) if wanted[1] else None,
-        column_sums(grad) if wanted[2] else None,
-    )
-
-
-def differentiated(
-    function: Callable[..., Tensor], tensors: Sequence[Any], wanted: Sequence[bool], grad: Tensor
-) -> list[Tensor | None]:
-    """Gradients that have derivatives themselves, from running an unfused `function` again."""
-    # Views, so that one tensor in two slots gets each slot's gradient once.
-    leaves: list[Any] = [own if own is None else own.view_as(own) for own in tensors]
-    asked = [leaf for leaf, wants in zip(leaves, wanted, strict=True) if wants]
-    found = iter(torch.autograd.grad(function(*leaves), asked, grad, create_graph=True))
-    return [next(found) if wants else None for wants in wanted]
-
-
-def column_sums(grad: Tensor) -> Tensor:
-    """A product with ones reads a tall matrix at the memory's rate, and `sum` at far less."""
-    rows, cols = grad.shape
-    # A dynamic number of rows counts as many: to compare it would tie the graph to one answer.
-    is_short = isinstance(rows, int) and rows < _LEAST_ROWS_TO_MULTIPLY
-    if is_short or not (
-        grad.is_cuda and grad.element_size() == 2 and cols % 8 == 0 and grad.is_contiguous()
-    ):
-        return grad.sum(0)
-    sums: Tensor = ops.gemm.default(grad.new_ones(1, rows), grad)
-    return sums.squeeze(0)
 
 
 def is_transformed(*tensors: Tensor | None) -> bool:

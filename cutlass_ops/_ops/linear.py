@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.fx import Proxy
 
 from . import fp8 as in_fp8
-from . import layer
+from . import gradients, layer, registry
 from .activations import ACTIVATIONS, Activation, backpropagate, check_activation, needs_inputs
 from .call import call_of, ops, within_int64
 
@@ -88,7 +88,7 @@ def linear_of_rows(
     return result
 
 
-layer.define_composite("_linear", linear_of_rows)
+registry.define_composite("_linear", linear_of_rows)
 
 
 def activated(
@@ -121,7 +121,7 @@ class _Linear(torch.autograd.Function):
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, activation: str, *forced: Any
     ) -> tuple[Tensor, Tensor | None]:
         result, inner = activated(x, weight, bias, activation, *forced, for_backward=True)
-        ctx.save_for_backward(*layer.factors_needed(ctx, x, weight), inner)
+        ctx.save_for_backward(*gradients.factors_needed(ctx, x, weight), inner)
         ctx.set_materialize_grads(False)
         ctx.activation = activation
         return result, None if inner is result else inner
@@ -131,5 +131,10 @@ class _Linear(torch.autograd.Function):
         grad, of_inner = grads
         x, weight, inner = ctx.saved_tensors
         if grad is not None:
-            of_inner = layer.plus(backpropagate(grad, inner, ctx.activation), of_inner)
-        return *layer.gradients(ctx.needs_input_grad[:3], of_inner, x, weight), None, None, None
+            of_inner = gradients.plus(backpropagate(grad, inner, ctx.activation), of_inner)
+        return (
+            *gradients.of_product(ctx.needs_input_grad[:3], of_inner, x, weight),
+            None,
+            None,
+            None,
+        )

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from . import layer
+from . import registry
 from .call import call_of, ops
 from .layer import wide
 
@@ -91,7 +91,7 @@ def logit_terms(
     return losses, padded, torch.ones_like(losses)
 
 
-@layer.fake_of("_logit_terms", logit_terms)
+@registry.fake_of("_logit_terms", logit_terms)
 def _fake_terms(x: Tensor, weight: Tensor, *others: object) -> tuple[Tensor, Tensor, Tensor]:
     losses = x.new_empty(call_of(x, weight.T).result_shape()[0], dtype=wide(x))
     return losses, _empty_terms(x, weight), torch.empty_like(losses)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.fx import Proxy
 
-from . import layer
+from . import gradients, layer, registry
 from .activations import ACTIVATIONS, Activation, backpropagate, check_activation
 from .call import call_of, ops
 from .linear import activated, affine, linear_of_rows
@@ -71,7 +71,7 @@ def _mlp_of_rows(
     return result
 
 
-layer.define_composite("_mlp", _mlp_of_rows)
+registry.define_composite("_mlp", _mlp_of_rows)
 
 
 @torch.library.register_fake("cutlass_ops::_backpropagated")
@@ -96,7 +96,7 @@ class _Mlp(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         hidden, inner = activated(x, w1, b1, activation, kernel, for_backward=True)
         kept_hidden = hidden if ctx.needs_input_grad[3] else None
-        ctx.save_for_backward(*layer.factors_needed(ctx, x, w1), w2, kept_hidden, inner)
+        ctx.save_for_backward(*gradients.factors_needed(ctx, x, w1), w2, kept_hidden, inner)
         ctx.set_materialize_grads(False)
         ctx.activation, ctx.kernel = activation, backward_kernel
         return affine(hidden, w2, b2), inner
@@ -108,12 +108,12 @@ class _Mlp(torch.autograd.Function):
         wanted = ctx.needs_input_grad
         if torch.is_grad_enabled():
             hidden = ACTIVATIONS[ctx.activation](inner)
-        _, *second = layer.gradients((False, *wanted[3:5]), grad, hidden, w2)
+        _, *second = gradients.of_product((False, *wanted[3:5]), grad, hidden, w2)
         if grad is not None:
             if torch.is_grad_enabled():
                 of_hidden = ops.gemm.default(grad, w2, kernel=ctx.kernel)
                 grad = backpropagate(of_hidden, inner, ctx.activation)
             else:
                 grad = ops._backpropagated.default(grad, w2, inner, ctx.activation, ctx.kernel)
-            of_inner = layer.plus(grad, of_inner)
-        return *layer.gradients(wanted[:3], of_inner, x, w1), *second, None, None, None
+            of_inner = gradients.plus(grad, of_inner)
+        return *gradients.of_product(wanted[:3], of_inner, x, w1), *second, None, None, None

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.fx import Proxy
 
 from .._native import native
-from . import layer
+from . import layer, registry
 from .activations import ACTIVATIONS, backpropagate
 from .call import ops
 
@@ -89,7 +89,7 @@ def _quantized(
     return values.contiguous(), scales
 
 
-@layer.fake_of("_quantized", _quantized)
+@registry.fake_of("_quantized", _quantized)
 def _fake_quantized(x: Tensor, dtype: torch.dtype, scaling: str, *given: Any) -> tuple[Tensor, ...]:
     return x.new_empty(x.shape, dtype=dtype), _empty(x, x.shape, dtype, scaling)[1]
 
@@ -119,7 +119,7 @@ def _in_blocks(
     return [own for result in results if result for own in result[:2]]
 
 
-@layer.fake_of("_in_blocks", _in_blocks)
+@registry.fake_of("_in_blocks", _in_blocks)
 def _fake_in_blocks(
     sources: Sequence[Tensor], activation: str | None, plain: str | None, transposed: str | None
 ) -> list[Tensor]:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from .._native import native
-from . import layer
+from . import registry
 
 
 def _scaled(matrix: Tensor, factors: Tensor, dtype: torch.dtype) -> Tensor:
@@ -15,7 +15,7 @@ def _scaled(matrix: Tensor, factors: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.mul(matrix, factors.reshape(factors.numel(), 1), out=result)
 
 
-@layer.fake_of("_scaled", _scaled)
+@registry.fake_of("_scaled", _scaled)
 def _fake_scaled(matrix: Tensor, factors: Tensor, dtype: torch.dtype) -> Tensor:
     return matrix.new_empty(matrix.shape, dtype=dtype)
 
@@ -38,6 +38,6 @@ def _summed(matrix: Tensor, places: Tensor, factors: Tensor) -> Tensor:
     return result.copy_(summed_in_steps(matrix, places, factors))
 
 
-@layer.fake_of("_summed", _summed)
+@registry.fake_of("_summed", _summed)
 def _fake_summed(matrix: Tensor, places: Tensor, factors: Tensor) -> Tensor:
     return matrix.new_empty(places.size(0), matrix.size(1))

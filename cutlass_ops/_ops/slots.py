@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import layer
+from . import registry
 from .activations import ACTIVATIONS, backpropagate
 from .call import call_of, ops
 
@@ -31,7 +31,7 @@ def _sorted_slots(ids: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
     return offsets, slots.int(), places.masked_fill_(skipped, -1)
 
 
-@layer.fake_of("_sorted_slots", _sorted_slots)
+@registry.fake_of("_sorted_slots", _sorted_slots)
 def _fake_slots(ids: Tensor, count: int) -> tuple[Tensor, ...]:
     shapes = (count,), (ids.numel(),), ids.shape
     return tuple(ids.new_empty(shape, dtype=torch.int32) for shape in shapes)
@@ -74,7 +74,7 @@ def _grouped_gate(
     return hidden, inner
 
 
-@layer.fake_of("_grouped_gate", _grouped_gate)
+@registry.fake_of("_grouped_gate", _grouped_gate)
 def _fake_gate(
     x: Tensor,
     tokens: Tensor,
@@ -114,6 +114,6 @@ def _grouped_backpropagated_gate(
     return both
 
 
-@layer.fake_of("_grouped_backpropagated_gate", _grouped_backpropagated_gate)
+@registry.fake_of("_grouped_backpropagated_gate", _grouped_backpropagated_gate)
 def _fake_gradients(grad: Tensor, tokens: Tensor, down: Tensor, *others: object) -> Tensor:
     return grad.new_empty(tokens.size(0), 2 * down.size(2))

@@ -18,7 +18,7 @@ class Kernel:
     dtype: torch.dtype
     precision: str
     layouts: tuple[str, str]
-    """The memory orders in which it reads a and b without a copy: "row", "col" or "any"."""
+    """How it reads a and b without a copy: "row", "col", "either" of those, or "any" strides."""
     tile: tuple[int, int, int]
     cluster: tuple[int, int]
     """The most blocks along M and N that a plan may put in one cluster."""

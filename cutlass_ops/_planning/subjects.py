@@ -27,7 +27,11 @@ def subjects_in(
         return
     if isinstance(given, Route):
         if given.kernel and not given._problems:
-            warnings.warn(f"tune skips {given}: only routed() knows the layouts", stacklevel=2)
+            warnings.warn(
+                f"tune skips {given}: it takes only what routed() lists, and no grouped, 8-bit or "
+                "large symmetric product",
+                stacklevel=2,
+            )
         yield given
         return
     if isinstance(given, Tensor) or not isinstance(given, Iterable):

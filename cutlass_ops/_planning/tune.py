@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from torch import Tensor
@@ -91,7 +91,7 @@ def tune(
         defaults["b"] = b
     if out_dtype:
         defaults["out"] = str(out_dtype)
-    if precision not in (None, "ieee", "tf32", "tf32x3"):
+    if precision not in (None, *get_args(Precision)):
         raise ValueError(f"precision must be 'ieee', 'tf32' or 'tf32x3', not {precision!r}")
     options = {
         "out_dtype": out_dtype,

@@ -9,10 +9,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from operator import itemgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from .._files import read_at_most
 from .._ops.activations import ACTIVATIONS
+from .._ops.call import Precision
 
 Entry = dict[str, Any]
 
@@ -43,7 +44,7 @@ _FORM = _one_of("row", "col", "row-unaligned", "col-unaligned", "strided")
 PROBLEM = {
     "dtype": _DTYPE,
     "out_dtype": _DTYPE,
-    "precision": _one_of("ieee", "tf32", "tf32x3"),
+    "precision": _one_of(*get_args(Precision)),
     "batch": ((lambda value: type(value) is int and 0 < value < 2**63), "a positive integer"),
     "m": _COUNT,
     "n": _COUNT,

@@ -7,8 +7,7 @@ import torch
 from torch.utils.flop_counter import register_flop_formula
 
 from .._ops import experts, head  # noqa: F401
-
-_ops = torch.ops.cutlass_ops
+from .._ops.call import ops
 
 
 def _of_product(a: torch.Size, b: torch.Size, *others: Any, **options: Any) -> int:
@@ -50,14 +49,14 @@ def _of_gathered(
     return 2 * tokens[0] * weights[1] * weights[2]
 
 
-register_flop_formula(_ops._gram)(_of_gram)
-register_flop_formula(_ops._grouped)(_of_groups)
-register_flop_formula([_ops._grouped_gate, _ops._grouped_backpropagated_gate])(_of_gathered)
+register_flop_formula(ops._gram)(_of_gram)
+register_flop_formula(ops._grouped)(_of_groups)
+register_flop_formula([ops._grouped_gate, ops._grouped_backpropagated_gate])(_of_gathered)
 register_flop_formula(
-    [_ops.gemm, _ops._gemm, _ops._activated, _ops._backpropagated, _ops._backpropagated_gate]
+    [ops.gemm, ops._gemm, ops._activated, ops._backpropagated, ops._backpropagated_gate]
 )(_of_product)
-register_flop_formula(_ops._scaled_gemm)(_of_product)
-register_flop_formula(_ops._gemm_out)(_of_product_into)
-register_flop_formula(_ops._gated)(_of_gate)
-register_flop_formula(_ops._logit_terms)(_of_logits)
-register_flop_formula(_ops._chunked_loss)(_of_chunks)
+register_flop_formula(ops._scaled_gemm)(_of_product)
+register_flop_formula(ops._gemm_out)(_of_product_into)
+register_flop_formula(ops._gated)(_of_gate)
+register_flop_formula(ops._logit_terms)(_of_logits)
+register_flop_formula(ops._chunked_loss)(_of_chunks)

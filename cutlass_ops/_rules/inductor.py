@@ -2,15 +2,14 @@
 
 from typing import Any
 
-import torch
 from torch._inductor.decomposition import fast_random_decomps, register_decomposition
 
-_ops = torch.ops.cutlass_ops
+from .._ops.call import ops
 
 
-@register_decomposition(_ops.gemm.default)
+@register_decomposition(ops.gemm.default)
 def _renamed(*arguments: Any, kernel: str | None = None, **options: Any) -> Any:
-    return _ops._gemm.default(*arguments, kernel_name=kernel, **options)
+    return ops._gemm.default(*arguments, kernel_name=kernel, **options)
 
 
 # An earlier compilation has left a copy of the table.

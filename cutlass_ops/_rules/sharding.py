@@ -6,7 +6,7 @@ import torch
 from torch.distributed.tensor import Partial, Placement, Replicate, Shard
 from torch.distributed.tensor.experimental import register_sharding
 
-_ops = torch.ops.cutlass_ops
+from .._ops.call import ops
 
 Rules = list[tuple[list[Any], list[Any]]]
 
@@ -61,7 +61,7 @@ def _backpropagated(a: Any, b: Any, inputs: Any, activation: str, *forced: Any) 
     return _independent(a, b, inputs)
 
 
-register_sharding(_ops.gemm.default)(_gemm)
-register_sharding(_ops._gram.default)(_gram)
-register_sharding(_ops._activated.default)(_activated)
-register_sharding(_ops._backpropagated.default)(_backpropagated)
+register_sharding(ops.gemm.default)(_gemm)
+register_sharding(ops._gram.default)(_gram)
+register_sharding(ops._activated.default)(_activated)
+register_sharding(ops._backpropagated.default)(_backpropagated)

@@ -18,8 +18,8 @@ def _batched(
     rank = max(ranks[:factors])
     if min(ranks[:factors]) < 2 or max(ranks) > rank:
         raise RuntimeError(
-            "gemm: a and b need at least 2 dimensions and c no more than they, but under vmap "
-            f"their ranks are {ranks}"
+            f"{'gemm: a and b need' if factors == 2 else 'gram: x needs'} at least 2 dimensions "
+            f"and c no more than that, but under vmap their ranks are {ranks}"
         )
 
     def leading(tensor: Tensor | None, dim: int | None) -> Tensor | None:

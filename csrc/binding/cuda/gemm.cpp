@@ -57,10 +57,8 @@ void run(const Plan& plan, const Problem& problem, const Arguments& arguments, c
       gather(laid_out(bytes.view(operand.scalar_type()), matrix, problem, out, operand, lacks),
              operand);
     };
-    if (problem.a.scattered)
-      gather_operand(arguments.a, plan.swap ? plan.b : plan.a, Folding::cols);
-    if (problem.b.scattered)
-      gather_operand(arguments.b, plan.swap ? plan.a : plan.b, Folding::rows);
+    if (problem.a.scattered) gather_operand(arguments.a, plan.callers_a(), Folding::cols);
+    if (problem.b.scattered) gather_operand(arguments.b, plan.callers_b(), Folding::rows);
   }
   const auto stand_in = [&](const Tensor& tensor, const Matrix& matrix) {
     const Tensor memory = empty({out.numel()}, tensor.scalar_type(), device);

@@ -1,6 +1,6 @@
 // linear's forward product: activation(a @ b + bias) and, if they are kept, the activation's
 // inputs.
-#include "binding/activation.h"
+#include "binding/ops/fused.h"
 
 namespace cutlass_ops {
 namespace {

@@ -1,6 +1,6 @@
 // mlp's backward product: the gradient of an activation's inputs, where a @ b is that of its
 // outputs.
-#include "binding/activation.h"
+#include "binding/ops/fused.h"
 
 namespace cutlass_ops {
 namespace {

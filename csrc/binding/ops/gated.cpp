@@ -1,6 +1,6 @@
 // gated_mlp's two fused products: activation(a @ gate) * (a @ up) with, if they are kept, those two
 // products, and the gradients of the two where a @ b is that of the result.
-#include "binding/activation.h"
+#include "binding/ops/fused.h"
 
 namespace cutlass_ops {
 namespace {

@@ -1,7 +1,6 @@
 // gemm's schemas, and the layer that checks a call and hands it to its device.
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <torch/csrc/autograd/variable.h>
-#include <torch/library.h>
 
 #include "binding/activation.h"
 #include "binding/backends.h"
@@ -57,8 +56,7 @@ Computed compute(const Arguments& arguments) {
 }
 
 const c10::TypedOperatorHandle<GemmOp>& gemm_op() {
-  static const auto op =
-      c10::Dispatcher::singleton().findSchemaOrThrow("cutlass_ops::gemm", "").typed<GemmOp>();
+  static const auto op = op_named<GemmOp>("cutlass_ops::gemm");
   return op;
 }
 

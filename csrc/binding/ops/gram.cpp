@@ -1,7 +1,6 @@
 // gram's product, and its derivatives. As an op of its own, no tracer can part x from its
 // transpose.
 #include <ATen/core/LegacyTypeDispatch.h>
-#include <torch/library.h>
 
 #include "binding/node.h"
 #include "binding/ops.h"
@@ -15,9 +14,7 @@ Tensor gram(const Tensor& x, const OptionalTensor& c, const Scalar& alpha, const
 }
 
 const auto& gram_op() {
-  static const auto op = c10::Dispatcher::singleton()
-                             .findSchemaOrThrow("cutlass_ops::_gram", "")
-                             .typed<decltype(gram)>();
+  static const auto op = op_named<decltype(gram)>("cutlass_ops::_gram");
   return op;
 }
 
@@ -71,7 +68,7 @@ Tensor with_derivatives(c10::DispatchKeySet keys, const Tensor& x, const Optiona
     tangent = half.add(half.mT());
   }
   if (autograd::isFwGradDefined(c)) {
-    const Tensor term = c->_fw_grad(0).to(result.scalar_type()).mul(beta).expand_as(result);
+    const Tensor term = tangent_of_c(*c, beta, result);
     tangent = tangent.defined() ? tangent.add(term) : term;
   }
   if (tangent.defined()) result._set_fw_grad(tangent, 0, /*is_inplace_op=*/false);
@@ -82,12 +79,10 @@ Tensor with_derivatives(c10::DispatchKeySet keys, const Tensor& x, const Optiona
 
 TORCH_LIBRARY_FRAGMENT(cutlass_ops, library) {
   library.set_python_module("cutlass_ops._ops.gram");
-  library.def(
-      "_gram(Tensor x, Tensor? c, Scalar alpha, Scalar beta, ScalarType? out_dtype, "
-      "str? precision, str? kernel_name) -> Tensor",
-      {at::Tag::pt2_compliant_tag});
-  library.impl("_gram", c10::DispatchKey::CompositeExplicitAutograd, TORCH_FN(gram));
-  library.impl("_gram", c10::DispatchKey::Autograd, TORCH_FN(with_derivatives));
+  define_op(library, "_gram",
+            "(Tensor x, Tensor? c, Scalar alpha, Scalar beta, ScalarType? out_dtype, "
+            "str? precision, str? kernel_name) -> Tensor",
+            TORCH_FN(gram), TORCH_FN(with_derivatives));
 }
 
 }  // namespace cutlass_ops

@@ -1,6 +1,5 @@
 // grouped_gemm's product, and its derivatives.
 #include <ATen/core/LegacyTypeDispatch.h>
-#include <torch/library.h>
 
 #include "binding/node.h"
 #include "binding/ops.h"
@@ -26,9 +25,7 @@ Tensor grouped(const Tensor& a, const Tensor& b, const Tensor& offsets, const Op
 }
 
 const auto& grouped_op() {
-  static const auto op = c10::Dispatcher::singleton()
-                             .findSchemaOrThrow("cutlass_ops::_grouped", "")
-                             .typed<decltype(grouped)>();
+  static const auto op = op_named<decltype(grouped)>("cutlass_ops::_grouped");
   return op;
 }
 
@@ -97,12 +94,10 @@ Tensor with_derivatives(c10::DispatchKeySet keys, const Tensor& a, const Tensor&
 
 TORCH_LIBRARY_FRAGMENT(cutlass_ops, library) {
   library.set_python_module("cutlass_ops._ops.grouped_gemm");
-  library.def(
-      "_grouped(Tensor a, Tensor b, Tensor offsets, Tensor? bias=None, ScalarType? out_dtype=None, "
-      "str? kernel_name=None) -> Tensor",
-      {at::Tag::pt2_compliant_tag});
-  library.impl("_grouped", c10::DispatchKey::CompositeExplicitAutograd, TORCH_FN(grouped));
-  library.impl("_grouped", c10::DispatchKey::Autograd, TORCH_FN(with_derivatives));
+  define_op(library, "_grouped",
+            "(Tensor a, Tensor b, Tensor offsets, Tensor? bias=None, ScalarType? out_dtype=None, "
+            "str? kernel_name=None) -> Tensor",
+            TORCH_FN(grouped), TORCH_FN(with_derivatives));
 }
 
 }  // namespace cutlass_ops

@@ -1,7 +1,6 @@
 // scaled_gemm's product, on 8-bit kernels or from wider copies.
 #include <ATen/ops/zeros.h>
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
-#include <torch/library.h>
 
 #include "binding/backends.h"
 #include "binding/ops.h"
@@ -75,14 +74,11 @@ Tensor scaled(const Tensor& a, const Tensor& b, const OptionalTensor& a_scale,
 
 TORCH_LIBRARY_FRAGMENT(cutlass_ops, library) {
   library.set_python_module("cutlass_ops._ops.scaled_gemm");
-  library.def(
-      "_scaled_gemm(Tensor a, Tensor b, Tensor? a_scale, Tensor? b_scale, Tensor? c, "
-      "ScalarType out_dtype, bool fast_sums=False, str? kernel_name=None, int? split_k=None) "
-      "-> Tensor",
-      {at::Tag::pt2_compliant_tag});
-  library.impl("_scaled_gemm", c10::DispatchKey::CompositeExplicitAutograd, TORCH_FN(scaled));
-  library.impl("_scaled_gemm", c10::DispatchKey::Autograd,
-               torch::autograd::autogradNotImplementedFallback());
+  define_op(library, "_scaled_gemm",
+            "(Tensor a, Tensor b, Tensor? a_scale, Tensor? b_scale, Tensor? c, "
+            "ScalarType out_dtype, bool fast_sums=False, str? kernel_name=None, int? split_k=None) "
+            "-> Tensor",
+            TORCH_FN(scaled), torch::autograd::autogradNotImplementedFallback());
 }
 
 }  // namespace cutlass_ops

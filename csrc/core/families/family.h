@@ -16,7 +16,7 @@ class Family {
  public:
   // What it can run. The most extent also limits the count of tiles.
   virtual bool serves(const Kernel&, Grouped grouped) const { return grouped == Grouped::no; }
-  // Whether it takes its tiles in a TileOrder, and so can take those of a triangle alone.
+  // Whether it can take the tiles of a triangle alone.
   virtual bool takes_triangles() const { return true; }
   virtual bool runs_unforced(const Problem&) const { return true; }
   virtual int64_t most_extent() const { return kMaxTiledExtent; }

@@ -37,14 +37,4 @@ class Logits {
   const float scale_, cap_, inverse_cap_;
 };
 
-// Merges the values of each kLanes neighbours.
-template <int kLanes, class Merge>
-__device__ __forceinline__ float across_lanes(float value, Merge merge) {
-#pragma unroll
-  for (int gap = kLanes / 2; gap > 0; gap /= 2) {
-    value = merge(value, __shfl_xor_sync(~0u, value, gap));
-  }
-  return value;
-}
-
 }  // namespace cutlass_ops

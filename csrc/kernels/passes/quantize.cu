@@ -5,6 +5,7 @@
 #include <cfloat>
 
 #include "kernels/common/activation.cuh"
+#include "kernels/common/lanes.cuh"
 #include "kernels/common/output.cuh"
 #include "kernels/common/pdl.cuh"
 #include "kernels/common/runtime.h"
@@ -22,9 +23,7 @@ using Floats = Vector<float, kRun>;
 __device__ uint32_t magnitude_bits(float value) { return __float_as_uint(value) & 0x7fffffff; }
 
 __device__ uint32_t largest_in_warp(uint32_t own) {
-#pragma unroll
-  for (int apart = 16; apart > 0; apart /= 2) own = max(own, __shfl_xor_sync(~0u, own, apart));
-  return own;
+  return across_lanes<32>(own, [](uint32_t x, uint32_t y) { return max(x, y); });
 }
 
 __device__ float scale_for(uint32_t largest, DType dtype) {

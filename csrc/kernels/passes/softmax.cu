@@ -1,3 +1,4 @@
+#include "kernels/common/lanes.cuh"
 #include "kernels/common/logits.cuh"
 #include "kernels/common/output.cuh"
 #include "kernels/common/pdl.cuh"

@@ -51,7 +51,7 @@ struct Gemm {
       if (left < work.k_extent) __syncthreads();
       load(work.a, shared.a, left);
       load(work.b, shared.b, left);
-      await_copies();
+      detail::finish_copies();
       __syncthreads();
 #pragma unroll 1
       for (int k = 0; k < min(left, Row::kTileK); k += Math::kStep) {
@@ -74,7 +74,7 @@ struct Gemm {
       if (first > 0) {
         __syncwarp();
         fetch_c<Out>(first);
-        await_copies();
+        detail::finish_copies();
         __syncwarp();
       }
 #pragma unroll
@@ -156,11 +156,6 @@ struct Gemm {
             min(int{kSubtileRows}, p.m - row),
             min(kCols, p.n - col),
             int(threadIdx.x % 32)};
-  }
-
-  __device__ static void await_copies() {
-    detail::close_copy_group();
-    detail::wait_for_copies<0>();
   }
 };
 

@@ -7,6 +7,7 @@
 #include "cutlass/gemm/kernel/gemm_universal_decl.h"
 #include "kernels/common/pdl.cuh"
 #include "kernels/sm90/mainloop.cuh"
+#include "kernels/sm90/named_barriers.cuh"
 
 namespace cutlass_ops::sm90 {
 
@@ -96,8 +97,6 @@ class Kernel {
 
  private:
   using Barrier = cutlass::arch::NamedBarrier;
-  // The last is a pair, one for each group.
-  static constexpr uint32_t kFirstTileLoaded = 0, kStoreBegins = 1, kOfGroup = 2;
 
   __device__ __forceinline__ static void load(const Params& params, Ring& ring, WorkQueue& queue,
                                               HeldTile first) {
@@ -119,8 +118,7 @@ class Kernel {
       params.mainloop.copier.load(work, Mainloop::first_row_of_a(params.mainloop, work), warp,
                                   shared.copied, ring);
     }
-    detail::close_copy_group();
-    detail::wait_for_copies<0>();
+    detail::finish_copies();
   }
 
   // One tile ahead of the stores: any sooner, and c would get in the way of the operands.

@@ -4,6 +4,7 @@
 
 #include "cute/algorithm/tuple_algorithms.hpp"
 #include "kernels/sm90/epilogues/linear.cuh"
+#include "kernels/sm90/named_barriers.cuh"
 #include "kernels/sm90/staged_tile.cuh"
 
 namespace cutlass_ops::sm90 {
@@ -19,7 +20,6 @@ class LinearStore {
   using Narrow = std::conditional_t<kScaled, Out, T>;
   static constexpr int kRing = Row::kRing, kWidth = Row::kWidth, kStrips = Tile::kStrips;
   static constexpr int kBoxCols = Tile::kBoxCols, kUnroll = Tile::kTight ? 1 : 4;
-  static constexpr uint32_t kTransposed = 4;  // a named barrier for each warp group
 
  public:
   // All blocks store at once, which L2 takes a while to absorb. With no other warp group to hide
@@ -143,7 +143,7 @@ class LinearStore {
           const float sum = first[group * 8 + i];
           values.values[i] = kScaled && !p_.c.data ? sum
                                                    : ScaleAndAdd{{}, p_.alpha, p_.beta}.combine(
-                                                         sum, c[strip][i / 2 % 2]);
+                                                         sum, c[strip][half_of(i)]);
         }
         subtile.write_transposed(down, group, values);
       }

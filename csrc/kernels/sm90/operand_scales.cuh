@@ -7,6 +7,7 @@
 #include "kernels/common/pdl.cuh"
 #include "kernels/sm90/copier.cuh"
 #include "kernels/sm90/epilogues/functor.cuh"
+#include "kernels/sm90/named_barriers.cuh"
 
 namespace cutlass_ops::sm90 {
 
@@ -14,8 +15,6 @@ template <class Row>
 class OperandScales {
   static constexpr int kTileM = Row::kTileM, kTileN = Row::kTileN;
   static_assert(Row::kTileK == kScaleBlock && kTileM == (Row::kPingpong ? 64 : 128));
-
-  static constexpr uint32_t kOfGroup = 6;  // a named barrier for each warp group
 
   struct Side : Scales {
     int extent;
@@ -157,7 +156,7 @@ class OperandScales {
  private:
   __device__ static int lane() { return threadIdx.x % 32; }
   __device__ static void meet(int group) {
-    cutlass::arch::NamedBarrier::sync(128, kOfGroup + group);
+    cutlass::arch::NamedBarrier::sync(128, kScalesCopied + group);
   }
 
   bool in_blocks_;

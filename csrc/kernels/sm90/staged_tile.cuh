@@ -21,10 +21,10 @@ class StagedTile {
   static constexpr int kStripRows = kWarpsDown * kSubtileRows, kStrips = kTileM / kStripRows;
   // Of a result that is stored by columns. Every width is a multiple of it.
   static constexpr int kBoxCols = 8;
-  // The largest tiles leave no registers for unrolling, or for addresses hoisted out of loops. FP8
-  // also holds a step's products.
   static constexpr bool kIsFp8 =
       sizeof(typename Row::Element) == 1 && !std::is_integral_v<typename Row::Element>;
+  // The largest tiles leave no registers for unrolling, or for addresses hoisted out of loops. FP8
+  // also holds a step's products.
   static constexpr bool kTight = kTileM * kTileN / (32 * kWarps) > (kIsFp8 ? 64 : 128);
 
   static constexpr bool kInWindows = kGroupedOf<Row> == Grouped::in_m;

@@ -2,8 +2,6 @@
 // become a batch of overlapping windows, each one row after the last.
 #pragma once
 
-#include <algorithm>
-
 #include "core/group_limits.h"
 #include "cutlass_ops/detail/tensor_map.cuh"
 #include "kernels/common/launch.h"

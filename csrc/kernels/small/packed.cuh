@@ -61,8 +61,7 @@ __global__ void __launch_bounds__(kPackedThreads, Row::kBlocksPerSm)
   wait_for_earlier_kernels();
   a.load_async<kPackedThreads>({matrices, rows, p.k});
   b.load_async<kPackedThreads>({matrices, p.k, cols});
-  detail::close_copy_group();
-  detail::wait_for_copies<0>();
+  detail::finish_copies();
   __syncthreads();
 
   const int units = matrices * p.units_m.value * p.units_n.value;

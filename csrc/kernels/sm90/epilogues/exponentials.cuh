@@ -1,6 +1,7 @@
 // The terms of a softmax, and their sum over each row of a tile. passes/softmax.cu finishes it.
 #pragma once
 
+#include "kernels/common/lanes.cuh"
 #include "kernels/common/logits.cuh"
 #include "kernels/common/subtile.cuh"
 #include "kernels/sm90/epilogues/functor.cuh"

@@ -62,4 +62,9 @@ __device__ __forceinline__ void wait_for_copies() {
 #endif
 }
 
+__device__ __forceinline__ void finish_copies() {
+  close_copy_group();
+  wait_for_copies<0>();
+}
+
 }  // namespace cutlass_ops::detail

@@ -1,0 +1,97 @@
+// Turns checked arguments and the settings into what selection takes.
+#include <c10/util/strides.h>
+
+#include <mutex>
+#include <set>
+
+#include "binding/arguments.h"
+#include "binding/groups.h"
+#include "binding/scales.h"
+#include "binding/settings.h"
+
+namespace cutlass_ops {
+
+namespace {
+
+// By its storage, since all meta tensors have one address.
+bool is_transpose(const Tensor& a, const Tensor& b) {
+  if (!a.is_alias_of(b) || a.storage_offset() != b.storage_offset() || a.dim() != b.dim())
+    return false;
+  for (int64_t dim = -a.dim(); dim < 0; ++dim) {
+    const int64_t other = dim < -2 ? dim : -3 - dim;
+    if (a.size(dim) != b.size(other) || (a.size(dim) > 1 && a.stride(dim) != b.stride(other)))
+      return false;
+  }
+  return true;
+}
+
+Precision precision_of(const Arguments& arguments, const Request& request) {
+  if (arguments.a.scalar_type() != at::kFloat) return Precision::ieee;
+  if (request.kernel) {
+    return arguments.precision ? precision_named(*arguments.precision) : request.kernel->precision;
+  }
+  const Precision allowed = arguments.precision       ? precision_named(*arguments.precision)
+                            : settings::allows_tf32() ? Precision::tf32
+                                                      : Precision::ieee;
+  return allowed != Precision::ieee && settings::bans_tf32() ? Precision::ieee : allowed;
+}
+
+Problem problem_into(const Arguments& arguments, const Request& request, const Strided& result) {
+  const auto c = arguments.reads_c() ? std::optional(strided(*arguments.c)) : std::nullopt;
+  const Strided a = strided(arguments.a), b = strided(arguments.b);
+  const bool symmetric = arguments.epilogue.op == Epilogue::Op::linear && !arguments.scaled &&
+                         is_transpose(arguments.a, arguments.b) && arguments.a.size(-2) > 1;
+  Problem problem = arguments.offsets ? describe_groups(arguments, a, b, c, result)
+                                      : describe(a, b, c, result, precision_of(arguments, request),
+                                                 Grouped::no, symmetric);
+  problem.epilogue = arguments.epilogue;
+  if (arguments.scaled) {
+    problem.a_scaling = ScaleMatrix::of_a(arguments).scaling();
+    problem.b_scaling = ScaleMatrix::of_b(arguments).scaling();
+  }
+  if (arguments.alpha.toDouble() == 0) problem.k = 0;
+  return problem;
+}
+
+void warn_once_of_retired(std::string_view name, std::string_view successor) {
+  static std::mutex mutex;
+  static std::set<std::string> warned;
+  const std::lock_guard lock(mutex);
+  if (warned.emplace(name).second) {
+    TORCH_WARN("gemm: kernel ", name, " has left the menu, so ", successor, " runs where it can");
+  }
+}
+
+}  // namespace
+
+Problem problem_of(const Arguments& arguments, const Request& request, const Tensor& result) {
+  return problem_into(arguments, request, strided(result));
+}
+
+Problem problem_of(const Arguments& arguments, const Request& request, at::IntArrayRef shape) {
+  const at::DimVector strides = c10::contiguous_strides(shape);
+  return problem_into(
+      arguments, request,
+      {shape.data(), strides.data(), int(shape.size()), 0, *dtype_of(arguments.result_dtype())});
+}
+
+Request request_of(const Arguments& arguments, const Menu& menu) {
+  Request request{nullptr, arguments.split_k.value_or(0)};
+  const ScalarType dtype = arguments.a.scalar_type();
+  // Integers add up alike in any order, and their long sums need slices.
+  request.whole_k = request.slices <= 1 && dtype != at::kChar &&
+                    (settings::is_batch_invariant() || settings::forbids_split_k(dtype));
+  if (!arguments.kernel) return request;
+  request.kernel = menu.find(*arguments.kernel);
+  if (!request.kernel) {
+    const auto successor = menu.successors.find(std::string(*arguments.kernel));
+    TORCH_CHECK(successor != menu.successors.end(), "gemm: no kernel is named '", *arguments.kernel,
+                "'; cutlass_ops.kernels() lists the names");
+    warn_once_of_retired(successor->first, successor->second);
+    request.kernel = menu.find(successor->second);
+    request.stands_in = true;
+  }
+  return request;
+}
+
+}  // namespace cutlass_ops

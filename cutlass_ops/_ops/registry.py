@@ -1,0 +1,53 @@
+"""Makes ops of Python functions."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import layer
+from .call import ops
+
+_library = torch.library.Library("cutlass_ops", "FRAGMENT")
+
+
+def define_composite(name: str, function: Callable[..., Tensor]) -> None:
+    """Dynamo records such an op whole, and autograd then runs it.
+
+    Its own tracing of an autograd function loses a gradient when two arguments are one tensor,
+    and all gradients in a strict export.
+    """
+    _define(name, function, "CompositeImplicitAutograd")
+
+
+def recorded_whole(name: str, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """`function`, which compiling and exporting see as one composite op."""
+    define_composite(name, function)
+    op = getattr(ops, name).default
+
+    def run(*arguments: Any) -> Tensor:
+        is_traced = torch.compiler.is_compiling() and not layer.is_transformed()
+        result: Tensor = (op if is_traced else function)(*arguments)
+        return result
+
+    return run
+
+
+def fake_of(name: str, function: Callable[..., Any]) -> Any:
+    """Makes `function` an op that tracing does not enter, with the decorated fake kernel."""
+    _define(name, function, "CompositeExplicitAutograd")
+    return torch.library.register_fake(f"cutlass_ops::{name}", lib=_library)
+
+
+def _define(name: str, function: Callable[..., Any], key: str) -> None:
+    schema = torch.library.infer_schema(function, mutates_args=(), op_name=name)
+    _library.define(schema, tags=[torch.Tag.pt2_compliant_tag])
+    _library.impl(name, function, key)
+
+
+def ops_to_save() -> list[Any]:
+    """The ops in which `gemm` and the layers multiply, for a selective checkpointing policy."""
+    names = "gemm", "_gemm", "_activated", "_gated", "_logit_terms", "_chunked_loss"
+    others = "_gram", "_grouped", "_grouped_gate", "_scaled_gemm"
+    return [getattr(ops, name).default for name in (*names, *others)]
