@@ -54,7 +54,7 @@ def time_model() -> None:
 
     def step() -> torch.Tensor:
         model.zero_grad()
-        loss = model(tokens, labels=tokens).loss
+        loss: torch.Tensor = model(tokens, labels=tokens).loss
         loss.backward()
         return loss.detach()
 

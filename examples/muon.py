@@ -32,7 +32,7 @@ def with_torch(x: Tensor) -> Tensor:
 def orthogonalized(gradient: Tensor, iteration: Callable[[Tensor], Tensor]) -> Tensor:
     if gradient.size(0) > gradient.size(1):
         return orthogonalized(gradient.T, iteration).T
-    x = (gradient / gradient.norm().clamp(min=1e-7)).bfloat16()
+    x: Tensor = (gradient / gradient.norm().clamp(min=1e-7)).bfloat16()
     for _ in range(ITERATIONS):
         x = iteration(x)
     return x
