@@ -21,7 +21,8 @@ struct Output {
   double alpha = 1, beta = 0;
 };
 
-// A problem, its plan and its memory. K counts the zeros that pad it.
+// A problem, its plan and its memory. K counts the zeros that pad it. No kernel may take it as an
+// argument: nvcc 13.0 gives its second base another offset on the device than on the host.
 struct Launch : Domain, Schedule {
   Epilogue epilogue;
   View a, b;

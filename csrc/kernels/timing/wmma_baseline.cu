@@ -13,18 +13,24 @@ namespace wmma = nvcuda::wmma;
 constexpr int kSide = 16;
 constexpr int kWarpsPerSide = 4;
 
+struct Params {
+  Domain domain;
+  View a, b;
+  Output out;
+};
+
 template <class Sum>
-__global__ void naive_wmma(const Launch p) {
+__global__ void naive_wmma(const Params p) {
   const int64_t row = (int64_t(blockIdx.x) * kWarpsPerSide + threadIdx.y) * kSide;
   const int64_t col = (int64_t(blockIdx.y) * kWarpsPerSide + threadIdx.z) * kSide;
   wait_for_earlier_kernels();
-  if (row >= p.m || col >= p.n) return;
+  if (row >= p.domain.m || col >= p.domain.n) return;
 
   wmma::fragment<wmma::matrix_a, kSide, kSide, kSide, f16, wmma::col_major> a;
   wmma::fragment<wmma::matrix_b, kSide, kSide, kSide, f16, wmma::col_major> b;
   wmma::fragment<wmma::accumulator, kSide, kSide, kSide, Sum> sums, c;
   wmma::fill_fragment(sums, Sum(0.0f));
-  for (int64_t k = 0; k < p.k; k += kSide) {
+  for (int64_t k = 0; k < p.domain.k; k += kSide) {
     wmma::load_matrix_sync(a, address_of<f16>(p.a, 0, row, k), p.a.col_stride);
     wmma::load_matrix_sync(b, address_of<f16>(p.b, 0, k, col), p.b.col_stride);
     wmma::mma_sync(sums, a, b, sums);
@@ -45,8 +51,9 @@ cudaError_t wmma_baseline(const Launch& launch) {
   static DeviceFunction narrow(naive_wmma<f16>), wide(naive_wmma<f32>);
   const dim3 blocks(ceil_div(launch.m, kSide * kWarpsPerSide),
                     ceil_div(launch.n, kSide * kWarpsPerSide));
+  const Params params{launch, launch.a, launch.b, launch.out};
   return (launch.out.d.dtype == DType::f32 ? wide : narrow)
-      .launch({blocks, dim3(32, kWarpsPerSide, kWarpsPerSide)}, &launch, launch.device,
+      .launch({blocks, dim3(32, kWarpsPerSide, kWarpsPerSide)}, &params, launch.device,
               launch.stream);
 }
 
