@@ -23,7 +23,7 @@ with_torch() {
   fi
   "$TORCH_ENV/bin/python" -m venv --without-pip "$work/env"
   cp -al "$TORCH_ENV"/lib/python*/site-packages/. "$work"/env/lib/python*/site-packages/
-  pip uninstall --yes cutlass_ops nvidia-cutlass ninja
+  pip uninstall --yes cutlass_ops nvidia-cutlass ninja uv
 }
 
 pip() { "$work/env/bin/python" -m pip "$@"; }
