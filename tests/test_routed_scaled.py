@@ -51,7 +51,7 @@ SCALES = {
 def test_the_first_version(recipe):
     a, b = operands()
     product = partial(torch._scaled_mm, a, b, *SCALES[recipe](), out_dtype=torch.bfloat16)
-    assert_routed(product, "_scaled_mm", everything=recipe not in ("row", "strips by squares"))
+    assert_routed(product, "_scaled_mm", everything=recipe != "row")
     assert_routed(lambda: product(out=torch.empty(M, N).cuda().bfloat16()), "_scaled_mm.out")
     if recipe in ("tensor", "row"):
         bias = integers(N, dtype=torch.bfloat16)
@@ -106,6 +106,18 @@ def test_strips_on_both_sides_stay_with_torch():
         torch._scaled_mm(*operands(), *SCALES["strips"](), out_dtype=torch.bfloat16)
     (route,) = routed(kept=True)
     assert not route.kernel and "both sides" in route.reason
+
+
+@pytest.mark.parametrize(("m", "is_routed"), [(64, True), (512, False), (2048, True)])
+def test_block_scales_stay_with_torch_on_one_wave_of_square_tiles(m, is_routed):
+    a, b = integers(m, K).to(E4M3), integers(2048, K).to(E4M3).T
+    scales = powers(K // 128, m).T, powers(2048 // 128, K // 128).T
+    product = partial(torch._scaled_mm, a, b, *scales, out_dtype=torch.bfloat16)
+    with enabled():
+        result = product()
+    (route,) = routed(kept=True)
+    assert bool(route.kernel) == is_routed and (is_routed or "128x128" in route.reason)
+    assert_exact(result, product())
 
 
 def test_an_error_stays_torchs():

@@ -135,6 +135,8 @@ class ScaledMath {
       for (int part = 0; part < kParts; ++part) {
         fence<kPart / 2>(products);
         issue<A, B, kPart>(stage.data, group, part * kPart, products, false);
+        // Or else ptxas has the last wgmma wait for the scales.
+        if (kInBlocks && kParts == 1) __syncwarp();
         if (kInBlocks && part == 0) scales.read(copied.stages[stage.index]);
         if (kInBlocks && part == kParts - 1) ring.release_copies(stage);
         cute::warpgroup_wait<0>();
