@@ -47,8 +47,8 @@ def test_each_row_is_exact_over_several_waves(kernel):
     x, c = integers(2, 904, 136, dtype=kernel.dtype, order=order), integers(904, 904)
     wide = {"out_dtype": torch.float32} if kernel.dtype.itemsize == 2 else {}
     with configure(reserved_sms=torch.cuda.get_device_properties().multi_processor_count - 16):
-        for added in (None, c.to(kernel.dtype)):
-            check_each_plan(x, x.mT, added, kernel=kernel.name, **wide)
+        for added, options in [(None, {}), (None, wide), (c.to(kernel.dtype), wide)][not wide :]:
+            check_each_plan(x, x.mT, added, kernel=kernel.name, **options)
 
 
 @pytest.mark.gpu
@@ -92,7 +92,8 @@ def test_a_large_one_takes_a_triangle_in_gram_and_under_enable(shape):
     with enabled(), torch.profiler.profile() as profile:
         assert torch.equal(x @ x.mT, result)
     assert [route.kernel for route in routed(clear=True)] == [plan.kernel]
-    assert any("mirror_squares" in event.name for event in profile.events())
+    mirrored_apart = any("mirror_squares" in event.name for event in profile.events())
+    assert mirrored_apart == (x.size(-2) % 8 != 0 or not plan.kernel.startswith("sm90"))
 
 
 @pytest.mark.gpu

@@ -113,6 +113,12 @@ def test_a_short_k_with_a_whole_c_takes_small_blocks():
     assert "K up to 256" in deeper.cannot_run[plan.kernel]
 
 
+def test_only_an_aligned_bias_is_priced_as_fused():
+    a, b, bias = meta(8192, 64), meta(64, 512), meta(513)
+    aligned, *others = (explain(a, b, c, arch=90) for c in (bias[:-1], bias[1:], bias[0]))
+    assert all(plan.estimated_us > aligned.estimated_us for plan in others)
+
+
 def test_a_packed_kernel_may_take_whole_unaligned_rows():
     call = call_of(meta(6000, 10), meta(10, 571), kernel="sm70_bf16_packed_4x4x1")
     plans = [plan.fields() for plan in call.candidates_on_arch(90)]

@@ -33,6 +33,7 @@ struct Schedule {
   Raster raster = Raster::along_n;
   int swizzle = 1;
   bool triangular = false;      // whether only the tiles of a Triangle are computed
+  bool mirrors_tiles = false;   // whether each is also stored across the diagonal
   bool streams_result = false;  // whether L2 is to drop the result before anything else
 
   constexpr int stored_slices() const { return joined ? 1 : slices; }

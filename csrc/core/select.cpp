@@ -97,6 +97,17 @@ int whole_k_rank(const Way& way, const Device& device) {
 // The three products come in another order if a and b trade places.
 bool commutes(const Kernel& kernel) { return kernel.precision != Precision::tf32x3; }
 
+// Whether a value gets the bits of its mirror image, if all tiles sum K in one direction.
+bool sums_symmetrically(const Kernel& kernel) {
+  return !kernel.family->divides_k(kernel) && commutes(kernel);
+}
+
+// Near the diagonal two tiles then store each value, so they must agree on it.
+bool can_mirror_tiles(const Plan& plan, const Problem& problem) {
+  return plan.triangular && plan.passes == 1 && !plan.partials.in_workspace() &&
+         sums_symmetrically(*plan.kernel) && plan.kernel->family->can_mirror_tiles(problem);
+}
+
 class Search {
  public:
   Search(const Menu& menu, const Problem& problem, const Device& device, const Request& request)
@@ -187,8 +198,7 @@ class Search {
   void make_symmetric() {
     Way triangle = ways_.back();
     const Kernel& kernel = *triangle.sourced.kernel;
-    ways_.back().sourced.mirrored =
-        !problem_.has_c && (kernel.family->divides_k(kernel) || !commutes(kernel));
+    ways_.back().sourced.mirrored = !problem_.has_c && !sums_symmetrically(kernel);
     triangle.sourced.triangular = triangle.sourced.mirrored = true;
     const double sums = double(problem_.batch) * problem_.m * problem_.m *
                         size_of(accumulator_of(problem_.dtype()));
@@ -254,7 +264,9 @@ class Search {
       // c need not be symmetric, so it joins each half of the result after the mirroring.
       if (plan.triangular && problem.has_c && !plan.partials.in_workspace())
         plan = with_partials(plan, problem);
-      family.finish(plan, problem, device_, any_order);
+      plan.mirrors_tiles = can_mirror_tiles(plan, problem);
+      plan.mirrored &= !plan.mirrors_tiles;
+      family.finish(plan, problem, device_, any_order && !plan.mirrors_tiles);
       plan.microseconds = estimate_microseconds(plan, problem, device_);
       if (needs_pass)
         plan.microseconds = unfused_microseconds(plan.microseconds, problem_, device_);

@@ -43,7 +43,9 @@ double Work::dram() const {
   const double written = batch * plan.stored_slices() * m * n * size_of(out.dtype);
   const double c = has_c ? bytes_of(problem.c, batch, m, n) : 0;
   const double once = problem.symmetric && !plan.b.in_workspace() ? b : a + b;
-  return (once + c + (again + written) / (1 + plan.triangular)) / device.dram_bytes_per_us;
+  const double halved = plan.triangular && !plan.mirrors_tiles;
+  return (once + c + again / (1 + plan.triangular) + written / (1 + halved)) /
+         device.dram_bytes_per_us;
 }
 
 double Work::tiled_dram_cost() const {

@@ -86,7 +86,7 @@ cudaError_t execute_pass(const Plan& plan, const Problem& seen, const Call& call
   if (partials.data) launch.out = {partials, {}};
   if (auto error = launcher(launch)) return error;
   launch.out = out;
-  if (plan.triangular) return mirror(launch, partials);
+  if (plan.triangular && plan.mirrored) return mirror(launch, partials);
   if (partials.data) {
     if (auto error = reduce_in_order(launch, partials)) return error;
   }

@@ -45,7 +45,7 @@ class Plan:
     fused: bool = False
     """Whether the activation, or its derivative, runs in the kernel's epilogue."""
     triangular: bool = False
-    """Whether it computes one triangle of a symmetric product, which a second kernel mirrors."""
+    """Whether it computes one triangle of a symmetric product, and mirrors it."""
     workspace_bytes: int = 0
     estimated_us: float = 0.0
     """From the cost model; not a measurement."""

@@ -18,6 +18,8 @@ class Family {
   virtual bool serves(const Kernel&, Grouped grouped) const { return grouped == Grouped::no; }
   // Whether it can take the tiles of a triangle alone.
   virtual bool takes_triangles() const { return true; }
+  // Whether it can also store each of them across the diagonal.
+  virtual bool can_mirror_tiles(const Problem&) const { return false; }
   virtual bool runs_unforced(const Problem&) const { return true; }
   virtual int64_t most_extent() const { return kMaxTiledExtent; }
   virtual int64_t most_k() const { return kMaxExtent; }

@@ -39,6 +39,13 @@ struct Cooperative : Wgmma {
                 : kernel.layout_a == Layout::col && kernel.layout_b == Layout::row);
   }
 
+  // Only TMA does that.
+  bool can_mirror_tiles(const Problem& problem) const override {
+    const Matrix& d = problem.d;
+    return d.col_stride == 1 && strides_aligned(d, kVectorBytes) &&
+           problem.n * size_of(d.dtype) % kVectorBytes == 0;
+  }
+
   int most_cluster_side() const override { return kMaxClusterSide; }
   bool stores_columns() const override { return true; }
 
@@ -83,9 +90,12 @@ struct Cooperative : Wgmma {
     const int64_t down = ceil_div(problem.m, tile.m);
     // Gathered rows cannot be multicast.
     const int64_t across = problem.gathers_a ? 1 : ceil_div(problem.n, tile.n);
+    // A wide 8-bit tile is over 1% faster if b is the operand that is multicast.
+    const bool shares_b = size_of(problem.dtype()) == 1 && tile.n > tile.m && down % 2 == 0;
     std::vector<Cluster> clusters;
     for (int m = 1; m <= kMaxClusterSide && m / 2 < down; m *= 2) {
       for (int n = 1; n <= kMaxClusterSide && n / 2 < across; n *= 2) {
+        if (shares_b && m == 1 && n > 1) continue;
         if (m * n <= kMaxClusterSize && device.resident_clusters(m * n) > 0)
           clusters.push_back({m, n});
       }

@@ -24,14 +24,18 @@ double store_cycles(const Work& w, bool pingpong) {
   if (by_tma) {
     moves = by_rows ? kPartialSubtileCost * (width % line > 0) / across : kTransposedSubtileCost;
   }
-  // A fusing epilogue keeps a bias in registers, and so does one that transposes.
+  // A fusing epilogue keeps an aligned bias in registers, and one that transposes any that it
+  // takes.
   const bool fuses = w.kernel.fuses() && w.tile.n == w.kernel.tile.n && !w.plan.joined;
-  if (w.has_c && !(by_tma && (!by_rows || (fuses && c.row_stride == 0)))) {
+  const bool is_bias = c.row_stride == 0 && c.col_stride == 1 && c.alignment == kVectorBytes;
+  if (w.has_c && !(by_tma && (!by_rows || (fuses && is_bias)))) {
     const bool by_vectors = c.col_stride == 1 && strides_aligned(c, kVectorBytes);
     moves += c.dtype != w.out.dtype || c.col_stride > 1 ? kElementSubtileCost * kElementFetchCost
                                                         : kVectorFetchCost * (2 - by_vectors);
   }
   const bool is_deferred = !pingpong && width == 256 && moves == 0 && size == 2 && w.size == 2;
+  const double stagings = (is_deferred ? kDeferredCost : 1) + w.plan.mirrors_tiles;
+  moves += kTransposedSubtileCost * w.plan.mirrors_tiles;
   // The sums of the largest tiles take most of a thread's registers.
   if (w.kernel.tile.m * w.kernel.tile.n > 128 * (pingpong ? 128 : 256)) moves *= kFewRegistersCost;
   const double all = w.tile.m / w.kernel.warp.m * (w.tile.n / width) * across;
@@ -39,8 +43,7 @@ double store_cycles(const Work& w, bool pingpong) {
   // A short main loop gives c little time to reach L2.
   const bool awaits_c = !pingpong && w.has_c && c.row_stride != 0 && c.col_stride != 0;
   return kTileCycles + awaits_c * kColdFetchCycles * inside / w.steps +
-         (all * kSubtileCycles * (is_deferred ? kDeferredCost : 1) +
-          inside * moves * kVectorSubtileCycles) *
+         (all * kSubtileCycles * stagings + inside * moves * kVectorSubtileCycles) *
              (pingpong ? 1 : kCooperativeStoreCost);
 }
 

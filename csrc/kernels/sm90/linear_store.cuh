@@ -63,10 +63,13 @@ class LinearStore {
   template <class Out>
   __device__ __forceinline__ void store(const float* sums, Leftover& leftover) const {
     Tile::template wait_for_stores<0>();
+    if (p_.d_transposed) {
+      store_transposed<Out>(sums);
+      if (kScaled || !p_.d_by_tma) return;
+      Tile::template wait_for_stores<0>();
+    }
     if (p_.d_by_tma && !p_.c.data && p_.alpha == 1) {
       store_plain<Out>(sums, leftover);
-    } else if (p_.d_transposed) {
-      store_transposed<Out>(sums);
     } else {
       store_any<Out>(sums);
     }
@@ -154,7 +157,7 @@ class LinearStore {
       for (int box = 0; box < kSubtileRows; box += kBoxCols) {
         const int col = down % kCols + box;
         if (subtile.lane == 0 && col < subtile.cols) {
-          Tile::store_box(p_.maps[0], p_.d_policy, subtile.staging + box * kSubtileRowBytes,
+          Tile::store_box(p_.transposed_map, p_.d_policy, subtile.staging + box * kSubtileRowBytes,
                           subtile.row - down % kCols, subtile.col + col, subtile.matrix);
         }
       }

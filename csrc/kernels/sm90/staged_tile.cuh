@@ -47,12 +47,14 @@ class StagedTile {
   struct Params {
     // Of d, and of the further outputs.
     CUtensorMap maps[1 + Epilogue{Row::kFusedOp, {}, kCanKeep}.further_outputs()];
+    CUtensorMap transposed_map;
     Policy d_policy;
     View d, c;
     float alpha, beta;
     int m, n, tile_n;
     SubtileAccess access;
     Activation activation;
+    // With both of the first two, each tile of a symmetric result is stored both ways.
     bool d_by_tma, d_transposed, c_prefetched, c_by_group, fused, keeps;
     std::conditional_t<kIsVariant, OfVariant, cute::tuple<>> variant;
 

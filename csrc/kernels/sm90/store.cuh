@@ -39,9 +39,10 @@ class Store {
     const int64_t cols = launch.epilogue.is_padded() ? round_up(launch.n, kVectorBytes / sizeof(T))
                                                      : launch.n / launch.epilogue.products();
     params.d_by_tma = params.access.d_aligned && cols * size_of(d.dtype) % kVectorBytes == 0;
-    params.d_transposed = !params.d_by_tma && params.access.d_by_columns &&
-                          launch.m * size_of(d.dtype) % kVectorBytes == 0 &&
-                          (!c.data || c.col_stride == 0);
+    params.d_transposed =
+        launch.mirrors_tiles ||
+        (!params.d_by_tma && params.access.d_by_columns &&
+         launch.m * size_of(d.dtype) % kVectorBytes == 0 && (!c.data || c.col_stride == 0));
     // A fused epilogue fetches far enough ahead by itself. More would push the operands out of L2.
     // Block scales take the warp that would prefetch.
     params.c_prefetched = c.data && c.col_stride == 1 && c.row_stride != 0 && !launch.joined &&
@@ -58,20 +59,25 @@ class Store {
       const Extras& extras = launch.extras;
       params.variant = {const_cast<void*>(extras.paired), launch.scratch, extras.softmax};
     }
-    const Layout layout = params.d_transposed ? Layout::col : Layout::row;
+    const Layout layout = params.d_by_tma ? Layout::row : Layout::col;
     auto stored = row_major(d, layout, launch.batch * launch.stored_slices(), launch.m, cols);
-    const detail::Box box{params.d_transposed ? Tile::kBoxCols : kSubtileRows, kSubtileRowBytes};
-    const int outputs = params.d_by_tma + params.d_transposed + launch.epilogue.further_outputs();
-    for (int output = 0; output < outputs; ++output) {
-      if (output > 0) stored.data = launch.extras.outputs[output - 1];
+    const auto encode = [&](CUtensorMap& map, int box_rows) {
       const auto seen = Tile::kInWindows ? from_true_start(stored, launch.grouped) : stored;
-      if (auto error = detail::encode_tensor_map(params.maps[output], seen, box)) return error;
+      return detail::encode_tensor_map(map, seen, {box_rows, kSubtileRowBytes});
+    };
+    if (params.d_transposed) {
+      if (auto error = encode(params.transposed_map, Tile::kBoxCols)) return error;
+    }
+    for (int output = 0; output < params.d_by_tma + launch.epilogue.further_outputs(); ++output) {
+      if (output > 0) stored.data = launch.extras.outputs[output - 1];
+      if (auto error = encode(params.maps[output], kSubtileRows)) return error;
     }
     return cudaSuccess;
   }
 
   __device__ static void prefetch_descriptors(const Params& params) {
-    if (params.d_by_tma || params.d_transposed) cute::prefetch_tma_descriptor(params.maps);
+    if (params.d_by_tma) cute::prefetch_tma_descriptor(params.maps);
+    if (params.d_transposed) cute::prefetch_tma_descriptor(&params.transposed_map);
   }
 
   // Runs on one warp: brings a tile of c into L2 while its product is computed.
