@@ -30,11 +30,11 @@ _FLAGS = [
     "-Iinclude",
     "-Icutlass",
 ]
-# C7509 to C7512 mean that ptxas serialized wgmma: the kernel works, at a fraction of its speed.
+# If ptxas serializes wgmma, the kernel works at a fraction of its speed.
 _RULES = """\
 rule nvcc
   command = $nvcc $flags $arch -MD -MF $out.d -c $in -o $out >$out.log 2>&1; status=$$?; $
-    cat $out.log; test $$status = 0 && ! grep -qE 'C75(09|1[0-2])' $out.log
+    cat $out.log; test $$status = 0 && ! grep -q 'wgmma.* serialized' $out.log
   depfile = $out.d
   description = $in
 """
