@@ -181,6 +181,8 @@ def ops_run_by(function):
 def needs_hopper():
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs a Hopper GPU")
+    if not any(row.built and row.arch == 90 for row in cutlass_ops.kernels()):
+        pytest.skip("needs a build for Hopper")
 
 
 @contextmanager

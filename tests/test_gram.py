@@ -19,6 +19,7 @@ from support import (
     gemm_rows,
     integers,
     meta,
+    needs_hopper,
     never_waiting,
     one_of_each_kind,
     reference,
@@ -99,6 +100,7 @@ def test_a_large_one_takes_a_triangle_in_gram_and_under_enable(shape):
 @pytest.mark.gpu
 @pytest.mark.parametrize("has_c", [False, True])
 def test_a_copy_in_passes(has_c):
+    needs_hopper()
     x = integers(16384, 1024).T
     c = integers(1024, 1024) if has_c else None
     options = {"precision": "tf32", "kernel": "sm90_tf32_cooperative_128x256x32_rc"}

@@ -66,7 +66,12 @@ def exercise(row: cutlass_ops.Kernel, tool: str) -> None:
         left, steps = (4, 4) if row.kind == "streamk" else (2, 1)
         with cutlass_ops.configure(reserved_sms=sms - left):
             run_plans(row, 2 * m + 3, 2 * n + 8, steps * k, drawn=True)
-    run_symmetric(row, m + n + 3, k + 8, tool)
+    run_symmetric(row, m + n + 3, k + 8, with_c=False)
+    # The sums that wait for c are stored by TMA, which initcheck would take for unwritten.
+    if tool != "initcheck" or row.kind not in WGMMA_KINDS:
+        run_symmetric(row, m + n + 3, k + 8, with_c=True)
+    if row.kind in WGMMA_KINDS:
+        run_symmetric(row, m + n + 8, k + 8, with_c=False)  # the store itself mirrors
     if row.fuses:
         run_fused(row, m + 8, n + 24, k + 8)
     if row.variant:
@@ -113,15 +118,13 @@ def complexity(plan: Any) -> tuple[bool, bool, tuple[int, int]]:
     return fields["joined"], fields["stream_k"] > 0, fields["cluster"]
 
 
-def run_symmetric(row: cutlass_ops.Kernel, m: int, k: int, tool: str) -> None:
-    # An odd M keeps a result off TMA, whose stores initcheck cannot see. Sums for c always take it.
-    takes_c = tool != "initcheck" or row.kind not in WGMMA_KINDS
+def run_symmetric(row: cutlass_ops.Kernel, m: int, k: int, with_c: bool) -> None:
     x = matrices(m, k, row.layouts[0], row.dtype)[1]
-    for c in [None, matrices(m, m, "row", row.dtype)[1]][: 1 + takes_c]:
-        exact = on_host(x) @ on_host(x).T + (0 if c is None else on_host(c))
-        call = call_of(x, x.T, c, kernel=row.name, split_k=1)
-        plan = max(call.candidates_on_gpu(0), key=lambda plan: plan.fields()["triangular"])
-        check(call, plan, exact.to(row.dtype))
+    c = matrices(m, m, "row", row.dtype)[1] if with_c else None
+    exact = on_host(x) @ on_host(x).T + (0 if c is None else on_host(c))
+    call = call_of(x, x.T, c, kernel=row.name, split_k=1)
+    plan = max(call.candidates_on_gpu(0), key=lambda plan: plan.fields()["triangular"])
+    check(call, plan, exact.to(row.dtype))
 
 
 def run_fused(row: cutlass_ops.Kernel, m: int, n: int, k: int) -> None:
