@@ -119,6 +119,11 @@ bool strides_aligned(const Matrix& matrix, int bytes) {
          std::max(matrix.row_stride, matrix.col_stride) * size % bytes == 0;
 }
 
+bool has_whole_vectors(const Matrix& matrix, int64_t length) {
+  return strides_aligned(matrix, kVectorBytes) &&
+         length * size_of(matrix.dtype) % kVectorBytes == 0;
+}
+
 Problem swapped(const Problem& problem) {
   Problem other = problem;
   std::swap(other.m, other.n);

@@ -106,6 +106,9 @@ Matrix transposed(Matrix matrix);
 // Whether every row or column starts on a multiple of `bytes`, as far as can be known.
 bool strides_aligned(const Matrix& matrix, int bytes);
 
+// Whether its rows or columns, which have `length` elements, consist of whole aligned vectors.
+bool has_whole_vectors(const Matrix& matrix, int64_t length);
+
 const char* name_of(Activation activation);
 const char* name_of(Layout layout);
 const char* name_of(Precision precision);

@@ -41,9 +41,7 @@ struct Cooperative : Wgmma {
 
   // Only TMA does that.
   bool can_mirror_tiles(const Problem& problem) const override {
-    const Matrix& d = problem.d;
-    return d.col_stride == 1 && strides_aligned(d, kVectorBytes) &&
-           problem.n * size_of(d.dtype) % kVectorBytes == 0;
+    return problem.d.col_stride == 1 && has_whole_vectors(problem.d, problem.n);
   }
 
   int most_cluster_side() const override { return kMaxClusterSide; }
@@ -205,8 +203,8 @@ struct Stock : Wgmma {
   void finish(Plan& plan, const Problem& problem, const Device&, bool) const override {
     const auto suits = [&](const Matrix& matrix) {
       return matrix.dtype == problem.dtype() && matrix.col_stride == 1 &&
-             matrix.row_stride >= problem.n && strides_aligned(matrix, kVectorBytes) &&
-             can_load(*plan.kernel, matrix, problem.n) && problem.n % plan.kernel->alignment == 0;
+             matrix.row_stride >= problem.n && has_whole_vectors(matrix, problem.n) &&
+             can_load(*plan.kernel, matrix, problem.n);
     };
     const bool stores = suits(problem.d) && (!problem.has_c || suits(problem.c));
     if (!stores && plan.slices == 1) plan = with_partials(plan, problem);

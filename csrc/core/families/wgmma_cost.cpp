@@ -17,7 +17,7 @@ double store_cycles(const Work& w, bool pingpong) {
   const Matrix& c = w.problem.c;
   const int size = size_of(w.out.dtype), line = kCacheLineBytes / size, width = width_of(w);
   const bool by_rows = w.out.col_stride == 1, aligned = strides_aligned(w.out, kVectorBytes);
-  const bool by_tma = aligned && (by_rows ? w.problem.n : w.problem.m) * size % kVectorBytes == 0 &&
+  const bool by_tma = has_whole_vectors(w.out, by_rows ? w.problem.n : w.problem.m) &&
                       (by_rows || (w.out.row_stride == 1 && (!w.has_c || c.col_stride == 0)));
   const double across = ceil_div(width, line);
   double moves = by_rows || (w.out.row_stride == 1 && aligned) ? 1 : kElementSubtileCost;
@@ -33,7 +33,7 @@ double store_cycles(const Work& w, bool pingpong) {
     moves += c.dtype != w.out.dtype || c.col_stride > 1 ? kElementSubtileCost * kElementFetchCost
                                                         : kVectorFetchCost * (2 - by_vectors);
   }
-  const bool is_deferred = !pingpong && width == 256 && moves == 0 && size == 2 && w.size == 2;
+  const bool is_deferred = !pingpong && width == 256 && moves == 0 && size == 2 && w.size <= 2;
   const double stagings = (is_deferred ? kDeferredCost : 1) + w.plan.mirrors_tiles;
   moves += kTransposedSubtileCost * w.plan.mirrors_tiles;
   // The sums of the largest tiles take most of a thread's registers.
