@@ -165,6 +165,27 @@ def test_more_tiles_than_the_gpu_has_room_for(kernel):
         check_each_plan(inputs, None, torch.float32, kernel=kernel.name, split_k=1)
 
 
+@each_row
+@pytest.mark.gpu
+@pytest.mark.parametrize("k", [112, 256])
+def test_a_store_that_ends_during_a_short_next_tile(kernel, k):
+    with configure(reserved_sms=torch.cuda.get_device_properties().multi_processor_count - 4):
+        for recipe, dtype in itertools.product(recipes_of(kernel)[1::3], FLOATS[:2]):
+            inputs = problem(700, 1224, k, recipe, [kernel.dtype] * 2)
+            for fast_sums in (False, True):
+                check_each_plan(inputs, None, dtype, fast_sums, kernel=kernel.name)
+
+
+@each_row
+@pytest.mark.gpu
+def test_a_row_of_zeros_has_one_sign_in_every_tile(kernel):
+    """Or else its bits would change with the batch."""
+    for recipe, k in itertools.product(recipes_of(kernel)[1::3], (128, 384)):
+        _, b, *scales = problem(8, 256, k, recipe, [kernel.dtype] * 2)
+        a, b = (torch.full(*own, device="cuda").to(b.dtype) for own in (((8, k), 0), (b.shape, -1)))
+        assert not scaled_gemm(a, b, *scales, kernel=kernel.name).signbit().any()
+
+
 @pytest.mark.parametrize("shape", [(3, 5, 7), (200, 264, 1040), (16, 40, 140000)], ids=str)
 def test_int8_sums_are_exact_past_float32s_integers(device, shape):
     m, n, k = shape

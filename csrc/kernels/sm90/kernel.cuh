@@ -21,8 +21,9 @@ class Kernel {
   static constexpr int kMathRegisters = 252 - kLoadRegisters / 2;
   // The next tile is drawn with so many steps left to load, which covers the trip to the counter.
   static constexpr int kStepsBeforeNext = 4;
-  // By then the first stores of the tile before have left their memory.
-  static constexpr int kStepsBeforeLeftover = 4;
+  // By then the first stores of the tile before have left their memory. FP8 cannot wait so long,
+  // since its later steps need the registers.
+  static constexpr int kStepsBeforeLeftover = Mainloop::kScaled ? 0 : 4;
   using Ring = typename Mainloop::Ring;
   using Join = typename Scheduler::Join;
 
@@ -183,7 +184,9 @@ class Kernel {
       };
       if constexpr (Mainloop::kScaled) {
         Mainloop::multiply_scaled(params.mainloop, shared.copied, ring, held, group ^ 1, sums,
-                                  pass_turn);
+                                  meanwhile, pass_turn);
+        // Or else the compiler would keep its registers through every step.
+        leftover = {};
       } else {
         Mainloop::template multiply<kFused>(params.mainloop, shared.stages, ring, steps, group ^ 1,
                                             sums, meanwhile, pass_turn);

@@ -25,7 +25,7 @@ class LinearStore {
   // All blocks store at once, which L2 takes a while to absorb. With no other warp group to hide
   // that, the subtiles for which the ring has no room wait in registers, where those suffice.
   struct Leftover {
-    static constexpr int kSubtiles = !Row::kPingpong && sizeof(T) == 2 && kWidth == 256 ? 2 : 0;
+    static constexpr int kSubtiles = !Row::kPingpong && sizeof(T) <= 2 && kWidth == 256 ? 2 : 0;
     uint4 groups[std::max(1, kSubtiles)][4];
     HeldTile tile;
     bool packed = false;
@@ -50,7 +50,7 @@ class LinearStore {
     Tile::template wait_for_stores<0>();
 #pragma unroll
     for (int index = 0; index < Leftover::kSubtiles; ++index) {
-      const auto subtile = tile_.template subtile_at<T>(kRing + index);
+      const auto subtile = tile_.template subtile_at<Narrow<bf16>>(kRing + index);
 #pragma unroll
       for (int group = 0; group < 4; ++group)
         subtile.write_packed(group, leftover.groups[index][group]);

@@ -203,14 +203,17 @@ class Mainloop {
   }
 
   // The same for 8-bit operands, whose sums come out scaled.
-  template <class Issued>
+  template <class Meanwhile, class Issued>
   __device__ __forceinline__ static void multiply_scaled(const Params& params,
                                                          typename Copier::Storage& copied,
                                                          Ring& ring, const HeldTile& tile,
-                                                         int group, Sums& sums, Issued on_issued) {
-    with_width<Row::kLeastN, Row::kTileN>(params.tile_n, [&](auto tile_n) {
-      ScaledMath<Row, Math<tile_n>>::run(params.copier, copied, ring, tile, group, sums, on_issued);
-    });
+                                                         int group, Sums& sums, Meanwhile meanwhile,
+                                                         Issued on_issued) {
+    with_width<Row::kLeastN, Row::kTileN>(
+        params.tile_n, [&](auto tile_n) __attribute__((always_inline)) {
+          ScaledMath<Row, Math<tile_n>>::run(params.copier, copied, ring, tile, group, sums,
+                                             meanwhile, on_issued);
+        });
   }
 
  private:

@@ -101,17 +101,18 @@ class OperandScales {
   template <int kWidth>
   class OfTile {
    public:
-    __device__ __forceinline__ OfTile(const OperandScales& scales, Storage& storage,
-                                      const HeldTile& tile, int group)
-        : scales_(scales), cols_(storage.tiles[group]), group_(group) {
-      const auto& [a, b] = scales.sides_;
+    __device__ OfTile(const OperandScales& scales, Storage& storage, int group)
+        : scales_(scales), cols_(storage.tiles[group]), group_(group) {}
+
+    __device__ __forceinline__ void fetch(const HeldTile& tile) {
+      const auto& [a, b] = scales_.sides_;
       const int row = tile.field(offsetof(WorkTile, m0)) + own_row();
       const int first_col = tile.field(offsetof(WorkTile, n0));
       if (!is_given()) return;
       wait_for_earlier_kernels();
 #pragma unroll
       for (int i = 0; i < 2; ++i) rows_[i] = __ldcg(a.at(row + 8 * i));
-      meet(group);
+      meet(group_);
 #pragma unroll 1
       for (int place = threadIdx.x % 128; place < kWidth; place += 128) {
         // Of 16 columns, a lane's four lie together.

@@ -24,38 +24,49 @@ class ScaledMath {
   static constexpr bool kIntegers = std::is_integral_v<typename Row::Element>;
 
  public:
-  template <class Ring, class Issued>
+  // As WgmmaMath::run, but only the first step calls meanwhile().
+  template <class Ring, class Meanwhile, class Issued>
   __device__ __forceinline__ static void run(const Scales& scales, Copied& copied, Ring& ring,
                                              const HeldTile& tile, int group, float* sums,
-                                             Issued on_issued) {
+                                             Meanwhile meanwhile, Issued on_issued) {
     const int steps = tile.steps();
     if constexpr (!kIntegers) {
       if (scales.in_use()) {
         with_formats(scales.formats, [&](auto a, auto b) {
-          using A = decltype(a);
-          using B = decltype(b);
-          if (scales.by_columns(kWidth)) {
-            add_steps<Factors::by_columns, A, B>(copied, ring, steps, group, sums);
-          } else {
-            add_steps<Factors::by_rows, A, B>(copied, ring, steps, group, sums);
-          }
+          const auto multiply = [&](auto factors) {
+            using A = decltype(a);
+            using B = decltype(b);
+            const int left = start<factors, A, B>(copied, ring, steps, group, sums, meanwhile);
+            add_steps<factors, A, B>(copied, ring, left, group, sums);
+          };
+          scales.by_columns(kWidth) ? multiply(cute::C<Factors::by_columns>{})
+                                    : multiply(cute::C<Factors::by_rows>{});
         });
         return on_issued();
       }
     }
-    const typename Scales::template OfTile<kWidth> of_tile(scales, copied, tile, group);
+    typename Scales::template OfTile<kWidth> of_tile(scales, copied, group);
+    const auto in_first_step = [&](int step) {
+      if (step > 0) return;
+      meanwhile(0);
+      of_tile.fetch(tile);
+    };
     if constexpr (kIntegers) {
       uint32_t integers[kWidth / 2] = {};
-      Math::run(ring, steps, group, integers, [](int) {}, on_issued);
+      Math::run(ring, steps, group, integers, in_first_step, on_issued);
 #pragma unroll
       for (int i = 0; i < kWidth / 2; ++i) sums[i] = converted(integers[i], scales.keeps_integers);
     } else {
       with_formats(scales.formats, [&](auto a, auto b) {
+        using A = decltype(a);
+        using B = decltype(b);
+        const int left =
+            start<Factors::none, A, B>(copied, ring, steps, group, sums, in_first_step);
         // Narrower tiles wait for memory, and gain nothing by it.
         if (kParts > 1 && scales.fast_sums) {
-          accumulate<decltype(a), decltype(b)>(ring, steps, group, sums);
+          accumulate<A, B>(ring, left, group, sums);
         } else {
-          add_steps<Factors::none, decltype(a), decltype(b)>(copied, ring, steps, group, sums);
+          add_steps<Factors::none, A, B>(copied, ring, left, group, sums);
         }
       });
       on_issued();
@@ -107,16 +118,46 @@ class ScaledMath {
     for (int i = 0; i < kCount; ++i) cute::warpgroup_fence_operand(values[i]);
   }
 
+  // Gives the sums their first value, and returns how many steps are left. A wide tile's first step
+  // goes straight to them, which leaves the registers of the products to meanwhile().
+  template <Factors kFactors, class A, class B, class Ring, class Meanwhile>
+  __device__ __forceinline__ static int start(const Copied& copied, Ring& ring, int steps,
+                                              int group, float* sums, Meanwhile meanwhile) {
+    if constexpr (kParts == 1) {
+      meanwhile(0);
+#pragma unroll
+      for (int i = 0; i < kWidth / 2; ++i) sums[i] = 0;
+      return steps;
+    } else {
+      const auto stage = ring.take();
+      issue<A, B, kWidth>(stage.data, group, 0, sums, false);
+      meanwhile(0);
+      OfStep<false> scales;
+      if (kFactors != Factors::none) {
+        scales.read(copied.stages[stage.index]);
+        ring.release_copies(stage);
+      }
+      cute::warpgroup_wait<0>();
+      fence<kWidth / 2>(sums);
+      ring.release(stage);
+      if (kFactors != Factors::none) {
+#pragma unroll
+        for (int i = 0; i < kWidth / 2; ++i)
+          sums[i] = fmaf(sums[i], scales.factor(i / (kPart / 2), i), 0);
+      }
+      return steps - 1;
+    }
+  }
+
   template <class A, class B, class Ring>
   __device__ __forceinline__ static void accumulate(Ring& ring, int steps, int group, float* sums) {
-    int step = 0;
 #pragma unroll 1
-    do {
+    for (; steps > 0; --steps) {
       const auto stage = ring.take();
-      issue<A, B, kWidth>(stage.data, group, 0, sums, step > 0);
+      issue<A, B, kWidth>(stage.data, group, 0, sums, true);
       cute::warpgroup_wait<0>();
       ring.release(stage);
-    } while (++step < steps);
+    }
     fence<kWidth / 2>(sums);
   }
 
@@ -125,8 +166,7 @@ class ScaledMath {
                                                    int group, float* sums) {
     constexpr bool kInBlocks = kFactors != Factors::none;
     float products[kPart / 2];
-#pragma unroll
-    for (int i = 0; i < kWidth / 2; ++i) sums[i] = 0;
+    if (kParts > 1 && steps == 0) return;
 #pragma unroll 1
     do {
       const auto stage = ring.take();
@@ -136,7 +176,7 @@ class ScaledMath {
         fence<kPart / 2>(products);
         issue<A, B, kPart>(stage.data, group, part * kPart, products, false);
         // Or else ptxas has the last wgmma wait for the scales.
-        if (kInBlocks && kParts == 1) __syncwarp();
+        if (kInBlocks) __syncwarp();
         if (kInBlocks && part == 0) scales.read(copied.stages[stage.index]);
         if (kInBlocks && part == kParts - 1) ring.release_copies(stage);
         cute::warpgroup_wait<0>();
@@ -167,7 +207,10 @@ class ScaledMath {
 
     __device__ __forceinline__ float factor(int part, int index) const {
       const float2 pair = cols[kByColumns ? index / 4 : 0];
-      return rows[half_of(index)] * ((kByColumns ? index % 2 : part) ? pair.y : pair.x);
+      const float col = (kByColumns ? index % 2 : part) ? pair.y : pair.x;
+      // An FMA is slow if its three operands share a bank of registers, as a sum and its product
+      // do. Two ways to write the factor give it a register in each bank.
+      return fmaf(rows[half_of(index)], col, index % 2 ? 0.f : -0.f);
     }
   };
 };
