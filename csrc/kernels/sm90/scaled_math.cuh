@@ -24,7 +24,7 @@ class ScaledMath {
   static constexpr bool kIntegers = std::is_integral_v<typename Row::Element>;
 
  public:
-  // As WgmmaMath::run, but only the first step calls meanwhile().
+  // As WgmmaMath::run, but it calls meanwhile() once, by the first step.
   template <class Ring, class Meanwhile, class Issued>
   __device__ __forceinline__ static void run(const Scales& scales, Copied& copied, Ring& ring,
                                              const HeldTile& tile, int group, float* sums,
@@ -33,15 +33,17 @@ class ScaledMath {
     if constexpr (!kIntegers) {
       if (scales.in_use()) {
         with_formats(scales.formats, [&](auto a, auto b) {
-          const auto multiply = [&](auto factors) {
-            using A = decltype(a);
-            using B = decltype(b);
-            const int left = start<factors, A, B>(copied, ring, steps, group, sums, meanwhile);
-            add_steps<factors, A, B>(copied, ring, left, group, sums);
-          };
-          scales.by_columns(kWidth) ? multiply(cute::C<Factors::by_columns>{})
-                                    : multiply(cute::C<Factors::by_rows>{});
+          using A = decltype(a);
+          using B = decltype(b);
+          meanwhile(0);
+          clear(sums);
+          if (scales.by_columns(kWidth)) {
+            add_steps<Factors::by_columns, A, B>(copied, ring, steps, group, sums);
+          } else {
+            add_steps<Factors::by_rows, A, B>(copied, ring, steps, group, sums);
+          }
         });
+        if (kParts > 1) uncross(sums, scales.formats < 4 ? 1 : 2);
         return on_issued();
       }
     }
@@ -60,8 +62,7 @@ class ScaledMath {
       with_formats(scales.formats, [&](auto a, auto b) {
         using A = decltype(a);
         using B = decltype(b);
-        const int left =
-            start<Factors::none, A, B>(copied, ring, steps, group, sums, in_first_step);
+        const int left = start<A, B>(ring, steps, group, sums, in_first_step);
         // Narrower tiles wait for memory, and gain nothing by it.
         if (kParts > 1 && scales.fast_sums) {
           accumulate<A, B>(ring, left, group, sums);
@@ -95,19 +96,25 @@ class ScaledMath {
                    : visit(wide, wide);
   }
 
+  struct Operands {
+    typename Math::A a;
+    typename Math::B b;
+
+    __device__ Operands(const char* stage, int group)
+        : a(stage, Math::first_row(group)), b(stage + Math::A::kBytes, 0) {}
+  };
+
   // Starts the products of a stage, for kCols columns from `first` on.
   template <class A, class B, int kCols>
-  __device__ __forceinline__ static void issue(const char* stage, int group, int first, float* sums,
+  __device__ __forceinline__ static void issue(const Operands& operands, int first, float* sums,
                                                bool adds) {
     using Shape = cute::Shape<cute::_64, cute::Int<kCols>, cute::Int<Math::kDepth>>;
     using Atom = decltype(cute::SM90::GMMA::ss_op_selector<A, B, float, Shape>());
-    const typename Math::A a(stage, Math::first_row(group));
-    const typename Math::B b(stage + Math::A::kBytes, 0);
     cute::warpgroup_arrive();
 #pragma unroll
     for (int k = 0; k < Row::kTileK; k += Math::kDepth) {
       detail::wgmma<Atom>(sums, std::make_index_sequence<kCols / 2>{}, adds || k > 0,
-                          a.descriptor(0, k), b.descriptor(first, k));
+                          operands.a.descriptor(0, k), operands.b.descriptor(first, k));
     }
     cute::warpgroup_commit_batch();
   }
@@ -120,32 +127,36 @@ class ScaledMath {
 
   // Gives the sums their first value, and returns how many steps are left. A wide tile's first step
   // goes straight to them, which leaves the registers of the products to meanwhile().
-  template <Factors kFactors, class A, class B, class Ring, class Meanwhile>
-  __device__ __forceinline__ static int start(const Copied& copied, Ring& ring, int steps,
-                                              int group, float* sums, Meanwhile meanwhile) {
+  template <class A, class B, class Ring, class Meanwhile>
+  __device__ __forceinline__ static int start(Ring& ring, int steps, int group, float* sums,
+                                              Meanwhile meanwhile) {
     if constexpr (kParts == 1) {
       meanwhile(0);
-#pragma unroll
-      for (int i = 0; i < kWidth / 2; ++i) sums[i] = 0;
+      clear(sums);
       return steps;
     } else {
       const auto stage = ring.take();
-      issue<A, B, kWidth>(stage.data, group, 0, sums, false);
+      issue<A, B, kWidth>({stage.data, group}, 0, sums, false);
       meanwhile(0);
-      OfStep<false> scales;
-      if (kFactors != Factors::none) {
-        scales.read(copied.stages[stage.index]);
-        ring.release_copies(stage);
-      }
       cute::warpgroup_wait<0>();
       fence<kWidth / 2>(sums);
       ring.release(stage);
-      if (kFactors != Factors::none) {
-#pragma unroll
-        for (int i = 0; i < kWidth / 2; ++i)
-          sums[i] = fmaf(sums[i], scales.factor(i / (kPart / 2), i), 0);
-      }
       return steps - 1;
+    }
+  }
+
+  __device__ __forceinline__ static void clear(float* sums) {
+#pragma unroll
+    for (int i = 0; i < kWidth / 2; ++i) sums[i] = 0;
+  }
+
+  // The compiler must not know that `one` is 1, or it would undo the crossing.
+  __device__ __forceinline__ static void uncross(float* sums, float one) {
+#pragma unroll
+    for (int i = 0; i < kWidth / 2; i += 2) {
+      const float odd = sums[i] * one;
+      sums[i] = sums[i + 1] * one;
+      sums[i + 1] = odd;
     }
   }
 
@@ -154,7 +165,7 @@ class ScaledMath {
 #pragma unroll 1
     for (; steps > 0; --steps) {
       const auto stage = ring.take();
-      issue<A, B, kWidth>(stage.data, group, 0, sums, true);
+      issue<A, B, kWidth>({stage.data, group}, 0, sums, true);
       cute::warpgroup_wait<0>();
       ring.release(stage);
     }
@@ -165,30 +176,48 @@ class ScaledMath {
   __device__ __forceinline__ static void add_steps(const Copied& copied, Ring& ring, int steps,
                                                    int group, float* sums) {
     constexpr bool kInBlocks = kFactors != Factors::none;
+    // All that a warp group does between two parts must fit in the time of the other group's part.
+    // So it takes the next stage while it waits.
+    constexpr bool kLooksAhead = kParts > 1;
+    // Neighbouring sums trade places, or each would share a bank of registers with its product and
+    // slow their FMA. ptxas keeps that order only for sums that start from zero.
+    constexpr int kCrossed = kInBlocks && kParts > 1;
+    if (kLooksAhead && !kInBlocks && steps == 0) return;
     float products[kPart / 2];
-    if (kParts > 1 && steps == 0) return;
+    typename Ring::Taken next{};
+    Operands operands(next.data, group);
+    OfStep<kFactors == Factors::by_columns> ahead;
+    const auto take = [&] {
+      next = ring.take();
+      operands = {next.data, group};
+      if (kInBlocks && kLooksAhead) ahead.read(copied.stages[next.index]);
+    };
+    if (kLooksAhead) take();
 #pragma unroll 1
     do {
-      const auto stage = ring.take();
-      OfStep<kFactors == Factors::by_columns> scales;
+      if (!kLooksAhead) take();
+      const auto stage = next;
+      auto scales = ahead;
 #pragma unroll
       for (int part = 0; part < kParts; ++part) {
+        const bool is_last = part == kParts - 1;
         fence<kPart / 2>(products);
-        issue<A, B, kPart>(stage.data, group, part * kPart, products, false);
-        // Or else ptxas has the last wgmma wait for the scales.
-        if (kInBlocks) __syncwarp();
-        if (kInBlocks && part == 0) scales.read(copied.stages[stage.index]);
-        if (kInBlocks && part == kParts - 1) ring.release_copies(stage);
+        issue<A, B, kPart>(operands, part * kPart, products, false);
+        // Or else ptxas has the last wgmma wait for what follows.
+        if (kInBlocks || kLooksAhead) __syncwarp();
+        if (kInBlocks && !kLooksAhead) scales.read(copied.stages[stage.index]);
+        if (kInBlocks && part == 0) ring.release_copies(stage);
+        if (is_last && --steps > 0 && kLooksAhead) take();
         cute::warpgroup_wait<0>();
         fence<kPart / 2>(products);
-        if (part == kParts - 1) ring.release(stage);
+        if (is_last) ring.release(stage);
 #pragma unroll
         for (int i = 0; i < kPart / 2; ++i) {
-          float& sum = sums[part * kPart / 2 + i];
+          float& sum = sums[part * kPart / 2 + (i ^ kCrossed)];
           sum = kInBlocks ? fmaf(products[i], scales.factor(part, i), sum) : sum + products[i];
         }
       }
-    } while (--steps > 0);
+    } while (steps > 0);
   }
 
   // A lane's block scales.
@@ -207,10 +236,7 @@ class ScaledMath {
 
     __device__ __forceinline__ float factor(int part, int index) const {
       const float2 pair = cols[kByColumns ? index / 4 : 0];
-      const float col = (kByColumns ? index % 2 : part) ? pair.y : pair.x;
-      // An FMA is slow if its three operands share a bank of registers, as a sum and its product
-      // do. Two ways to write the factor give it a register in each bank.
-      return fmaf(rows[half_of(index)], col, index % 2 ? 0.f : -0.f);
+      return rows[half_of(index)] * ((kByColumns ? index % 2 : part) ? pair.y : pair.x);
     }
   };
 };
