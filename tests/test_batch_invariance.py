@@ -294,6 +294,7 @@ def test_a_very_long_dot_product_stays_with_torch():
 @pytest.mark.gpu
 @pytest.mark.parametrize("shape", [(1, 4096, 14336), (64, 64, 1 << 16), (700, 300, 1000)], ids=str)
 def test_float32_is_as_exact_as_without_the_mode(shape):
+    needs_hopper()
     m, n, k = shape
     a, b, c = (randn(*own, dtype=torch.float32) for own in [(m, k), (k, n), (m, n)])
     ours = gemm(a, b, c, 1.1, 1.2)

@@ -270,6 +270,7 @@ def test_the_same_bits_each_run(chunk_size):
 
 @pytest.mark.gpu
 def test_ten_times_the_tokens_hold_no_more_logits():
+    needs_hopper()
     needs_memory(8)
     peaks = []
     for rows in (8192, 81920):

@@ -8,7 +8,16 @@ import torch
 from cutlass_ops import _routing, disable, enable, enabled, explain, routed
 from cutlass_ops._native import BUILD
 from cutlass_ops._ops.call import call_of
-from support import assert_exact, integers, matmul_setting, meta, no_split_k, reference, run_python
+from support import (
+    assert_exact,
+    integers,
+    matmul_setting,
+    meta,
+    needs_hopper,
+    no_split_k,
+    reference,
+    run_python,
+)
 
 pytestmark = pytest.mark.skipif(BUILD["cuda"] is None, reason="needs a build with kernels")
 
@@ -182,7 +191,7 @@ def test_compiled_code_is_routed_when_it_runs():
 def test_no_tf32_where_torchs_own_formulas_forbid_it(monkeypatch):
     factor = torch.linalg.cholesky(torch.eye(2048, device="cuda").requires_grad_())
     monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
-    with enabled():
+    with enabled(everything=True):
         factor.backward(torch.ones_like(factor))
     kernels = [route.kernel for route in routed()]
     assert kernels and all("_f32_" in kernel for kernel in kernels)
@@ -291,6 +300,7 @@ def test_off_hopper_a_row_never_changes_hands_when_split_k_is_forbidden():
 @pytest.mark.gpu
 @pytest.mark.parametrize("mode", ["default", "max-autotune-no-cudagraphs"])
 def test_inductor_times_and_caches_torchs_kernels_whatever_is_routed(mode, tmp_path):
+    needs_hopper()
     source = f"""
         import torch, cutlass_ops
         from torch._inductor.utils import run_and_get_code

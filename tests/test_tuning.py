@@ -364,7 +364,7 @@ def test_loading_changes_the_kernel_of_a_thread_that_has_run_the_shape(tmp_path)
 
     def kernel_run():
         cutlass_ops.routed(clear=True)
-        with cutlass_ops.enabled():
+        with cutlass_ops.enabled(everything=True):
             a @ b.T
         return cutlass_ops.routed()[0].kernel
 
