@@ -1,6 +1,7 @@
 """Times gemm against torch, and checks each result."""
 
 import argparse
+import gc
 import importlib.util
 import json
 import os
@@ -115,6 +116,9 @@ def run(arguments: argparse.Namespace) -> int:
         for number, case in enumerate(chosen, 1):
             with case.precision() if isinstance(case, Case) else nullcontext():
                 records.append(measure(case))
+            # A model that a cycle keeps alive would count in the next one's peak.
+            if isinstance(case, steps.Work):
+                gc.collect()
             torch.cuda.empty_cache()
             if number == 1:
                 say(f"{'':9}{report.heading(records[0])}")
