@@ -108,15 +108,38 @@ def test_strips_on_both_sides_stay_with_torch():
     assert not route.kernel and "both sides" in route.reason
 
 
-@pytest.mark.parametrize(("m", "is_routed"), [(64, True), (512, False), (2048, True)])
-def test_block_scales_stay_with_torch_on_one_wave_of_square_tiles(m, is_routed):
-    a, b = integers(m, K).to(E4M3), integers(2048, K).to(E4M3).T
-    scales = powers(K // 128, m).T, powers(2048 // 128, K // 128).T
-    product = partial(torch._scaled_mm, a, b, *scales, out_dtype=torch.bfloat16)
+@pytest.mark.parametrize(
+    ("recipe", "fast", "m", "reason"),
+    [
+        ("block", False, 64, None),
+        ("block", False, 256, None),
+        ("block", False, 768, "128x128"),
+        ("block", False, 2048, None),
+        ("tensor", False, 64, "tensor scales"),
+        ("tensor", False, 1024, "tensor scales"),
+        ("tensor", False, 2048, None),
+        ("tensor", True, 64, "fast sums"),
+        ("tensor", True, 2048, "fast sums"),
+        ("row", False, 768, None),
+        ("row", True, 256, None),
+        ("row", True, 768, "fast sums"),
+    ],
+)
+def test_a_product_stays_with_torch_where_that_is_as_fast(recipe, fast, m, reason):
+    n = 2048
+    a, b = integers(m, K).to(E4M3), integers(n, K).to(E4M3).T
+    scales = {
+        "tensor": (powers(), powers()),
+        "row": (powers(m, 1), powers(1, n)),
+        "block": (powers(K // 128, m).T, powers(n // 128, K // 128).T),
+    }[recipe]
+    product = partial(
+        torch._scaled_mm, a, b, *scales, out_dtype=torch.bfloat16, use_fast_accum=fast
+    )
     with enabled():
         result = product()
     (route,) = routed(kept=True)
-    assert bool(route.kernel) == is_routed and (is_routed or "128x128" in route.reason)
+    assert not route.kernel and reason in route.reason if reason else "8_" in route.kernel
     assert_exact(result, product())
 
 

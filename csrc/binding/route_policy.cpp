@@ -7,15 +7,27 @@
 namespace cutlass_ops {
 namespace {
 
-const char* reason_to_keep_scaled(const Problem& problem, const Device& device) {
-  if (problem.span_of_k() != Scaling::block) return nullptr;
-  if (problem.a_scaling.outer == Scaling::one && problem.b_scaling.outer == Scaling::one)
-    return "torch is as fast or faster with 1x128 scales on both sides";
-  // With so few rows, memory binds both sides. Our gain on larger ones is that of the widest tile.
-  constexpr int kMostRowsOfDecoding = 64;
+const char* reason_to_keep_fp8(const Problem& problem, bool fast_sums, const Device& device) {
+  constexpr int kMostRowsOfDecoding = 64, kLeastRowsForTensorScales = 2048;
+  const auto both_span = [&](Scaling::Span span) {
+    return problem.a_scaling.outer == span && problem.b_scaling.outer == span;
+  };
+  const int64_t rows = std::min(problem.m, problem.n);
   const int64_t tiles = ceil_div(problem.m, kScaleBlock) * ceil_div(problem.n, kScaleBlock);
-  return std::min(problem.m, problem.n) > kMostRowsOfDecoding && tiles <= device.sm_count
-             ? "torch is faster with block scales when each SM has one 128x128 tile at most"
+  // Except with tensor scales, torch has no kernel that fills the GPU with so few tiles.
+  const bool is_small = rows <= kMostRowsOfDecoding || 2 * tiles <= device.sm_count;
+  if (problem.span_of_k() == Scaling::block) {
+    if (both_span(Scaling::one))
+      return "torch is as fast or faster with 1x128 scales on both sides";
+    // Our gain on larger ones is that of the widest tile.
+    return !is_small && tiles <= device.sm_count
+               ? "torch is faster with block scales when 128x128 tiles about fill the GPU once"
+               : nullptr;
+  }
+  if (fast_sums && (both_span(Scaling::all) || !is_small))
+    return "torch is as fast or faster with fast sums";
+  return both_span(Scaling::all) && rows < kLeastRowsForTensorScales
+             ? "torch is as fast or faster with tensor scales when M or N is under 2048"
              : nullptr;
 }
 
@@ -26,7 +38,9 @@ const char* reason_to_keep(const Arguments& arguments, const Problem& problem, c
   if (problem.is_scaled() && !menu.serves(problem, device))
     return "no 8-bit kernel of the menu runs this here";
   if (settings::is_batch_invariant()) return nullptr;
-  if (problem.is_scaled()) return reason_to_keep_scaled(problem, device);
+  if (problem.dtype() == DType::e4m3)
+    return reason_to_keep_fp8(problem, arguments.scaled->fast_sums, device);
+  if (problem.is_scaled()) return nullptr;
   const ScalarType dtype = arguments.a.scalar_type();
   if (dtype == at::kHalf && settings::allows_float16_sums()) {
     return "allow_fp16_accumulation is set, and the menu has no kernel with float16 sums";
