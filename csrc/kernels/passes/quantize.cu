@@ -63,7 +63,8 @@ __noinline__
 // Values as words, or the compiler gives each 16-bit one a register of its own.
 template <class T>
 struct Run {
-  Vector<uint32_t, kRun * sizeof(T) / 4> words;
+  static constexpr int kWords = kRun * sizeof(T) / 4;
+  Vector<uint32_t, kWords> words;
 
   __device__ __forceinline__ static Run of(const Floats& floats) {
     Run run;
@@ -80,6 +81,12 @@ struct Run {
     return convert<float>(values);
   }
 };
+
+// As `magnitude_bits`, for the one or two values of a word at once.
+template <class T>
+__device__ __forceinline__ uint32_t larger_magnitudes(uint32_t largest, uint32_t word) {
+  return sizeof(T) == 2 ? __vmaxu2(largest, word & 0x7fff7fff) : max(largest, word & 0x7fffffff);
+}
 
 template <class T>
 __device__ __forceinline__ Run<T> run_at(const void* data, int64_t offset) {
@@ -146,13 +153,22 @@ __device__ __forceinline__ void store(const QuantizeJob& job, const Place& place
   const auto& [squares, square_down, square_across, down, across, row, col, rows] = place;
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
 
-  Largest of_rows{}, of_cols{};
+  Largest of_rows, of_cols;
+  Run<T> in_cols{};
 #pragma unroll
-  for (int i = 0; i < kRun * kRun; ++i) {
-    const uint32_t bits = magnitude_bits(runs[i / kRun].floats().values[i % kRun]);
-    of_rows.values[i / kRun] = max(of_rows.values[i / kRun], bits);
-    of_cols.values[i % kRun] = max(of_cols.values[i % kRun], bits);
+  for (int r = 0; r < kRun; ++r) {
+    Run<T> in_row{};
+#pragma unroll
+    for (int i = 0; i < Run<T>::kWords; ++i) {
+      const uint32_t word = runs[r].words.values[i];
+      in_row.words.values[0] = larger_magnitudes<T>(in_row.words.values[0], word);
+      in_cols.words.values[i] = larger_magnitudes<T>(in_cols.words.values[i], word);
+    }
+    const Floats pair = in_row.floats();
+    of_rows.values[r] = max(magnitude_bits(pair.values[0]), magnitude_bits(pair.values[1]));
   }
+#pragma unroll
+  for (int c = 0; c < kRun; ++c) of_cols.values[c] = magnitude_bits(in_cols.floats().values[c]);
   *reinterpret_cast<Largest*>(&of_runs[0][across][down * kRun]) = of_rows;
   *reinterpret_cast<Largest*>(&of_runs[1][down][across * kRun]) = of_cols;
   __syncthreads();
@@ -199,9 +215,9 @@ __device__ __forceinline__ void store(const QuantizeJob& job, const Place& place
   }
 }
 
-// A block reads a square once, for all results.
+// A block reads a square once, for all results. While one block converts, the others load.
 template <class T, Op kOp>
-__global__ void __launch_bounds__(kThreads, 2)
+__global__ void __launch_bounds__(kThreads, sizeof(T) == 2 && kOp != Op::backpropagate_gate ? 3 : 2)
     quantize_squares(const __grid_constant__ QuantizeJob job) {
   constexpr int kResults = kOp == Op::backpropagate_gate ? 2 : 1;
   const Place place(job);
