@@ -37,16 +37,16 @@ __global__ void __launch_bounds__(kThreads) gemm(const Params p) {
     const T* b = address_of<T>(p.b, matrix, start + lane, col);
     const int64_t step_a = lanes * p.a.col_stride, step_b = lanes * p.b.row_stride;
     int left = inside ? min(p.slice_k, p.k - start) - lane : 0;
+    const int64_t in_c = offset_of(p.out.c, sliced, row, col),
+                  in_d = offset_of(p.out.d, sliced, row, col);
 
     // The index arithmetic above overlaps the previous kernel, and the read of c those of a and b.
-    wait_for_earlier_kernels();
+    wait_once_computed(a, b, in_c, in_d, left, p.out.d.data);
     // Not sooner, or a long chain of calls would all be resident, waiting, in this one's way.
     launch_dependents();
     const bool writes = inside && lane == 0;
     Wide<T> c = 0, sum = 0;
-    if (writes && p.out.c.data) {
-      c = load_wide<T, 1>(p.out.c, offset_of(p.out.c, sliced, row, col)).values[0];
-    }
+    if (writes && p.out.c.data) c = load_wide<T, 1>(p.out.c, in_c).values[0];
     for (; left > 0; left -= kLoadsInFlight * lanes) {
       T from_a[kLoadsInFlight], from_b[kLoadsInFlight];
 #pragma unroll
@@ -62,8 +62,7 @@ __global__ void __launch_bounds__(kThreads) gemm(const Params p) {
     }
     for (int gap = lanes / 2; gap > 0; gap /= 2) sum += __shfl_xor_sync(~0u, sum, gap);
     if (writes) {
-      store_wide<T, 1>(p.out.d, offset_of(p.out.d, sliced, row, col),
-                       {{Wide<T>(p.out.alpha) * sum + Wide<T>(p.out.beta) * c}});
+      store_wide<T, 1>(p.out.d, in_d, {{Wide<T>(p.out.alpha) * sum + Wide<T>(p.out.beta) * c}});
     }
   }
 }
