@@ -319,6 +319,17 @@ def test_both_products_are_planned_fused_for_any_number_of_tokens(tokens):
         assert call.candidates_on_arch(90)[0].fields()["fused"]
 
 
+@pytest.mark.parametrize("width", [8, 1032])
+@pytest.mark.parametrize("terms", [1, 2, 5])
+def test_sums_of_rows_skip_a_negative_place_whatever_its_factor(device, terms, width):
+    matrix = integers(13, width, dtype=torch.bfloat16, device=device)
+    places = torch.randint(-1, 13, (37, terms), dtype=torch.int32, device=device)
+    factors = integers(37, terms, dtype=torch.float32, device=device)
+    expected = (matrix[places] * (factors * (places >= 0))[..., None]).sum(1)
+    result = ops._summed(matrix, places, factors.masked_fill(places < 0, math.nan))
+    assert_exact(result, expected.bfloat16())
+
+
 def test_opcheck(device):
     x, gate_up, down, ids, weights = inputs_of(device)
     offsets, order, places = ops._sorted_slots(ids, 5)

@@ -196,8 +196,9 @@ def run_gathered(row: cutlass_ops.Kernel, m: int, n: int, k: int) -> None:
         down = matrices(k, n, "row", row.dtype)[1].expand(count, -1, -1)
         inner = matrices(extent, n, "row", row.dtype)
         ops._grouped_backpropagated_gate(a, tokens, down, ends, inner, "silu", row.name)
-    places = torch.randint(-1, 7, (9, 5)).int().cuda()
-    ops._summed(a, places, torch.ones(9, 5).cuda())
+    for terms in (1, 5):
+        places = torch.randint(-1, 7, (9, terms)).int().cuda()
+        ops._summed(a, places, torch.ones(9, terms).cuda())
     torch.cuda.synchronize()
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from . import registry
+from . import rows as _defines_summed  # noqa: F401
 from .activations import ACTIVATIONS, backpropagate
 from .call import call_of, ops
 
@@ -41,12 +42,14 @@ def _rows_unless_fused(
     call: Callable[..., Any], x: Tensor, tokens: Tensor, columns: int, *results: Any
 ) -> Tensor | None:
     """Runs a fused product of the rows of `x` that `tokens` names, or else returns those rows."""
-    may_fuse = x.is_cuda and x.element_size() == 2
-    gathers = may_fuse and columns < _LEAST_COLUMNS_FOR_A_COPY
-    if gathers and call(x, rows=tokens).run_if_fused(*results):
+    if not x.is_cuda or x.element_size() != 2:
+        return x.index_select(0, tokens)
+    if columns < _LEAST_COLUMNS_FOR_A_COPY and call(x, rows=tokens).run_if_fused(*results):
         return None
-    rows = x.index_select(0, tokens)
-    return None if may_fuse and call(rows).run_if_fused(*results) else rows
+    # Faster than index_select, which reads a token from DRAM for each of its slots.
+    ones = x.new_ones(len(tokens), 1, dtype=torch.float32)
+    rows: Tensor = ops._summed.default(x, tokens[:, None], ones)
+    return None if call(rows).run_if_fused(*results) else rows
 
 
 def _grouped_gate(
