@@ -79,6 +79,7 @@ constexpr double kDramMegabyteEnergy = 0.0371;
 // Their epilogue.
 constexpr double kTileCycles = 198;
 constexpr double kSubtileCycles = 352;
+constexpr double kSavedByIdleWarps = 0.354;  // whose rows lie past the matrix
 constexpr double kCooperativeStoreCost = 0.832;
 constexpr double kOverlappedStoreCost = 1.25;  // beside the main loop of the other warp group
 constexpr double kDeferredCost = 0.885;  // where half of the stores wait for the next main loop

@@ -7,6 +7,7 @@ namespace {
 
 // About so many neighbouring SMs have their requests for a cache line merged.
 constexpr double kNeighbours = 32;
+constexpr int kWarpRows = 16;
 constexpr double kWgmmaLatency = 120, kRowScaleCycles = 50, kColumnScaleCycles = 240;
 
 // Of one wgmma.
@@ -34,7 +35,9 @@ double store_cycles(const Work& w, bool pingpong) {
                                                         : kVectorFetchCost * (2 - by_vectors);
   }
   const bool is_deferred = !pingpong && width == 256 && moves == 0 && size == 2 && w.size <= 2;
-  const double stagings = (is_deferred ? kDeferredCost : 1) + w.plan.mirrors_tiles;
+  const double idle = 1 - round_up(int64_t(w.rows), kWarpRows) / double(w.tile.m);
+  const double stagings =
+      ((is_deferred ? kDeferredCost : 1) + w.plan.mirrors_tiles) * (1 - kSavedByIdleWarps * idle);
   moves += kTransposedSubtileCost * w.plan.mirrors_tiles;
   // The sums of the largest tiles take most of a thread's registers.
   if (w.kernel.tile.m * w.kernel.tile.n > 128 * (pingpong ? 128 : 256)) moves *= kFewRegistersCost;
