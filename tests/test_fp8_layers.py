@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-from cutlass_ops import gated_mlp, linear, nn, ops_to_save, optimize, quantize, scaled_gemm
+from cutlass_ops import gated_mlp, kernels, linear, nn, ops_to_save, optimize, quantize, scaled_gemm
 from cutlass_ops._bench.accuracy import fp8_tolerance
 from support import (
     FUNCTIONS,
@@ -224,6 +224,14 @@ def test_an_mlp_of_converted_layers_stays_fused(ours):
     assert (ran[PRODUCT], ran[QUANTIZE]) == (3, 6)
     reports[1].undo()
     torch.testing.assert_close(mlp(x), plain)
+
+
+@pytest.mark.gpu
+def test_optimize_converts_only_where_fp8_kernels_run():
+    is_hopper = torch.cuda.get_device_capability() == (9, 0)
+    runs = is_hopper and any(row.built and row.arch == 90 for row in kernels())
+    report = optimize(torch.nn.Sequential(torch.nn.Linear(2048, 2048).cuda()), fp8=True)
+    assert "0" in report.changed if runs else "no FP8 kernels" in report.skipped["0"]
 
 
 def test_what_a_head_holds_is_skipped():

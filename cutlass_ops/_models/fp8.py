@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from .._ops.fp8 import suits_fp8
 from .._ops.linear import linear
 from .._ops.quantize import FLOATS
 from .._plain import is_plain_tensor
+from .._planning.menu import kernels
 from ..nn import Linear
 from .expression import Skip
 
@@ -47,7 +49,14 @@ def forward_for(layer: Any) -> Callable[..., Any]:
         raise Skip(f"its weight is {weight.dtype}")
     if weight.is_cuda and torch.cuda.get_device_capability(weight.device) != (9, 0):
         raise Skip("this GPU has no FP8 kernels on the menu")
+    if weight.is_cuda and not _is_built():
+        raise Skip("this build has no FP8 kernels; build for 9.0")
     return _forward
+
+
+@cache
+def _is_built() -> bool:
+    return any(row.built and row.dtype == torch.float8_e4m3fn for row in kernels())
 
 
 def _forward(module: Any, input: Tensor) -> Any:
