@@ -208,7 +208,7 @@ def test_every_fused_row(kernel, d, sms, copies, monkeypatch):
         assert_exact(run(), [own.to(kernel.dtype) for own in expected])
         ran = ops_run_by(run)
     assert "cutlass_ops::_grouped" not in ran
-    assert ("aten::index_select" in ran) == (copies or not gathers(kernel))
+    assert ("cutlass_ops::_summed" in ran) == (copies or not gathers(kernel))
 
 
 @pytest.mark.gpu
