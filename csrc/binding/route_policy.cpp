@@ -19,15 +19,14 @@ const char* reason_to_keep_fp8(const Problem& problem, bool fast_sums, const Dev
   if (problem.span_of_k() == Scaling::block) {
     if (both_span(Scaling::one))
       return "torch is as fast or faster with 1x128 scales on both sides";
-    // Our gain on larger ones is that of the widest tile.
-    return !is_small && tiles <= device.sm_count
-               ? "torch is faster with block scales when 128x128 tiles about fill the GPU once"
-               : nullptr;
-  }
-  if (fast_sums && (both_span(Scaling::all) || !is_small))
+  } else if (fast_sums && (both_span(Scaling::all) || !is_small)) {
     return "torch is as fast or faster with fast sums";
-  return both_span(Scaling::all) && rows < kLeastRowsForTensorScales
-             ? "torch is as fast or faster with tensor scales when M or N is under 2048"
+  } else if (both_span(Scaling::all) && rows < kLeastRowsForTensorScales) {
+    return "torch is as fast or faster with tensor scales when M or N is under 2048";
+  }
+  // Our gain on larger ones is that of the widest tile.
+  return !is_small && tiles <= device.sm_count
+             ? "torch is as fast or faster when 128x128 tiles about fill the GPU once"
              : nullptr;
 }
 
