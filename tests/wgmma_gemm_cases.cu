@@ -83,6 +83,8 @@ int mistakes(int m, int n, int k) {
 }
 
 int main() {
+  // As when the driver is older than the function.
+  if (cutlass_ops::detail::driver_function("cuInit", 99990) || cudaPeekAtLastError()) return 2;
   return mistakes<__half, 128, 256, Order::row, Order::col>(391, 523, 333) +
              mistakes<__nv_bfloat16, 128, 192, Order::col, Order::row, 5>(300, 201, 77) +
              mistakes<__half, 64, 64, Order::col, Order::col, 2>(200, 131, 450) +

@@ -52,7 +52,7 @@ class FusedStore {
     const auto send = [&](int index) {
 #pragma unroll
       for (int part = 0; part < kParts; ++part) {
-        if (index >= 0) Tile::send_by_tma(part_of(index, part), p_.maps[part], p_.d_policy);
+        if (index >= 0) tile_.send_by_tma(part_of(index, part), p_.maps[part]);
       }
       cute::tma_store_arrive();
     };
@@ -101,7 +101,7 @@ class FusedStore {
     Subtile<T> staged{};
     const CUtensorMap* staged_map = nullptr;
     const auto send_staged = [&] {
-      if (staged_map) Tile::send_by_tma(staged, *staged_map, p_.d_policy);
+      if (staged_map) tile_.send_by_tma(staged, *staged_map);
       cute::tma_store_arrive();
     };
 

@@ -54,7 +54,7 @@ class LinearStore {
 #pragma unroll
       for (int group = 0; group < 4; ++group)
         subtile.write_packed(group, leftover.groups[index][group]);
-      Tile::send_by_tma(subtile, p_.maps[0], p_.d_policy);
+      tile_.send_by_tma(subtile, p_.maps[0]);
     }
     cute::tma_store_arrive();
   }
@@ -109,8 +109,7 @@ class LinearStore {
       }
       if (strip > 0 || left / kCols >= kRing) Tile::template wait_for_stores<kRing - 1>();
       stage<strip, left>(Functor{}, subtile, sums);
-      if (tile_.is_at_least(left + kCols))
-        return Tile::send_by_tma(subtile, p_.maps[0], p_.d_policy);
+      if (tile_.is_at_least(left + kCols)) return tile_.send_by_tma(subtile, p_.maps[0]);
       __syncwarp();
       subtile.store_vectors(p_.d);
     });
@@ -157,7 +156,7 @@ class LinearStore {
       for (int box = 0; box < kSubtileRows; box += kBoxCols) {
         const int col = down % kCols + box;
         if (subtile.lane == 0 && col < subtile.cols) {
-          Tile::store_box(p_.transposed_map, p_.d_policy, subtile.staging + box * kSubtileRowBytes,
+          tile_.store_box(p_.transposed_map, subtile.staging + box * kSubtileRowBytes,
                           subtile.row - down % kCols, subtile.col + col, subtile.matrix);
         }
       }
@@ -237,7 +236,7 @@ class LinearStore {
     // TMA writes the whole width of a subtile, which must not reach into the next tile.
     const bool fills_box =
         subtile.cols == Subtile<Out>::kCols || subtile.col + subtile.cols == p_.n;
-    if (p_.d_by_tma && fills_box) return Tile::send_by_tma(subtile, p_.maps[0], p_.d_policy);
+    if (p_.d_by_tma && fills_box) return tile_.send_by_tma(subtile, p_.maps[0]);
     __syncwarp();
     subtile.template store<kUnroll>(p_.d, p_.access);
   }

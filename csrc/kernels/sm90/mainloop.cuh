@@ -194,6 +194,9 @@ class Mainloop {
             ThreeProducts<Own>::run(ring, steps, group, sums, stages.bytes + Row::kStageRoom);
           } else if constexpr (sizeof(T) == 4 && !kMajorKOfA) {
             RegisterFed<Own, Row::kTileK>::run(ring, steps, group, sums, on_issued);
+          } else if constexpr (kCanGather && kFullWidth) {
+            FencedRing<Ring> fenced{ring, params.copier.in_use()};
+            Own::run(fenced, steps, group, sums, meanwhile, on_issued);
           } else if constexpr (tile_n == Row::kTileN) {
             Own::run(ring, steps, group, sums, meanwhile, on_issued);
           } else {

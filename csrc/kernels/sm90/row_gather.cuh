@@ -1,9 +1,28 @@
 // Loads the rows of `a` that a list names. TMA would need a box for each, so two warps copy them.
 #pragma once
 
+#include "cutlass/arch/barrier.h"
 #include "kernels/sm90/copier.cuh"
 
 namespace cutlass_ops::sm90 {
+
+// The ring as the warps that multiply see it. cp.async writes in the generic proxy and wgmma reads
+// in the async one, so the PTX manual asks for a proxy fence between them. The copying warps never
+// wait for their copies, so it stands behind the stage's barrier.
+template <class Ring>
+struct FencedRing {
+  using Taken = typename Ring::Taken;
+  Ring& ring;
+  bool gathers;
+
+  __device__ __forceinline__ Taken take() {
+    const Taken taken = ring.take();
+    if (gathers) cutlass::arch::fence_view_async_shared();
+    return taken;
+  }
+
+  __device__ __forceinline__ void release(const Taken& taken) { ring.release(taken); }
+};
 
 template <class Row>
 class RowGather : public NoCopier {

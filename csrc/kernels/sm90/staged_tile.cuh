@@ -52,6 +52,7 @@ class StagedTile {
     View d, c;
     float alpha, beta;
     int m, n, tile_n;
+    int outer;  // see windows.cuh
     SubtileAccess access;
     Activation activation;
     // With both of the first two, each tile of a symmetric result is stored both ways.
@@ -122,29 +123,29 @@ class StagedTile {
   }
 
   template <class Out>
-  __device__ __forceinline__ static void send_by_tma(const Subtile<Out>& subtile,
-                                                     const CUtensorMap& map, Policy policy) {
+  __device__ __forceinline__ void send_by_tma(const Subtile<Out>& subtile,
+                                              const CUtensorMap& map) const {
     cute::tma_store_fence();
     __syncwarp();
     if (subtile.lane == 0)
-      store_box(map, policy, subtile.staging, subtile.col, subtile.row, subtile.matrix);
+      store_box(map, subtile.staging, subtile.col, subtile.row, subtile.matrix);
   }
 
   // CuTe's store takes no L2 policy.
-  __device__ __forceinline__ static void store_box(const CUtensorMap& map, Policy policy,
-                                                   const char* staged, int x, int y, int matrix) {
+  __device__ __forceinline__ void store_box(const CUtensorMap& map, const char* staged, int x,
+                                            int y, int matrix) const {
     const uint32_t from = cute::cast_smem_ptr_to_uint(staged);
     if constexpr (kInWindows) {
       asm volatile(
           "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group.L2::cache_hint"
           " [%0, {%2, %3, %4, %6}], [%1], %5;" ::"l"(&map),
-          "r"(from), "r"(x), "r"(y), "r"(matrix), "l"(uint64_t(policy)), "r"(kWindowStep)
+          "r"(from), "r"(x), "r"(y), "r"(matrix), "l"(uint64_t(p_.d_policy)), "r"(p_.outer)
           : "memory");
     } else {
       asm volatile(
           "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint"
           " [%0, {%2, %3, %4}], [%1], %5;" ::"l"(&map),
-          "r"(from), "r"(x), "r"(y), "r"(matrix), "l"(uint64_t(policy))
+          "r"(from), "r"(x), "r"(y), "r"(matrix), "l"(uint64_t(p_.d_policy))
           : "memory");
     }
   }

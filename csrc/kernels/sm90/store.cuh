@@ -33,6 +33,7 @@ class Store {
     params.m = launch.m;
     params.n = launch.n;
     params.tile_n = launch.tile.n;
+    params.outer = outer_coordinate(launch.grouped);
     params.access = access_of(launch.out);
     params.activation = launch.epilogue.activation;
     // Whole vectors only, as CUTLASS too asks of a TMA store.

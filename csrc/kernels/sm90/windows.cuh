@@ -46,14 +46,19 @@ inline Launch with_result_in_windows(Launch launch) {
   return launch;
 }
 
-// TMA can fault if a map's base is not in memory. So the base is the result's true start, and a
-// fourth coordinate of kWindowStep leads back from it, by a product that wraps around 64 bits.
+// The fourth coordinate of every store of a row that can serve groups in M.
+inline int outer_coordinate(Grouped grouped) { return grouped == Grouped::in_m ? kWindowStep : 0; }
+
+// TMA can fault if a map's base is not in memory. So for groups the base is the result's true
+// start, and the fourth coordinate leads back from it, by a product that wraps around 64 bits.
+// Hopper does that, but the driver's manual does not promise it. A dense result's fourth dimension
+// has one entry, so its addresses never wrap.
 inline detail::RowMajor from_true_start(detail::RowMajor view, Grouped grouped) {
+  view.outer_extent = outer_coordinate(grouped) + 1;
+  if (grouped != Grouped::in_m) return view;
   constexpr uint64_t kFullTurn = -uint64_t{kWindowStep} / kWindowStep + 1;
-  const uint64_t back =
-      (grouped == Grouped::in_m) * view.rows * view.row_stride * view.element_bytes;
+  const uint64_t back = view.rows * view.row_stride * view.element_bytes;
   view.data = reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(view.data) + back);
-  view.outer_extent = kWindowStep + 1;
   view.outer_stride_bytes = (kFullTurn - back / kWindowStep) % kFullTurn;
   return view;
 }

@@ -11,11 +11,15 @@ namespace cutlass_ops::detail {
 inline void* driver_function(const char* name, [[maybe_unused]] int since) {
   void* function = nullptr;
 #if CUDART_VERSION >= 12050
-  cudaGetDriverEntryPointByVersion(name, &function, since, cudaEnableDefault);
+  const cudaError_t error =
+      cudaGetDriverEntryPointByVersion(name, &function, since, cudaEnableDefault);
 #else
-  cudaGetDriverEntryPoint(name, &function, cudaEnableDefault);
+  const cudaError_t error = cudaGetDriverEntryPoint(name, &function, cudaEnableDefault);
 #endif
-  return function;
+  if (error == cudaSuccess) return function;
+  // Or the next launch that is checked, anyone's, would report it.
+  cudaGetLastError();
+  return nullptr;
 }
 
 }  // namespace cutlass_ops::detail

@@ -28,9 +28,17 @@ inline cudaError_t encode_tensor_map(CUtensorMap& map, const RowMajor& view, Box
   const int size = view.element_bytes;
   const cuuint64_t extents[] = {cuuint64_t(view.cols), cuuint64_t(view.rows),
                                 cuuint64_t(view.batch), view.outer_extent};
-  // A broadcast batch has a stride of 0, which Hopper takes though cuda.h asks for nested strides.
-  const cuuint64_t strides[] = {cuuint64_t(view.row_stride * size),
-                                cuuint64_t(view.batch_stride * size), view.outer_stride_bytes};
+  // Each is a multiple of 16 under 2^40, as cuda.h demands. Its example also nests them, which a
+  // broadcast or permuted batch cannot; CUTLASS's own kernels rely on such strides too.
+  cuuint64_t strides[] = {cuuint64_t(view.row_stride * size), cuuint64_t(view.batch_stride * size),
+                          view.outer_stride_bytes};
+  // Along an extent of 1 any stride serves, so it is the nested one.
+  constexpr cuuint64_t kMostStride = (cuuint64_t{1} << 40) - 16;
+  for (int dim = 0; dim < 3; ++dim) {
+    if (extents[dim + 1] != 1) continue;
+    const cuuint64_t nested = dim ? strides[dim - 1] * extents[dim] : (view.cols * size + 15) & -16;
+    strides[dim] = nested < kMostStride ? nested : kMostStride;
+  }
   const cuuint32_t sizes[] = {cuuint32_t(box.row_bytes / size), cuuint32_t(box.rows), 1, 1};
   const cuuint32_t steps[] = {1, 1, 1, 1};
   const auto type = size == 1     ? CU_TENSOR_MAP_DATA_TYPE_UINT8
