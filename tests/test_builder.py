@@ -242,3 +242,11 @@ def test_the_backend_path_can_hide_no_installed_package():
     (folder,) = project["build-system"]["backend-path"]
     names = {path.stem for path in (ROOT / folder).iterdir()} - {"__pycache__"}
     assert names == {"cutlass_ops_backend"}
+
+
+def test_a_host_compiler_of_several_words_becomes_one_program(monkeypatch, tmp_path):
+    monkeypatch.setenv("CXX", "g++")
+    assert toolkit.host_compiler_variables(tmp_path) == {}
+    monkeypatch.setenv("CXX", "echo g++")
+    program = toolkit.host_compiler_variables(tmp_path)["CXX"]
+    assert subprocess.check_output([program, "a b"], text=True) == "g++ a b\n"

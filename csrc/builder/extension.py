@@ -11,7 +11,7 @@ from setuptools import Extension
 from torch.utils import cpp_extension
 
 from menu import generate
-from menu.rows import MENU, RETIRED
+from menu.rows import MENU
 
 from . import ROOT, headers, kernels, say, targets, toolkit
 
@@ -35,6 +35,7 @@ class Build(cpp_extension.BuildExtension):
 
     def run(self) -> None:
         os.environ["MAX_JOBS"] = str(kernels.job_count())
+        os.environ.update(toolkit.host_compiler_variables(ROOT / "build"))
         super().run()
         package = Path(self.get_ext_fullpath(_NAME)).parent
         shipped = headers.ship(package / "_cutlass", required=bool(_CUDA))
@@ -65,7 +66,7 @@ class Build(cpp_extension.BuildExtension):
         why = "CUTLASS_OPS_KERNELS=none" if torch.version.cuda else "this torch has no CUDA"
         say(f"building for the CPU only, with no kernels: {why}")
         self._record: dict[str, str | None] = {"cuda": None, "targets": None}
-        table = _generated("table.cpp", generate.table(MENU, [], RETIRED, [], []))
+        table = _generated("table.cpp", generate.table(MENU, [], [], []))
         built: Extension = cpp_extension.CppExtension(
             _NAME, [*extension().sources, *_glob("binding/no_cuda/*.cpp"), table], **_host_options()
         )
@@ -81,7 +82,7 @@ class Build(cpp_extension.BuildExtension):
         cuda.check_host_compiler(shlex.split(cpp_extension.get_cxx_compiler()))
         objects = kernels.build(rows, chosen, cuda, _KERNELS)
 
-        table = generate.table(MENU, rows, RETIRED, chosen.archs, chosen.ptx)
+        table = generate.table(MENU, rows, chosen.archs, chosen.ptx)
         sources = [
             *extension().sources,
             *_glob("binding/cuda/*.cpp"),

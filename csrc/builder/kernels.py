@@ -111,22 +111,8 @@ def _run_ninja(folder: Path, jobs: int) -> None:
     # It also takes -gencode for a debug flag, and would then tie each object to this folder.
     ccache = {"CCACHE_DEPEND": "1", "CCACHE_NOHASHDIR": "1"}
     environment = os.environ | ccache | {"NINJA_STATUS": "[%f/%t, %es] "}
-    command = ["ninja", "-C", str(folder), f"-j{jobs}"]
-    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as ninja:
-        for line in ninja.stdout or ():
-            _report(line.rstrip())
-    if ninja.returncode:
+    if subprocess.run(["ninja", "-C", str(folder), f"-j{jobs}"], env=environment).returncode:
         raise BuildError("a kernel did not compile; the compiler's message is above")
-
-
-def _report(line: str) -> None:
-    """pip hides a build's output, so progress also goes straight to the terminal."""
-    print(line, flush=True)
-    if line.startswith("[") and not os.isatty(1):
-        try:
-            Path("/dev/tty").write_text(f"\r\x1b[Kcutlass_ops: {line} ")
-        except OSError:
-            return
 
 
 def _free_bytes() -> int:

@@ -78,6 +78,19 @@ def find(torch_cuda: str) -> Toolkit:
     )
 
 
+def host_compiler_variables(folder: Path) -> dict[str, str]:
+    """Makes a CXX of several words, such as "ccache g++", one program, as newer torch takes it."""
+    command = os.environ.get("CXX", "")
+    if len(shlex.split(command)) < 2:
+        return {}
+    script = folder / "c++"
+    folder.mkdir(parents=True, exist_ok=True)
+    script.write_text(f'#!/bin/sh\nexec {command} "$@"\n')
+    script.chmod(0o755)
+    # Or torch would put a second ccache before it.
+    return {"CXX": str(script), "TORCH_NO_COMPILER_WRAPPER": "1"}
+
+
 def _candidates(torch_cuda: str) -> Iterator[Path]:
     for variable in ("CUDA_HOME", "CUDA_PATH"):
         if home := os.environ.get(variable):
