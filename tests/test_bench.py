@@ -9,7 +9,7 @@ import torch
 from cutlass_ops import _timing as timing
 from cutlass_ops import explain, gemm
 from cutlass_ops.__main__ import main
-from cutlass_ops._bench import cases, groups, report, steps
+from cutlass_ops._bench import cases, groups, report
 from cutlass_ops._bench.accuracy import Yardstick
 from cutlass_ops._bench.peers import PEERS
 
@@ -109,13 +109,6 @@ def test_the_yardstick_rejects_one_wrong_element():
         assert not yardstick.accepts(result)
 
 
-def test_a_deep_models_step_is_judged_by_torchs_own_error():
-    exact, noise = torch.ones(100), torch.ones(100)
-    sides = {"exact": 0, "torch": 0.03, "near": -0.05, "far": 0.08}
-    found = steps.verdicts({name: lambda by=by: [exact + by * noise] for name, by in sides.items()})
-    assert found == {"torch": True, "near": True, "far": False}
-
-
 def test_groups_are_uneven_and_some_are_empty():
     by_label = {case.label: case for case in groups.cases()}
     forward, of_weights = by_label["fwd/qwen3_up"], by_label["wgrad/qwen3_up"]
@@ -149,6 +142,7 @@ def test_the_report(tmp_path):
         (["8x8x8", "--mode", "models"], "takes no shapes"),
         (["8x8x8", "--mode", "host"], "times addmm: give --c"),
         (["--peers", "deepgemm"], "only for --mode grouped"),
+        (["--mode", "steps", "--peers", "compile"], "takes --stacks"),
         (["--chart", "chart.txt"], "must be a .png or .svg"),
     ],
 )

@@ -21,12 +21,6 @@ def is_near(expected: Tensor, result: Tensor, tolerance: float = TOLERANCE) -> b
     return bool((result - expected).float().norm() <= tolerance * expected.float().norm())
 
 
-def is_as_accurate(exact: Tensor, torchs: Tensor, result: Tensor) -> bool:
-    """Within twice torch's error and one rounding: in a deep model, that is itself over 2%."""
-    rounding = torch.finfo(torch.bfloat16).eps * exact.norm()
-    return bool((result - exact).norm() <= 2 * (torchs - exact).norm() + rounding)
-
-
 class Yardstick:
     """Allows twice torch's largest error, and one rounding."""
 

@@ -13,7 +13,7 @@ from .._case import DTYPES, matmul_precision, rotation_length
 from .._ops.gemm import gemm
 from .accuracy import is_near
 from .report import compared
-from .steps import peak_megabytes
+from .works import peak_megabytes
 
 Operands = tuple[Tensor, ...]
 

@@ -17,7 +17,7 @@ from .._ops.mlp import mlp
 from .accuracy import fp8_tolerance
 from .extras import needed
 from .groups import popularity
-from .steps import Sides, Work
+from .works import Sides, Work
 
 Layer = Callable[..., Tensor]
 _TOKENS, _WIDTH, _HIDDEN = 16384, 768, 3072

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from .._timing import CONDITIONS
+from .gpu_time import KINDS
 
 Record = dict[str, Any]
 
@@ -26,12 +27,13 @@ _COLUMNS = {
     "compile": ("compile", ">8", ".2f"),
     "deepgemm": ("deepgemm", ">8", ".2f"),
     "liger": ("liger", ">8", ".2f"),
-    "with_compile": ("with compile", ">12", ".2f"),
-    "with_liger": ("with liger", ">10", ".2f"),
+    "fastest_peer": ("fastest peer", "<12", ""),
+    "over_eager": ("over eager", ">10", ".2f"),
     "floor_share": ("of floor", ">8", ".0%"),
     "plan": ("plan", "", ""),
     "best": ("| best plan", "", ""),
 }
+_STACK_COLUMNS = "ms", "peak_gb", *KINDS, "idle", "launches"
 
 
 def compared(torch_us: float, ours_us: float) -> Record:
@@ -47,7 +49,22 @@ def line(record: Record) -> str:
         f"{'-' if record[key] is None else format(record[key], style):{width}}"
         for key, (_, width, style) in _columns_of(record).items()
     ]
+    return "\n".join([_marked(cells, record), *_stack_lines(record)])
+
+
+def _marked(cells: list[str], record: Record) -> str:
     return "  ".join(cells + ([] if record["correct"] else ["WRONG RESULT"]))
+
+
+def _stack_lines(record: Record) -> list[str]:
+    if "stacks" not in record:
+        return []
+    lines = ["  ".join(f"{key.replace('_gb', ' GB'):>9}" for key in ("stack", *_STACK_COLUMNS))]
+    for name, own in record["stacks"].items():
+        cells = [f"{own[key]:>9.{int(key != 'launches')}f}" for key in _STACK_COLUMNS]
+        lines.append(_marked([f"{name:>9}", *cells], own))
+    lines += [f"{name:>9}  not timed: {why}" for name, why in record["failures"].items()]
+    return [f"{'':9}{own}" for own in lines]
 
 
 def summarize(records: Sequence[Record]) -> dict[str, dict[str, Any]]:

@@ -30,14 +30,16 @@ from .._bench import (
     speed,
     steps,
     symmetric,
+    works,
 )
 from .._bench.peers import PEERS
+from .._bench.training import STACKS, Recipe
 from .._case import Case
 from .._shapes import cases_from, is_shape
 from .._timing import CONDITIONS
 from . import common
 
-Subject = Case | steps.Work | cliffs.Cliff
+Subject = Case | works.Work | Recipe | cliffs.Cliff
 Measure = Callable[[Any], report.Record]
 
 _MODES = {
@@ -51,12 +53,14 @@ _MODES = {
     "gram": "gram against x @ x.T",
     "cliffs": "awkward strides and broadcasts",
     "selection": "the chosen plan against the others, on random shapes",
-    "models": "training steps and fused layers",
+    "steps": "training steps after optimize(), against eager torch, Liger and torch.compile",
+    "models": "fused layers, and training steps under enable() alone",
     "wmma": "a naive WMMA kernel beside the mma and wgmma kernels",
     "host": "the host's time for a call",
 }
 _OTHER_RATIOS = {
     "selection": "the chosen plan's time over the best plan's",
+    "steps": "the fastest peer's time over that of optimize() alone",
     "models": "torch eager's time over ours",
     "wmma": "torch's time over the kernel's",
     "host": "torch's host time over ours",
@@ -80,6 +84,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=[],
         help="also time these; whole_k is torch with split-K forbidden, liger is for --mode "
         "models, and deepgemm for grouped and scaled",
+    )
+    add(
+        "--stacks",
+        nargs="+",
+        choices=STACKS,
+        default=STACKS,
+        help="for --mode steps (default: all). ours is optimize() alone, routed adds enable(), and "
+        "both compiles the layers too. eager and ours are always timed",
     )
     add(
         "--conditions",
@@ -117,7 +129,7 @@ def run(arguments: argparse.Namespace) -> int:
             with case.precision() if isinstance(case, Case) else nullcontext():
                 records.append(measure(case))
             # A model that a cycle keeps alive would count in the next one's peak.
-            if isinstance(case, steps.Work):
+            if isinstance(case, works.Work):
                 gc.collect()
             torch.cuda.empty_cache()
             if number == 1:
@@ -144,7 +156,7 @@ def _work(arguments: argparse.Namespace) -> tuple[Sequence[Subject], Measure]:
         speed.measure, peers=arguments.peers, conditions=conditions, quick=quick
     )
     draw = arguments.count, arguments.seed
-    modes: dict[str, tuple[Callable[[], Sequence[Subject]], Measure]] = {
+    modes: dict[str, tuple[Callable[[], Sequence[Subject]], Measure | None]] = {
         "suite": (cases.suite, against_torch),
         "random": (partial(cases.random_cases, *draw), against_torch),
         "layers": (partial(cases.layer_cases, *draw), against_torch),
@@ -158,10 +170,13 @@ def _work(arguments: argparse.Namespace) -> tuple[Sequence[Subject], Measure]:
         "wmma": (lambda: instructions.CASES, partial(instructions.measure, quick=quick)),
         "models": (
             lambda: [*models.WORK, *layers.WORK],
-            partial(steps.measure, peers=arguments.peers, quick=quick),
+            partial(works.measure, peers=arguments.peers, quick=quick),
         ),
+        "steps": (lambda: steps.RECIPES, None),
         "host": (lambda: host.CASES, host.measure),
     }
+    if arguments.peers and arguments.mode == "steps":
+        raise SystemExit("bench: --mode steps takes --stacks, not --peers")
     for peer, own in (("liger", ["models"]), ("deepgemm", ["grouped", "scaled"])):
         if peer in arguments.peers and arguments.mode not in own:
             raise SystemExit(f"bench: {peer} is a peer only for --mode {' or '.join(own)}")
@@ -177,7 +192,8 @@ def _work(arguments: argparse.Namespace) -> tuple[Sequence[Subject], Measure]:
             raise SystemExit("bench: --mode host times addmm: give --c, and no batch or --out")
     else:
         available = own_subjects()
-    return _matching(available, arguments.only or ["*"]), measure
+    chosen: Any = _matching(available, arguments.only or ["*"])
+    return chosen, measure or steps.Runner(chosen, arguments.stacks, quick)
 
 
 def _matching(available: Sequence[Subject], patterns: Sequence[str]) -> list[Subject]:
