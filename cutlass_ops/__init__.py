@@ -1,7 +1,6 @@
 """CUTLASS GEMM kernels as a PyTorch op. Importing this registers `torch.ops.cutlass_ops.gemm`."""
 
 import pkgutil
-import sys
 
 # In a source folder this package hides the installed one, which holds the compiled module.
 __path__ = pkgutil.extend_path(__path__, __name__)
@@ -30,9 +29,6 @@ from ._routing import Route, disable, enable, enabled, routed
 _LAYERS = linear, mlp, gated_mlp, linear_cross_entropy, experts
 for _layer in (*_LAYERS, gram, grouped_gemm, quantize, scaled_gemm):
     _layer.__module__ = __name__
-# Stored graphs and records may name these modules instead.
-for _name in ("_explain", "_layers", "_menu", "_tune"):
-    sys.modules[f"{__name__}.{_name}"] = sys.modules[__name__]
 
 __version__ = "0.1.0"
 __all__ = [

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn import Module
 from torch.nn.modules import module as _module
 
@@ -11,9 +12,19 @@ FP8_FORWARDS: set[Any] = set()
 """Those that `optimize` gives to linear layers."""
 
 
-def is_plain_tensor(tensor: torch.Tensor) -> bool:
+def is_plain_tensor(tensor: Tensor) -> bool:
     """A quantized or sharded weight is a subclass that knows only torch's own functions."""
-    return type(tensor) in (torch.nn.Parameter, torch.Tensor)
+    return type(tensor) in (torch.nn.Parameter, Tensor)
+
+
+def needs_torch_functions(weight: Tensor) -> bool:
+    """A quantized or sparse weight. Our ops know the tensors of DTensor and of tracing."""
+    weight = getattr(weight, "_local_tensor", weight)
+    if not isinstance(weight, Tensor):
+        return False
+    kind = type(weight)
+    wraps = hasattr(kind, "__tensor_flatten__") and not kind.__module__.startswith("torch.distr")
+    return wraps or weight.layout != torch.strided
 
 
 def _hooks_of(module: Module) -> list[Any]:

@@ -1,6 +1,5 @@
 """Sends torch's own CUDA matrix products through the menu."""
 
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, fields
@@ -9,16 +8,20 @@ from typing import Any, NamedTuple
 import torch
 
 from ._native import BUILD, native
+from ._setting import Changes, Setting
 
 
-class _Setting(NamedTuple):
+class _Routing(NamedTuple):
     on: bool
     everything: bool = False
 
 
-_lock = threading.Lock()
-_switch = _applied = _Setting(on=False)
-_open_contexts: dict[object, _Setting] = {}
+def _apply(routing: _Routing) -> None:
+    # A build with no kernels serves nothing, so all stays with torch.
+    native.set_routing(routing.on and BUILD["cuda"] is not None, routing.everything)
+
+
+ROUTING = Setting(_Routing(on=False), _apply, safest=max)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,27 +53,19 @@ def enable(everything: bool = False) -> None:
     Args:
         everything: Also routes the calls that torch is expected to run faster.
     """
-    _flip(_Setting(True, bool(everything)))
+    ROUTING.change(_Routing(True, bool(everything)))
 
 
 def disable() -> None:
     """Restores torch's own kernels. Inside `enabled()`, that lasts until the block ends."""
-    _flip(_Setting(on=False))
+    ROUTING.change(_Routing(on=False))
 
 
 @contextmanager
 def enabled(everything: bool = False) -> Iterator[None]:
     """As `enable()` for the length of a block, after which the earlier state returns."""
-    context = object()
-    with _lock:
-        _open_contexts[context] = _Setting(True, bool(everything))
-        _apply(_open_contexts[context])
-    try:
+    with Changes((ROUTING, _Routing(True, bool(everything)))):
         yield
-    finally:
-        with _lock:
-            del _open_contexts[context]
-            _apply([_switch, *_open_contexts.values()][-1])
 
 
 def routed(kept: bool = False, *, clear: bool = False) -> list[Route]:
@@ -93,24 +88,3 @@ def timed_by(timer: str) -> Iterator[None]:
         yield
     finally:
         native.set_timer(before)
-
-
-def refresh_routing() -> None:
-    """After a change to batch invariance, under which more ops are routed."""
-    with _lock:
-        _apply(_applied)
-
-
-def _flip(setting: _Setting) -> None:
-    global _switch
-    with _lock:
-        if not _open_contexts:
-            _switch = setting
-        _apply(setting)
-
-
-def _apply(setting: _Setting) -> None:
-    global _applied
-    _applied = setting
-    # A build with no kernels serves nothing, so all stays with torch.
-    native.set_routing(setting.on and BUILD["cuda"] is not None, setting.everything)

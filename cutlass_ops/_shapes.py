@@ -1,6 +1,5 @@
 """Reads shapes as people write them: as `64x123x6`, or in a CSV file."""
 
-import codecs
 import csv
 import io
 import re
@@ -73,7 +72,14 @@ def dtype_named(text: str) -> str:
 
 
 def read_table(data: bytes, file_name: str, defaults: Mapping[str, str]) -> list[Case]:
-    rows, header = _after_header(_decoded(data), file_name)
+    try:
+        text = data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(
+            f"{file_name} is not UTF-8 text, from byte {error.start} on. Save it as UTF-8, which "
+            'spreadsheets call "CSV UTF-8".'
+        ) from None
+    rows, header = _after_header(text, file_name)
     if rows and any(map(_TOTAL.fullmatch, rows[-1][1])):
         rows.pop()
     cases = []
@@ -88,15 +94,6 @@ def read_table(data: bytes, file_name: str, defaults: Mapping[str, str]) -> list
     if not cases:
         raise ValueError(f"{file_name} has a header and no shapes")
     return cases
-
-
-def _decoded(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", errors="replace")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return data.decode("cp1252", errors="replace")
 
 
 def _rows(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:

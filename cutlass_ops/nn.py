@@ -1,25 +1,45 @@
 """Modules whose bias and activation run in the product's epilogue."""
 
+import copyreg
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from ._ops import layer
 from ._ops.activations import ACTIVATIONS, Activation, check_activation
 from ._ops.fp8 import suits_fp8
 from ._ops.gated_mlp import gated_mlp
 from ._ops.linear import linear
 from ._ops.mlp import mlp
-from ._plain import has_no_hooks, is_converted_to_fp8, is_plain_tensor, is_unhooked
+from ._plain import (
+    has_no_hooks,
+    is_converted_to_fp8,
+    is_plain_tensor,
+    is_unhooked,
+    needs_torch_functions,
+)
 
 __all__ = ["MLP", "GatedMLP", "Linear"]
 
 
-class Linear(torch.nn.Linear):
-    """`torch.nn.Linear`, with the same state dict, an optional activation, and optional FP8."""
+class Linear(torch.nn.Module):
+    """A linear layer with torch's state dict, an optional activation, and optional FP8.
 
+    With no activation, it is a `torch.nn.Linear`. With one it is not, since tools that replace such
+    layers or merge into them would drop the activation.
+    """
+
+    in_features: int
+    out_features: int
+    weight: Tensor
+    bias: Tensor | None
+    activation: Activation | None
     fp8 = False
+    reset_parameters = torch.nn.Linear.reset_parameters
 
     def __init__(
         self,
@@ -32,16 +52,48 @@ class Linear(torch.nn.Linear):
         activation: Activation | None = None,
         fp8: bool = False,
     ) -> None:
-        if activation is not None:
-            check_activation(activation)
+        self.__class__ = _as_torch_linear(type(self))
         super().__init__(in_features, out_features, bias, device, dtype)
         self.activation, self.fp8 = activation, fp8
 
     def forward(self, input: Tensor) -> Tensor:
-        return linear(input, self.weight, self.bias, activation=self.activation, fp8=self.fp8)
+        weight, activation = self.weight, self.activation
+        if needs_torch_functions(weight):
+            result = F.linear(input, weight, self.bias)
+            return ACTIVATIONS[activation](result) if activation else result
+        return linear(input, weight, self.bias, activation=activation, fp8=self.fp8)
 
     def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, activation={self.activation!r}{', fp8=True' * self.fp8}"
+        sizes = torch.nn.Linear.extra_repr(self)  # type: ignore[arg-type]
+        return f"{sizes}, activation={self.activation!r}{', fp8=True' * self.fp8}"
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "activation":
+            self._take_class_for(value)
+        super().__setattr__(name, value)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        """By the class that has a name."""
+        create, (kind, *others), *rest = super().__reduce_ex__(2)
+        if kind is _declared(kind):
+            return create, (kind, *others), *rest
+        return copyreg._reconstructor, (_declared(kind), object, None), *rest  # type: ignore[attr-defined]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._take_class_for(self.activation)
+
+    def _take_class_for(self, activation: Activation | None) -> None:
+        kind = _declared(type(self))
+        if activation is not None:
+            check_activation(activation)
+            if issubclass(kind, torch.nn.Linear):
+                raise TypeError(
+                    f"{kind.__name__} is a torch.nn.Linear, so other tools would drop its "
+                    "activation. Set that before the layer is sharded or parametrized, and derive "
+                    "from cutlass_ops.nn.Linear alone."
+                )
+        self.__class__ = kind if activation else _as_torch_linear(kind)
 
     def __prepare_scriptable__(self) -> "Linear":
         if type(self).forward is Linear.forward:
@@ -49,6 +101,22 @@ class Linear(torch.nn.Linear):
                 "cutlass_ops does not support TorchScript. Use torch.compile or torch.export."
             )
         return self
+
+
+@cache
+def _as_torch_linear(kind: Any) -> Any:
+    """The class of those layers of `kind` that have no activation."""
+    if issubclass(kind, torch.nn.Linear):
+        return kind
+    names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__, "_declared": kind}
+    return type(kind)(kind.__name__, (kind, torch.nn.Linear), names)
+
+
+def _declared(kind: type) -> Any:
+    return vars(kind).get("_declared", kind)
+
+
+PLAIN_LINEAR = _as_torch_linear(Linear)
 
 
 class MLP(torch.nn.Module):
@@ -124,27 +192,29 @@ class GatedMLP(torch.nn.Module):
         return f"activation={self.activation!r}"
 
 
-def _is_plain(layer: torch.nn.Module, fp8: bool = False) -> bool:
+def _is_plain(child: Any, fp8: bool = False) -> bool:
     """Whether calling it would do no more than multiply by its weight and add its bias."""
-    is_own = has_no_hooks(layer) if is_converted_to_fp8(layer) else is_unhooked(layer)
-    if _is_in_fp8(layer) != fp8 or not is_own:
+    is_own = has_no_hooks(child) if is_converted_to_fp8(child) else is_unhooked(child)
+    if _is_in_fp8(child) != fp8 or not is_own:
         return False
-    if type(layer) is Linear:
-        return layer.activation is None
-    return type(layer) is torch.nn.Linear and is_plain_tensor(layer.weight)
+    if type(child) is PLAIN_LINEAR:
+        return not needs_torch_functions(child.weight)
+    return type(child) is torch.nn.Linear and is_plain_tensor(child.weight)
 
 
-def _is_in_fp8(layer: torch.nn.Module) -> bool:
-    return (type(layer) is Linear and layer.fp8) or is_converted_to_fp8(layer)
+def _is_in_fp8(child: Any) -> bool:
+    return (type(child) is PLAIN_LINEAR and child.fp8) or is_converted_to_fp8(child)
 
 
 def _fused(x: Tensor, layers: Sequence[Any], activation: Activation) -> Tensor | None:
     """The gated MLP of these layers, if it may stand in for them. Gate and up may be one layer."""
     fp8 = _is_in_fp8(layers[-1])
-    if not all(_is_plain(layer, fp8) and layer.bias is None for layer in layers):
+    if not all(_is_plain(child, fp8) and child.bias is None for child in layers):
         return None
-    *firsts, down = (layer.weight for layer in layers)
+    *firsts, down = (child.weight for child in layers)
     if is_converted_to_fp8(layers[-1]) and not suits_fp8(x, *firsts, down):
         return None
+    if len(firsts) == 1 and not fp8:
+        firsts = layer.autocast(*firsts)
     gate, up = firsts if len(firsts) == 2 else firsts[0].chunk(2)
     return gated_mlp(x, gate, up, down, activation=activation, fp8=fp8)

@@ -20,6 +20,8 @@ from cutlass_ops._native import native
 from cutlass_ops._ops.call import call_of
 
 ROOT = Path(__file__).resolve().parents[1]
+STORED = ROOT / "tests/stored"
+"""Files as released versions wrote them, which must never change."""
 SENTINEL = 7777.0
 GUARD = 64
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2

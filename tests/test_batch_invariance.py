@@ -272,6 +272,7 @@ def test_routed_vectors_keep_torchs_shapes_derivatives_and_errors():
         (torch.mv, [w[:, :0], x[:0]]),
         (F.linear, [integers(4, 3, 7).transpose(0, 1), w, bias]),
         (F.linear, [integers(0, 3, 7), w, bias]),
+        (F.linear, [integers(4, 3, 7).bfloat16().transpose(0, 1), w.bfloat16(), bias]),
     ]
     expected = [result_and_gradients(*call) for call in calls]
     with enabled():

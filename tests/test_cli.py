@@ -160,9 +160,9 @@ def test_a_reader_that_stops_early_causes_no_error():
     [
         CLEAN.upper().encode(),
         CLEAN.replace(",", ";").replace("\n", "\r\n").encode("utf-8-sig"),
-        CLEAN.replace(",", "\t").encode("utf-16"),
+        CLEAN.replace(",", "\t").encode(),
         CLEAN.replace("\n", "\r").encode(),
-        f"Gr\xf6\xdfen, alle;;\n\n{CLEAN}\n,,,,\n# the end\n".encode("cp1252"),
+        f"Gr\xf6\xdfen, alle;;\n\n{CLEAN}\n,,,,\n# the end\n".encode(),
         b'B , K ,Data type,N,M,note\n"column", 6.0,float16,123,64,a\n,"3,072",,768,16 384,\n',
         b"Shape;dtype;b\n64x123x6;half;c\n16384 X 768 X 3072;torch.bfloat16;Row-major",
         b"M;N;K;dtype;b\n6.4E+01;1,23e2;6.00E+00;fp16;col\n1.6384E+04;768;3072;bf16;row\n",
@@ -171,6 +171,12 @@ def test_a_reader_that_stops_early_causes_no_error():
 )
 def test_a_table_as_people_save_it(saved):
     assert read_table(saved, "saved.csv", {}) == read_table(CLEAN.encode(), "clean.csv", {})
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+def test_a_table_in_another_encoding_is_refused_with_the_cause(encoding):
+    with pytest.raises(ValueError, match=r"saved.csv is not UTF-8 text.*Save it as UTF-8"):
+        read_table(f"Gr\xf6\xdfen\n{CLEAN}".encode(encoding), "saved.csv", {})
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ from support import (
     ops_run_by,
     relative_error,
     result_and_gradients,
+    run_python,
 )
 
 OPTIONS = {
@@ -209,15 +210,74 @@ def test_no_token_counts(device, dtype, chunk_size, reduction, rows):
 
 
 @each_chunking
-def test_ignored_and_invalid_labels_stay_in_their_rows(device, chunk_size):
+def test_an_ignored_label_has_no_loss_and_no_gradient(device, chunk_size):
     inputs = inputs_of(200, 16, 33, device)
-    target = inputs[2]
-    target[0], target[1], target[2] = 33, -1, 1 << 40
     loss = partial(linear_cross_entropy, reduction="none", chunk_size=chunk_size)
     losses, of_x, *_ = result_and_gradients(loss, inputs)
-    assert losses[:3].isnan().all() and losses[3:].isfinite().all() and of_x[3:].isfinite().all()
-    assert not losses[target == -100].any() and not of_x[target == -100].any()
-    assert linear_cross_entropy(*inputs).isnan()
+    assert not losses[inputs[2] == -100].any() and not of_x[inputs[2] == -100].any()
+
+
+@pytest.mark.parametrize("label", [33, -1, -100, 1 << 40])
+@pytest.mark.parametrize("way", ["eager", "chunks", "no_grad", "compiled", "func"])
+def test_a_label_outside_the_vocabulary_is_torchs_error(label, way):
+    x, weight, target, _ = inputs_of(20, 16, 33, "cpu", ignored=5)
+    target[11] = label
+    loss = partial(linear_cross_entropy, ignore_index=5, chunk_size=4 if way == "chunks" else None)
+    ways = {"compiled": torch.compile(loss, backend="aot_eager"), "func": torch.func.grad(loss)}
+    with pytest.raises(IndexError, match=f"Target {label} is out of bounds"):
+        ways.get(way, loss)(x.requires_grad_(way != "no_grad"), weight, target)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("label", "dtype"), [(33, "bfloat16"), (-1, "float16"), (33, "float32")])
+def test_on_a_gpu_it_is_an_assertion_that_nothing_waits_for(label, dtype):
+    done = run_python(f"""
+        import os, torch, cutlass_ops
+        x, weight = (torch.ones(n, 16, device="cuda", dtype=torch.{dtype}) for n in (20, 33))
+        good, bad = (torch.full((20,), label, device="cuda") for label in (0, {label}))
+        cutlass_ops.linear_cross_entropy(x, weight, good).item()
+        torch.cuda._sleep(1 << 30)
+        torch.cuda.set_sync_debug_mode("error")
+        loss = cutlass_ops.linear_cross_entropy(x, weight, bad)
+        torch.cuda.set_sync_debug_mode("default")
+        try:
+            print(loss.item())
+        except RuntimeError as error:
+            print(error, flush=True)
+            os._exit(0)
+    """)
+    assert "device-side assert" in done.stdout
+
+
+@each_half
+@each_chunking
+@pytest.mark.parametrize("smoothing", [0.5, 0.9, 0.999, 1])
+def test_smoothing_on_nearly_uniform_logits(device, half, chunk_size, smoothing):
+    inputs = inputs_of(256, 64, 1000, device, half, spread=0.01)
+    grad = torch.tensor(4096.0, device=device)
+    check_accuracy(inputs, {"label_smoothing": smoothing}, grad, chunk_size=chunk_size)
+
+
+@each_chunking
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize("spread", [1, 8])
+@pytest.mark.parametrize("size", [1e-26, 1e-33, 1e30])
+def test_an_incoming_gradient_of_any_size(device, chunk_size, reduction, spread, size):
+    inputs = inputs_of(256, 64, 1000, device, spread=spread)
+    grad = torch.full((256,) if reduction == "none" else (), size, device=device)
+    check_accuracy(inputs, {"reduction": reduction}, grad, chunk_size=chunk_size)
+
+
+def test_a_tiny_gradient_spoils_no_other_row_and_no_later_pass(device):
+    x, weight, target, _ = inputs_of(256, 64, 1000, device, spread=8)
+    losses = linear_cross_entropy(x.requires_grad_(), weight, target, reduction="none")
+    sizes = torch.ones_like(losses).index_fill(0, torch.arange(0, 256, 2, device=device), 2.0**-90)
+    first, scaled, again = (
+        torch.autograd.grad(losses, x, grad, retain_graph=True)[0]
+        for grad in (torch.ones_like(losses), sizes, torch.ones_like(losses))
+    )
+    assert_exact(again, first)
+    assert relative_error(scaled.double() / sizes[:, None], first.double()) < 1e-3
 
 
 def test_many_chunks_sum_the_weights_gradient_in_float32(device):

@@ -123,3 +123,30 @@ def test_waves_that_sum_k_backward(order):
     needs_hopper()
     a = integers(3000, 6664, dtype=torch.bfloat16, order=order)
     check_each_plan(a, integers(6664, 3336, dtype=torch.bfloat16), out_dtype=torch.float32)
+
+
+@pytest.mark.gpu
+def test_streams_that_are_destroyed_give_their_counters_back():
+    needs_hopper()
+    pytest.importorskip("cuda.bindings.runtime")
+    run_python("""
+        import torch, cutlass_ops
+        from cuda.bindings import runtime
+        from cutlass_ops._native import native
+        a = torch.ones(4096, 512, device="cuda", dtype=torch.bfloat16)
+        b, outs = a.clone().T, a.new_zeros(8, 4096, 4096)
+        assert cutlass_ops.explain(a, b).drawn
+        before = native.free_tile_counters(0)
+        torch.cuda.synchronize()
+        for turn in range(5000):
+            _, handle = runtime.cudaStreamCreateWithFlags(runtime.cudaStreamNonBlocking)
+            stream = torch.cuda.ExternalStream(int(handle))
+            cutlass_ops.gemm(a, b, out=outs[turn % 8], stream=stream)
+            runtime.cudaStreamDestroy(handle)
+            if turn % 1000 == 0:
+                torch.cuda.synchronize()
+                outs.zero_()
+                torch.cuda.synchronize()
+        torch.cuda.synchronize()
+        assert native.free_tile_counters(0) >= before - 160 and bool((outs == 512).all())
+    """)

@@ -7,9 +7,9 @@ import sys
 import pytest
 import torch
 
+import cutlass_ops
 from cutlass_ops import gemm, kernels
-from menu.rows import RETIRED
-from support import assert_exact, check, integers, one_of_each_kind, reference, run_python
+from support import assert_exact, check, integers, one_of_each_kind, reference
 
 BAD_CALLS = {
     r"\[3, 4\] and \[3, 4\] cannot be multiplied": lambda a, b: gemm(a, a),
@@ -133,11 +133,29 @@ def test_out_of_memory():
     check(integers(3, 4), integers(4, 5))
 
 
-def test_a_retired_kernel_runs_anywhere_with_one_warning():
-    done = run_python(f"""
-        import torch, cutlass_ops
-        a = torch.ones(2, 2, device="cuda" if torch.cuda.is_available() else "cpu")
-        for _ in range(3):
-            assert cutlass_ops.gemm(a, a, kernel={RETIRED[0]!r}).sum() == 8
-    """)
-    assert done.stderr.count("has left the menu") == 1
+def _calls():
+    x, w, ids = torch.ones(4, 8), torch.ones(8, 8), torch.zeros(4, 1, dtype=torch.long)
+    bias, narrow, one = w[0], w.to(torch.float8_e4m3fn), w[:1, :1]
+    return {
+        "linear": {"x": x, "weight": w, "bias": bias},
+        "mlp": {"x": x, "w1": w, "b1": bias, "w2": w, "b2": bias},
+        "gated_mlp": {"x": x, "gate": w, "up": w, "down": w},
+        "linear_cross_entropy": {"x": x, "weight": w, "target": ids[:, 0], "bias": bias},
+        "experts": {"x": x, "gate_up": w[None], "down": w[None, :, :4]}
+        | {"expert_ids": ids, "expert_weights": x[:, :1]},
+        "grouped_gemm": {"a": x, "b": w[None], "offsets": ids[0].int(), "bias": w[:1]},
+        "gram": {"x": w, "c": w},
+        "quantize": {"x": x},
+        "scaled_gemm": {"a": narrow, "b": narrow, "a_scale": one, "b_scale": one, "c": w},
+        "explain": {"a": x, "b": w, "c": bias},
+    }
+
+
+@pytest.mark.parametrize(
+    ("function", "name"), [(key, name) for key, names in _calls().items() for name in names]
+)
+def test_an_argument_that_is_no_tensor_is_named(function, name):
+    is_optional = name in ("bias", "b1", "b2", "c", "a_scale", "b_scale")
+    for wrong in [[1.0]] if is_optional else [None, [1.0]]:
+        with pytest.raises(TypeError, match=f"{function}: {name} must be a tensor, not"):
+            getattr(cutlass_ops, function)(**_calls()[function] | {name: wrong})

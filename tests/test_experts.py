@@ -363,3 +363,22 @@ def test_bad_input(device, place, change, message):
     inputs[place] = change(inputs[place])
     with pytest.raises((RuntimeError, TypeError), match=message):
         experts(*inputs)
+
+
+@pytest.mark.parametrize("weight", [1 / 64, 1e-4, 0])
+def test_float16_is_finite_under_a_loss_scale_wherever_torch_is(device, weight):
+    x, gate_up, down, ids, weights = inputs_of(device, torch.float16)
+    inputs = [4 * x, gate_up, 4 * down, ids, torch.full_like(weights, weight, dtype=torch.float32)]
+    grad = torch.randn_like(x).clamp(-2, 2) * 8192
+    inputs[0][4:] = 0
+
+    def in_torch(x, gate_up, down, ids, weights):
+        gate, up = torch.einsum("td,tshd->tsh", x, gate_up[ids]).chunk(2, -1)
+        outputs = torch.einsum("tsh,tsdh->tsd", F.silu(gate) * up, down[ids])
+        return (outputs * weights[..., None]).sum(1).to(x.dtype)
+
+    ours, theirs = (result_and_gradients(own, inputs, grad) for own in (experts, in_torch))
+    assert all(own.isfinite().all() for own in (*ours, *theirs))
+    exact = result_and_gradients(in_torch, inputs, grad, torch.float64)
+    first = 0 if weight else -1
+    assert_as_accurate(ours[first:], theirs[first:], exact[first:])

@@ -10,8 +10,7 @@ import pytest
 
 import cutlass_ops
 from cutlass_ops._native import native
-from menu.retired import successor
-from menu.rows import MENU, RETIRED
+from menu.rows import MENU
 from support import run_python
 
 
@@ -37,18 +36,7 @@ def needs_wgmma_code_to_dump():
 def test_the_menu_is_the_list_of_rows():
     names = [kernel.name for kernel in cutlass_ops.kernels()]
     assert names == [row.name for row in MENU]
-    assert len({*names, *RETIRED}) == len(names) + len(RETIRED)
-
-
-def test_every_released_name_is_still_known():
-    released = (Path(__file__).parent / "released_kernels.txt").read_text().split()
-    assert set(released) == {*(row.name for row in MENU), *RETIRED}
-
-
-def test_any_row_could_be_retired_to_one_like_it():
-    for row in (row for row in MENU if not row.variant):
-        nearest = successor(row.name, MENU)
-        assert (nearest.kind, nearest.tile, nearest.layouts) == (row.kind, row.tile, row.layouts)
+    assert len(set(names)) == len(names)
 
 
 def test_it_holds_hopper_tensor_core_instructions():

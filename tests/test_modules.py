@@ -11,8 +11,8 @@ from torch.nn.utils import parametrizations, prune, spectral_norm
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-from cutlass_ops import linear, mlp, nn
-from support import assert_exact, ops_run_by, run_python
+from cutlass_ops import nn
+from support import STORED, assert_exact, ops_run_by, relative_error
 
 
 class TorchMLP(torch.nn.Module):
@@ -126,59 +126,87 @@ def adapted(config, activation="relu"):
     "config",
     [
         peft.LoraConfig(target_modules=["0"]),
-        peft.LoraConfig(target_modules=["0"], use_dora=True),
+        peft.HRAConfig(target_modules=["0"]),
         peft.LoHaConfig(target_modules=["0"]),
         peft.IA3Config(target_modules=["0"], feedforward_modules=[]),
     ],
-    ids=["lora", "dora", "loha", "ia3"],
+    ids=["lora", "hra", "loha", "ia3"],
 )
-def test_an_adapter_after_an_activation_trains_but_does_not_merge(config):
-    with pytest.warns(UserWarning, match="cannot be merged"):
-        model = adapted(config)
-    x = torch.randn(5, 32)
-    before, grads = results_of(model, x)
-    assert all(grad.any() for grad in grads)
-    for own in (model, copy.deepcopy(model)):
-        for merge in (own.merge_and_unload, own.merge_adapter):
-            with pytest.raises(RuntimeError, match=r"not act before the relu.*Nothing was merged"):
-                merge()
-        assert_exact(own(x), before)
+def test_peft_refuses_a_layer_with_an_activation_and_adapts_one_without(config):
+    with pytest.raises(ValueError, match="not supported"):
+        adapted(config)
+    model, x = adapted(config, None), torch.randn(5, 32)
+    before = model(x)
+    torch.testing.assert_close(model.merge_and_unload()(x), before)
 
 
-@pytest.mark.filterwarnings("ignore:peft takes")
+def test_lora_of_the_weight_acts_before_the_activation():
+    model = adapted(peft.LoraConfig(target_modules=[], target_parameters=["0.weight"]))
+    before = model(x := torch.randn(5, 32))
+    assert before.min() == 0
+    torch.testing.assert_close(model.merge_and_unload()(x), before)
+
+
+class Negated(nn.Linear):
+    def forward(self, x):
+        return -super().forward(x)
+
+
+@pytest.mark.parametrize("kind", [nn.Linear, Negated])
+def test_only_a_layer_with_no_activation_passes_for_torchs(kind):
+    layer, x = kind(8, 8), torch.randn(5, 8)
+    for activation in (None, "relu", None):
+        layer.activation = activation
+        fresh = type(layer)(8, 8, activation=activation)
+        fresh.load_state_dict(layer.state_dict())
+        copies = copy.copy(layer), copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))
+        for own in (layer, fresh, *copies):
+            assert isinstance(own, kind) and isinstance(own, torch.nn.Linear) == (not activation)
+            assert_exact(own(x), layer(x))
+
+
+def test_a_layer_that_stays_torchs_refuses_an_activation():
+    layer = parametrizations.weight_norm(nn.Linear(8, 8))
+    with pytest.raises(TypeError, match="would drop its activation"):
+        layer.activation = "relu"
+    assert layer.activation is None
+
+
+def test_torchaos_float8_conversion_keeps_an_activation():
+    float8 = pytest.importorskip("torchao.float8")
+    model = torch.nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 32, activation="relu"))
+    float8.convert_to_float8_training(model, config=float8.Float8LinearConfig(emulate=True))
+    assert type(model[0]).__name__ == "Float8Linear" and model(torch.randn(16, 32)).min() == 0
+
+
+@pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize(
-    ("config", "activation"),
+    "make",
     [
-        (peft.LoraConfig(target_modules=["0"]), None),
-        (peft.LoraConfig(target_modules=[], target_parameters=["0.weight"]), "relu"),
-        (peft.OFTConfig(target_modules=["0"], oft_block_size=8), "relu"),
-        (peft.IA3Config(target_modules=["0"], feedforward_modules=["0"]), "relu"),
+        lambda: nn.Linear(32, 64),
+        lambda: nn.Linear(32, 64, activation="gelu"),
+        lambda: nn.MLP(32, 64),
+        lambda: nn.GatedMLP(32, 64, fp8=True),
     ],
-    ids=["no activation", "lora of the weight", "oft", "ia3 of the input"],
+    ids=["plain", "activated", "mlp", "gated"],
 )
-def test_an_adapter_before_any_activation_merges(config, activation):
-    model, x = adapted(config, activation), torch.randn(5, 32)
-    before, twin = model(x), copy.deepcopy(model)
-    torch.testing.assert_close(twin.merge_and_unload()(x), before)
-    assert_exact(model(x), before)
+def test_weights_that_torchao_has_quantized(make, compiled):
+    ao = pytest.importorskip("torchao.quantization")
+    model, x = torch.nn.Sequential(make()), torch.randn(5, 32)
+    exact = copy.deepcopy(model)
+    ao.quantize_(model, ao.Int8WeightOnlyConfig(), lambda own, _: isinstance(own, nn.Linear))
+    for own in exact.modules():
+        own.fp8 = False
+    torch.compiler.reset()
+    run = torch.compile(model, fullgraph=True, backend="eager") if compiled else model
+    assert 0 < relative_error(run(x), exact(x)) < 0.03
 
 
-@pytest.mark.filterwarnings("ignore:peft takes")
-def test_a_refused_merge_leaves_every_adapter_in_place():
-    layers = torch.nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8, activation="silu"))
-    model, x = with_lora(layers, "0", "1"), torch.randn(5, 8)
-    before = results_of(model, x)
-    for merge in (model.merge_and_unload, model.merge_adapter, layers[1].merge):
-        with pytest.raises(RuntimeError, match="before the silu"):
-            merge()
-    assert_exact(results_of(model, x), before)
-
-
-def test_a_wrapper_that_is_not_pefts_is_left_alone():
-    wrapper = torch.nn.Module()
-    wrapper.merge = False
-    wrapper.base_layer = nn.Linear(8, 8, activation="relu")
-    assert wrapper.merge is False
+def test_modules_that_a_release_pickled_open_whole():
+    model, x, expected = torch.load(STORED / "modules.pt", weights_only=False)
+    torch.testing.assert_close(model(x), expected)
+    assert [isinstance(own, torch.nn.Linear) for own in model[:3]] == [True, False, True]
+    assert ops_run_by(lambda: model(x))["cutlass_ops::_gated"] == 1
 
 
 def test_adapters_of_an_mlp_merge():
@@ -243,25 +271,9 @@ def test_symbolic_trace(layer):
     assert_exact(pickle.loads(pickle.dumps(traced))(x[0]), model(x[0]))
 
 
-def test_a_pickled_graph_that_names_the_private_module_still_opens(monkeypatch, tmp_path):
+def test_a_pickled_graph_names_no_private_module():
     model = torch.nn.Sequential(nn.MLP(8, 16), nn.Linear(8, 4, activation="silu"))
-    x = torch.randn(5, 8)
     assert b"cutlass_ops._" not in pickle.dumps(torch.fx.symbolic_trace(model))
-    for function in (linear, mlp):
-        monkeypatch.setattr(function, "__module__", "cutlass_ops._layers")
-    stored = pickle.dumps((torch.fx.symbolic_trace(model), x, model(x).detach()))
-    assert b"from cutlass_ops._layers import mlp" in stored
-    (tmp_path / "graph.pickle").write_bytes(stored)
-    run_python(f"""
-        import pickle, torch
-        graph, x, expected = pickle.load(open({str(tmp_path / "graph.pickle")!r}, "rb"))
-        torch.testing.assert_close(graph(x), expected)
-    """)
-
-
-@pytest.mark.parametrize("name", ["_explain\nExplanation", "_menu\nKernel", "_tune\nTuned"])
-def test_a_pickled_record_that_names_a_private_module_still_finds_its_class(name):
-    assert pickle.loads(f"ccutlass_ops.{name}\n.".encode()).__name__ == name.split()[1]
 
 
 @each_layer

@@ -25,6 +25,15 @@ def make(dtype, device):
     return functools.partial(integers, dtype=dtype, device=device)
 
 
+def test_a_factor_that_rounds_to_zero_hides_nan(make, dtype):
+    a, b, c = make(40, 88), make(88, 72), make(40, 72)
+    without_c, without_a = gemm(a, b, c * math.nan, 1, 1e-50), gemm(a * math.nan, b, c, -1e-50)
+    if dtype == torch.float64:
+        assert without_c.isnan().all() and without_a.isnan().all()
+    else:
+        assert_exact([without_c, without_a], [reference(a, b), c])
+
+
 @pytest.mark.parametrize("poison", [math.nan, math.inf])
 def test_beta_zero_does_not_read_c(make, poison):
     a, b = make(40, 88), make(88, 72)

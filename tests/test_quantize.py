@@ -22,6 +22,7 @@ from support import (
 
 LARGEST = {E4M3: 448, E5M2: 57344, torch.int8: 127}
 SHAPES = [(1, 1), (3, 5), (17, 128), (128, 256), (257, 300), (130, 1040), (2, 40000)]
+SHAPES += [(2100, 16), (700, 48), (300, 64), (70, 112), (33, 1024), (3, 1 << 19), (2, 600000)]
 each_format = pytest.mark.parametrize("narrow", LARGEST, ids=str)
 each_scaling = pytest.mark.parametrize("scaling", ["tensor", "row", "1x128", "128x128"])
 in_blocks = torch.ops.cutlass_ops._in_blocks

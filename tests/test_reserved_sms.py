@@ -13,9 +13,7 @@ from support import assert_exact, check_each_plan, integers, needs_hopper, refer
 
 
 def reserved():
-    count = native.set_reserved_sms(0)
-    native.set_reserved_sms(count)
-    return count
+    return native.sms_to_leave_free()
 
 
 @contextmanager

@@ -1,6 +1,8 @@
 """enable(), disable() and enabled()."""
 
+import re
 import threading
+from itertools import groupby
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ from cutlass_ops import _routing, disable, enable, enabled, explain, routed
 from cutlass_ops._native import BUILD
 from cutlass_ops._ops.call import call_of
 from support import (
+    ROOT,
     assert_exact,
     integers,
     matmul_setting,
@@ -84,7 +87,7 @@ def test_each_overload(dtype, batch):
     for option in options:
         wide = option.get("out_dtype", dtype)
         products, sums = reference(a, b, dtype=wide), reference(a, b, c, 2, 3, wide)
-        with enabled():
+        with enabled(everything=bool(option)):
             assert_exact(mm(a, b, **option), products)
             assert_exact(mm(a, b, out=torch.empty_like(products), **option), products)
             assert_exact(addmm(c, a, b, alpha=2, beta=3, **option), sums)
@@ -232,11 +235,56 @@ def test_an_override_from_before_routing_may_be_removed(op):
 
 def test_each_block_restores_the_earlier_choice_of_everything(monkeypatch):
     states = []
-    monkeypatch.setattr(_routing, "_apply", lambda setting: states.append(tuple(setting)))
+    monkeypatch.setattr(_routing.ROUTING, "_apply", lambda routing: states.append(routing))
     enable(everything=True)
     with enabled(), enabled(True):
         pass
-    assert [everything for _, everything in states] == [True, False, True, False, True]
+    assert [own.everything for own, _ in groupby(states)] == [True, False, True, False, True]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("half", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    "shape",
+    [(233, 679, 4096), (256, 256, 32768), (64, 64, 4096), (1001, 1003, 8192), (4096, 4096, 4096)],
+    ids=str,
+)
+def test_a_float32_result_is_as_exact_as_torchs(half, shape):
+    m, n, k = shape
+    a, b = (torch.rand(rows, k, device="cuda").to(half) for rows in (m, n))
+    exact = a.double() @ b.double().T
+
+    def error():
+        return (torch.mm(a, b.T, out_dtype=torch.float32) - exact).abs().max()
+
+    theirs = error()
+    with enabled():
+        assert error() <= 2 * theirs
+
+
+@pytest.mark.parametrize(
+    ("shape", "kept"),
+    [((233, 679, 4096), True), ((512, 512, 65536), True), ((4096, 4096, 4096), False)],
+)
+def test_a_float32_result_stays_with_torch_where_that_may_slice_k(shape, kept):
+    m, n, k = shape
+    plan = explain(meta(m, k), meta(n, k).T, out_dtype=torch.float32, arch=90)
+    assert ("more exactly" in plan.kept_because) == kept
+
+
+def test_each_product_of_torch_is_routed_or_listed():
+    """So that one which a new torch adds cannot go unmentioned."""
+    manual = (ROOT / "docs/interface.md").read_text()
+    section = manual[manual.index("## enable") : manual.index("## Fused layers")]
+    products = r"aten::(_?(\w+_|add|bad+|addb)?b?mm|(add)?mv|v?dot)(_v2|_activation)?_?(\.\w+)?"
+    names = {
+        name.removeprefix("aten::").split(".")[0].rstrip("_")
+        for name in torch._C._dispatch_get_all_op_names()
+        if re.fullmatch(products, name)
+        and torch._C._dispatch_has_kernel_for_dispatch_key(name, "CUDA")
+    }
+    assert {"mm", "addbmm", "_grouped_mm"} <= names
+    assert [name for name in sorted(names) if f"`{name}`" not in section] == []
 
 
 @pytest.mark.gpu

@@ -225,22 +225,18 @@ def test_a_float32_result_takes_shorter_sums_where_they_cost_little():
     assert explain(large, large, arch=90, out_dtype=torch.float32).split_k == 1
 
 
-@pytest.mark.filterwarnings("ignore:gemm. kernel .* has left the menu")
 @pytest.mark.parametrize(
-    ("retired", "nearest"),
+    ("name", "nearest"),
     [
-        ("sm90_f16_pingpong_128x64x64_c2x1_cr", "sm90_f16_pingpong_128x128x64_cr"),
-        ("sm90_bf16_cooperative_128x192x64_c2x1_rr", "sm90_bf16_cooperative_128x256x64_rr"),
+        ("sm90_bf16_pingpong_128x192x64_c2x1_rc", "sm90_bf16_pingpong_128x192x64_rc"),
         ("sm90_tf32_streamk_128x256x32_c2x1_cc", "sm90_tf32_streamk_128x256x32_cc"),
-        ("sm90_f64_dmma_128x128x16_w64x32x16_rc", "sm90_f64_dmma_128x64x16_w64x32x16_rc"),
+        ("sm70_f64_drect", "sm70_f64_direct"),
     ],
 )
-def test_a_retired_name_gets_the_nearest_row_where_that_can_run(retired, nearest):
+def test_an_unknown_kernel_is_an_error_that_suggests_the_nearest(name, nearest):
     a = meta(512, 512, dtype=BY_NAME[nearest].dtype)
-    assert explain(a, a, arch=90, kernel=retired).kernel == nearest
-    assert BY_NAME[explain(a, a, arch=80, kernel=retired).kernel].arch <= 80
-    with pytest.raises(RuntimeError, match="needs sm90"):
-        explain(a, a, arch=80, kernel=nearest)
+    with pytest.raises(RuntimeError, match=f"no kernel is named '{name}'.*nearest is '{nearest}'"):
+        explain(a, a, arch=90, kernel=name)
 
 
 def layer_plan(m=8192, n=3072, k=768, *, backward=False, dtype=torch.bfloat16, **options):

@@ -6,7 +6,6 @@ import warnings
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
@@ -15,12 +14,11 @@ import cutlass_ops
 from cutlass_ops import explain, load_tuning, tune, unload_tuning
 from cutlass_ops._ops.call import call_of
 from cutlass_ops._planning import tuning, tuning_file
+from cutlass_ops._planning.menu import nearest
 from cutlass_ops._planning.search import Search
-from menu.rows import RETIRED
-from support import check, integers, meta, no_split_k
+from support import STORED, check, integers, meta, no_split_k
 
-VERSION_1 = Path(__file__).with_name("tuning_v1.json")
-"""As the first release of the format wrote it. It must never change."""
+VERSION_1 = STORED / "tuning_v1.json"
 (ENTRY,) = json.loads(VERSION_1.read_text())["entries"]
 FUSED = ENTRY | {
     "kernel": "sm90_bf16_pingpong_128x192x64_rc",
@@ -107,13 +105,37 @@ def test_a_plan_that_is_no_longer_listed_keeps_its_kernel(h100, tmp_path):
 
 
 @pytest.mark.filterwarnings("error")
-def test_an_entry_for_a_retired_kernel_loads_and_runs_the_nearest_row(h100, tmp_path):
-    name = "sm90_bf16_pingpong_128x192x64_c2x1_rc"
-    assert name in RETIRED
-    plan = {"kernel": name, "swap": False, "split_k": 1, "cluster": [2, 1], "tile": [128, 192, 64]}
-    assert load_tuning(file_of(tmp_path, ENTRY | plan)) == 1
-    assert plan_of().tuned
-    assert (plan_of().kernel, plan_of().cluster) == (name.replace("_c2x1", ""), (2, 1))
+def test_a_file_whose_kernels_have_left_the_menu_opens_whole_and_runs_the_nearest(h100):
+    path = STORED / "tuning_v1_old_kernels.json"
+    entries, plans = json.loads(path.read_text())["entries"], []
+    assert not {entry["kernel"] for entry in entries} & {row.name for row in cutlass_ops.kernels()}
+    assert load_tuning(path) == len(entries)
+    for entry in entries:
+        a, b = (
+            meta(*shape[:: 1 if order == "row" else -1], dtype=getattr(torch, entry["dtype"]))
+            for shape, order in (((entry["m"], 2048), entry["a"]), ((2048, 512), entry["b"]))
+        )
+        a, b = (own if entry[name] == "row" else own.T for name, own in (("a", a), ("b", b)))
+        precision = "tf32" if entry["precision"] == "tf32" else None
+        plans.append(explain(a, b, arch=90, precision=precision))
+    assert all(plan.tuned for plan in plans) and plans[4].cluster == (2, 1)
+    assert [plan.kernel for plan in plans] == [
+        "sm90_f16_pingpong_128x128x64_cr",
+        "sm90_bf16_cooperative_128x256x64_rr",
+        "sm90_tf32_streamk_128x256x32_cc",
+        "sm90_f64_dmma_128x64x16_w64x32x16_rc",
+        "sm90_bf16_pingpong_128x192x64_rc",
+        "sm90_bf16_cooperative_128x256x64_cc",
+        "sm90_f16_pingpong_64x32x128_rc",
+        "sm90_bf16_cooperative_256x192x64_rr",
+    ]
+
+
+def test_any_row_could_leave_the_menu_for_one_like_it():
+    menu = cutlass_ops.kernels()
+    for row in (row for row in menu if not row.variant):
+        found = nearest(row.name, menu)
+        assert (found.kind, found.tile, found.layouts) == (row.kind, row.tile, row.layouts)
 
 
 def test_a_kernel_that_cannot_run_the_problem_is_not_used(h100, tmp_path):

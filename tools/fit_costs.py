@@ -70,7 +70,7 @@ class Model:
             Path(folder, "core").mkdir()
             Path(folder, "core", CONSTANTS.name).write_text(header.replace("constexpr", "inline"))
             Path(folder, "constants.inc").write_text(",\n".join(f"&cost::{name}" for name in names))
-            Path(folder, "table.cpp").write_text(generate.table(rows.MENU, rows.MENU, [], [90], []))
+            Path(folder, "table.cpp").write_text(generate.table(rows.MENU, rows.MENU, [90], []))
             sources = [*(ROOT / "csrc/core").rglob("*.cpp"), Path(__file__).with_suffix(".cpp")]
             whole = "".join(f'#include "{path.resolve()}"\n' for path in sources)
             Path(folder, "whole.cpp").write_text(whole + '#include "table.cpp"\n')

@@ -159,6 +159,10 @@ def run_variant(row: cutlass_ops.Kernel, m: int, n: int, k: int, tool: str) -> N
             ops._logit_terms(
                 a, weight, bias, target, [0, 1, cap, 0], row.name, None, tool != "initcheck"
             )
+        # A gradient so small that the terms must take a share of it.
+        terms = matrices(m, n + -n % 64, "row", torch.bfloat16)[1]
+        factors, tiny = (torch.full((m,), value).cuda() for value in (1e-12, 1e-30))
+        native.balance_terms(terms, factors, tiny, torch.empty_like(factors))
     torch.cuda.synchronize()
 
 
@@ -212,6 +216,8 @@ def run_scaled(row: cutlass_ops.Kernel, m: int, n: int, k: int) -> None:
     sources = [matrices(m + 3, n + 16, "row", torch.bfloat16)[1] for _ in range(3)]
     for scaling in ("tensor", "row", "1x128", "128x128"):
         cutlass_ops.quantize(sources[0], row.dtype, scaling=scaling)
+    for cols in (16, 64, 112, 1024, 1040):  # each kernel for rows
+        cutlass_ops.quantize(matrices(37, cols, "row", torch.bfloat16)[1], row.dtype, scaling="row")
     for count, activation in ((1, None), (2, "silu"), (3, "silu")):
         torch.ops.cutlass_ops._in_blocks(sources[:count], activation, "1x128", "128x128")
     torch.cuda.synchronize()

@@ -38,7 +38,12 @@ struct Arguments {
   const Scaled* scaled = nullptr;  // for 8-bit operands
 
   bool has_c() const { return c && c->defined(); }
-  bool reads_c() const { return has_c() && beta.toDouble() != 0; }
+  bool reads_c() const { return has_c() && !vanishes(beta); }
+  bool reads_factors() const { return !vanishes(alpha); }
+  // Whether it is 0 in the dtype of the sums.
+  bool vanishes(const Scalar& factor) const {
+    return (a.scalar_type() == at::kDouble ? factor.toDouble() : float(factor.toDouble())) == 0;
+  }
   ScalarType result_dtype() const { return out_dtype.value_or(a.scalar_type()); }
 };
 

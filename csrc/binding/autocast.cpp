@@ -1,6 +1,7 @@
 #include <ATen/autocast_mode.h>
 #include <torch/library.h>
 
+#include "binding/layer_support.h"
 #include "binding/ops.h"
 
 namespace cutlass_ops {
@@ -13,15 +14,14 @@ Tensor gemm(const Tensor& a, const Tensor& b, const OptionalTensor& c, const Sca
   const StreamScope scope(stream, a);
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(
       at::autocast::get_autocast_dispatch_key_from_device_type(kDevice));
-  const ScalarType dtype = at::autocast::get_autocast_dtype(kDevice);
-  const auto cast = [&](const auto& tensor) {
-    return at::autocast::cached_cast(dtype, tensor, kDevice);
+  const auto cast = [](const Tensor& tensor) {
+    return tensor.defined() && tensor.device().type() == kDevice ? autocast_cast(tensor) : tensor;
   };
   const Tensor cast_a = cast(a);
   // A float32 c keeps its bits when the result has room for them.
-  const bool keeps_c = c && c->defined() && c->scalar_type() == out_dtype;
+  const bool keeps_c = !c || !c->defined() || c->scalar_type() == out_dtype;
   if (cast_a.element_size() == 2) precision.reset();
-  return gemm_op().call(cast_a, cast(b), keeps_c ? c : cast(c), alpha, beta, out_dtype, precision,
+  return gemm_op().call(cast_a, cast(b), keeps_c ? c : cast(*c), alpha, beta, out_dtype, precision,
                         kernel, split_k, std::nullopt);
 }
 

@@ -39,14 +39,18 @@ bool gemm_if_fused(const Arguments& arguments, const Tensor& out,
 bool sum_rows(const Tensor& source, const Tensor& factors, const OptionalTensor& places,
               const Tensor& target);
 
+// As TermBalance, of contiguous factors and gradients.
+void balance_terms(const Tensor& terms, const Tensor& factors, const Tensor& row_grads,
+                   const OptionalTensor& products);
+
 // Its values, its scales, and whether those are of squares.
 using QuantizedTensors = std::tuple<Tensor, Tensor, bool>;
 
 // As QuantizeJob, of tensors that suit it. With an activation, the sources are those of a gate.
-// Each result is followed by its transpose.
+// Each result is followed by its transpose. Given scales divide the rows evenly among them.
 void quantize(const std::vector<Tensor>& sources, const std::optional<std::string>& activation,
               const std::vector<std::optional<QuantizedTensors>>& results,
-              const OptionalTensor& given_scale, bool in_rows);
+              const OptionalTensor& given_scales, bool in_rows);
 
 const Device& whole_device(int index);
 

@@ -30,7 +30,7 @@ Tensor group_by_group(const Arguments& all) {
 
 void check_unforced(const Arguments& arguments) {
   const Request request = request_of(arguments, compiled_menu());
-  TORCH_CHECK(!request.kernel || request.stands_in, "gemm: kernel ", request.kernel->name,
+  TORCH_CHECK(!request.kernel, "gemm: kernel ", request.kernel->name,
               " needs CUDA tensors, but a is on ", arguments.a.device());
 }
 
@@ -41,7 +41,7 @@ Tensor gemm(const Arguments& arguments) {
 
   // As on the GPU, sums are wide and are rounded once, and a factor of 0 hides its operand's NaN.
   const ScalarType wide = at::toOpMathType(arguments.a.scalar_type());
-  const int64_t k = arguments.alpha.toDouble() == 0 ? 0 : arguments.a.size(-1);
+  const int64_t k = arguments.reads_factors() ? arguments.a.size(-1) : 0;
   Tensor sums =
       at::matmul(arguments.a.narrow(-1, 0, k).to(wide), arguments.b.narrow(-2, 0, k).to(wide));
   if (k > 0) sums.mul_(arguments.alpha.toDouble());

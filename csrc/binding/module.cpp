@@ -7,6 +7,7 @@
 
 #include "binding/activation.h"
 #include "binding/backends.h"
+#include "binding/layer_support.h"
 #include "binding/loaded_tuning.h"
 #include "binding/route_policy.h"
 #include "binding/route_record.h"
@@ -196,15 +197,19 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
     return rows;
   });
 
-  module.def("successors", [] { return compiled_menu().successors; });
   module.def("set_tuning", set_tuning);
+  module.def("gradients_asked_for", gradients_asked_for);
+  module.def("autocast_cast", autocast_cast);
   module.def("typical_archs", typical_archs);
   module.def("free_tile_counters", cuda::free_tile_counters);
   module.def("sum_rows", cuda::sum_rows);
+  module.def("balance_terms", cuda::balance_terms);
   module.def("quantize", cuda::quantize);
   module.def("hold_sms", cuda::hold_sms);
   module.def("set_reserved_sms", settings::set_reserved_sms);
+  module.def("sms_to_leave_free", settings::sms_to_leave_free);
   module.def("set_batch_invariant", settings::set_batch_invariant);
+  module.def("set_dependent_launch", settings::set_dependent_launch);
   module.def("set_routing", set_routing);
   py::enum_<Timer>(module, "Timer", py::module_local())
       .value("inductor", Timer::inductor)

@@ -1,8 +1,6 @@
 // Turns checked arguments and the settings into what selection takes.
 #include <c10/util/strides.h>
-
-#include <mutex>
-#include <set>
+#include <torch/csrc/jit/frontend/edit_distance.h>
 
 #include "binding/arguments.h"
 #include "binding/groups.h"
@@ -12,6 +10,8 @@
 namespace cutlass_ops {
 
 namespace {
+
+constexpr size_t kLongestName = 100;
 
 // By its storage, since all meta tensors have one address.
 bool is_transpose(const Tensor& a, const Tensor& b) {
@@ -49,17 +49,18 @@ Problem problem_into(const Arguments& arguments, const Request& request, const S
     problem.a_scaling = ScaleMatrix::of_a(arguments).scaling();
     problem.b_scaling = ScaleMatrix::of_b(arguments).scaling();
   }
-  if (arguments.alpha.toDouble() == 0) problem.k = 0;
+  if (!arguments.reads_factors()) problem.k = 0;
   return problem;
 }
 
-void warn_once_of_retired(std::string_view name, std::string_view successor) {
-  static std::mutex mutex;
-  static std::set<std::string> warned;
-  const std::lock_guard lock(mutex);
-  if (warned.emplace(name).second) {
-    TORCH_WARN("gemm: kernel ", name, " has left the menu, so ", successor, " runs where it can");
-  }
+const char* nearest_name(const Menu& menu, const std::string& name) {
+  const auto distance = [&](const Kernel& kernel) {
+    return torch::jit::ComputeEditDistance(name.c_str(), kernel.name, /*maxEditDistance=*/0);
+  };
+  const auto is_nearer = [&](const Kernel& x, const Kernel& y) {
+    return distance(x) < distance(y);
+  };
+  return std::min_element(menu.kernels.begin(), menu.kernels.end(), is_nearer)->name;
 }
 
 }  // namespace
@@ -83,14 +84,10 @@ Request request_of(const Arguments& arguments, const Menu& menu) {
                     (settings::is_batch_invariant() || settings::forbids_split_k(dtype));
   if (!arguments.kernel) return request;
   request.kernel = menu.find(*arguments.kernel);
-  if (!request.kernel) {
-    const auto successor = menu.successors.find(std::string(*arguments.kernel));
-    TORCH_CHECK(successor != menu.successors.end(), "gemm: no kernel is named '", *arguments.kernel,
-                "'; cutlass_ops.kernels() lists the names");
-    warn_once_of_retired(successor->first, successor->second);
-    request.kernel = menu.find(successor->second);
-    request.stands_in = true;
-  }
+  TORCH_CHECK(request.kernel, "gemm: no kernel is named '", *arguments.kernel,
+              "'. The nearest is '",
+              nearest_name(menu, std::string(arguments.kernel->substr(0, kLongestName))),
+              "', and cutlass_ops.kernels() lists them all");
   return request;
 }
 

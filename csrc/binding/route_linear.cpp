@@ -11,8 +11,11 @@ namespace {
 
 // Unless its input is a matrix or is contiguous, torch rounds the product before it adds the bias.
 Tensor linear_of_rows(const Tensor& x, const Tensor& weight, const OptionalTensor& bias) {
-  const bool has_bias = bias && bias->defined() && bias->dim() < 2;
-  if (!has_bias || x.dim() == 0 || x.dim() == 2 || weight.dim() != 2 || x.layout() != at::kStrided)
+  // That later step takes a bias of another dtype or device too, which addmm refuses.
+  const bool suits_addmm = bias && bias->defined() && bias->dim() < 2 &&
+                           bias->dtype() == x.dtype() && bias->device() == x.device();
+  if (!suits_addmm || x.dim() == 0 || x.dim() == 2 || weight.dim() != 2 ||
+      x.layout() != at::kStrided)
     return at::native::linear(x, weight, bias);
   c10::SymDimVector shape(x.sym_sizes());
   shape.back() = weight.sym_size(0);

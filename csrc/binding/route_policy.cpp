@@ -30,6 +30,16 @@ const char* reason_to_keep_fp8(const Problem& problem, bool fast_sums, const Dev
              : nullptr;
 }
 
+// Tensor cores round each step of a sum toward zero, so the error grows with the length of a slice
+// of K, and a float32 result has the bits to show it. cuBLAS leaves K whole only on aligned
+// products with tiles enough for several waves.
+bool may_sum_less_exactly(const Problem& problem, const Device& device) {
+  constexpr double kLeastResultsPerSm = 3 * 128 * 256;
+  const bool is_large =
+      double(problem.batch) * problem.m * problem.n >= kLeastResultsPerSm * device.sm_count;
+  return problem.widens_result() && !(is_large && problem.is_aligned());
+}
+
 }  // namespace
 
 const char* reason_to_keep(const Arguments& arguments, const Problem& problem, const Menu& menu,
@@ -54,6 +64,8 @@ const char* reason_to_keep(const Arguments& arguments, const Problem& problem, c
     return timed ? nullptr
                  : "split-K is forbidden, and routing only some shapes would change a row's bits";
   }
+  if (may_sum_less_exactly(problem, device))
+    return "torch may sum a float32 result of 16-bit operands more exactly";
   const Tuning* tuning = loaded_tuning(tuning_slot);
   if (const auto entry = tuning ? tuning->find(problem) : std::nullopt) {
     return entry->torch_wins ? "torch was faster when this shape was tuned" : nullptr;

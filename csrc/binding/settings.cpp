@@ -5,6 +5,8 @@
 
 #include <atomic>
 
+#include "kernels/common/dependent_launch.h"
+
 namespace cutlass_ops::settings {
 namespace {
 
@@ -31,11 +33,13 @@ bool forbids_split_k(c10::ScalarType dtype) {
 
 bool allows_float16_sums() { return at::globalContext().allowFP16AccumulationCuBLAS(); }
 
-bool set_batch_invariant(bool on) { return batch_invariant.exchange(on); }
+void set_batch_invariant(bool on) { batch_invariant = on; }
 
 bool is_batch_invariant() { return batch_invariant; }
 
-int set_reserved_sms(int count) { return reserved_sms.exchange(count); }
+void set_reserved_sms(int count) { reserved_sms = count; }
+
+void set_dependent_launch(bool on) { allows_dependent_launch = on; }
 
 int sms_to_leave_free() {
   return std::max<int>(reserved_sms, at::globalContext()._SMCarveout_EXPERIMENTAL().value_or(0));

@@ -16,9 +16,10 @@ bool forbids_split_k(c10::ScalarType dtype);
 
 bool allows_float16_sums();
 
-// Both are for the whole process, and return the earlier value.
-bool set_batch_invariant(bool on);
-int set_reserved_sms(int count);
+// For the whole process.
+void set_batch_invariant(bool on);
+void set_reserved_sms(int count);
+void set_dependent_launch(bool on);
 
 bool is_batch_invariant();
 

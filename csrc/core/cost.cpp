@@ -30,8 +30,14 @@ double mirror_microseconds(const Plan& plan, const Problem& problem, const Devic
   const bool adds = plan.triangular && plan.partials.in_workspace();
   const double moved = adds ? plan.partials.bytes / 2 + result * (1 + problem.has_c) : result;
   const double trips = adds ? plan.stored_slices() : 1;
+  // It moves runs of 8 elements as vectors, or else one element at a time.
+  const bool in_vectors = strides_aligned(problem.d, 8 * size_of(problem.d.dtype));
+  const double elements = result / size_of(problem.d.dtype);
+  const double cost = problem.d.col_stride != 1 ? moved * kReduceScatterCost
+                      : in_vectors              ? moved
+                                                : moved + elements * kUnalignedMirrorBytes;
   return kReduceStart + trips * kLatencyCycles / device.cycles_per_us +
-         moved * (problem.d.col_stride == 1 ? 1 : kReduceScatterCost) / device.dram_bytes_per_us;
+         cost / device.dram_bytes_per_us;
 }
 
 double pass_microseconds(const Plan& plan, const Problem& problem, const Device& device) {

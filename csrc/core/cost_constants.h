@@ -26,6 +26,7 @@ constexpr double kAddedByTransposing = 0.803;
 constexpr double kSavedByCachedCopy = 0.573;  // of its two trips through DRAM
 constexpr double kAddedBySwapping = 0.00896;
 constexpr double kReduceScatterCost = 11.5;
+constexpr double kUnalignedMirrorBytes = 14;  // as if added to each element of the result
 
 // The main loop of wgmma kernels, in cycles for one step of K.
 constexpr double kWgmmaCost = 0.991;

@@ -44,7 +44,7 @@ const Kernel* Menu::find(std::string_view name) const {
 }
 
 Menu Menu::built_for(int arch) const {
-  Menu menu{kernels, successors, {arch}, {}};
+  Menu menu{kernels, {arch}, {}};
   for (Kernel& kernel : menu.kernels) kernel.built = suits_arch(kernel, arch);
   return menu;
 }

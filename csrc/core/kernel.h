@@ -1,7 +1,6 @@
 // The menu as data, and whether a row of it can run a problem on a device.
 #pragma once
 
-#include <map>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -41,7 +40,6 @@ struct Kernel {
 
 struct Menu {
   std::vector<Kernel> kernels;
-  std::map<std::string, std::string> successors;  // of the names that have left it
   std::vector<int> binary_archs, ptx_archs;
 
   const Kernel* find(std::string_view name) const;

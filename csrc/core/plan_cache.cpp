@@ -27,8 +27,7 @@ void PlanCache::forget_one() {
 bool PlanCache::Key::operator==(const Key& other) const {
   return problem == other.problem && device == other.device &&
          request.kernel == other.request.kernel && request.slices == other.request.slices &&
-         request.whole_k == other.request.whole_k && request.stands_in == other.request.stands_in &&
-         tuning == other.tuning;
+         request.whole_k == other.request.whole_k && tuning == other.tuning;
 }
 
 size_t PlanCache::Hash::operator()(const Key& key) const {

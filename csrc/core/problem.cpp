@@ -119,6 +119,11 @@ bool strides_aligned(const Matrix& matrix, int bytes) {
          std::max(matrix.row_stride, matrix.col_stride) * size % bytes == 0;
 }
 
+bool Problem::is_aligned() const {
+  return strides_aligned(a, kVectorBytes) && strides_aligned(b, kVectorBytes) &&
+         n * size_of(dtype()) % kVectorBytes == 0;
+}
+
 bool has_whole_vectors(const Matrix& matrix, int64_t length) {
   return strides_aligned(matrix, kVectorBytes) &&
          length * size_of(matrix.dtype) % kVectorBytes == 0;

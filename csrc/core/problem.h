@@ -68,6 +68,9 @@ struct Problem : Domain {
   // That of its kernels. Those of e4m3 also take e5m2, on either side.
   DType dtype() const { return a.dtype == DType::e5m2 ? DType::e4m3 : a.dtype; }
   bool is_scaled() const { return size_of(a.dtype) == 1; }
+  bool widens_result() const { return size_of(a.dtype) == 2 && d.dtype == DType::f32; }
+  // Whether the rows or columns of a, b and a contiguous result of a's dtype all start on vectors.
+  bool is_aligned() const;
   // Then half of the work outweighs whatever was timed of a plain product of its shape.
   bool gains_by_symmetry() const { return symmetric && std::min(m, k) >= 1024; }
   Scaling::Span span_of_k() const { return std::max(a_scaling.k, b_scaling.k); }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <stdexcept>
+#include <tuple>
 
 #include "core/cost.h"
 #include "core/families/family.h"
@@ -66,11 +67,7 @@ bool reads_as_it_must(const Plan& fused, const Problem& p) {
 // float32 result of 16-bit operands has the bits to show it, and it is far above torch's only on
 // unaligned shapes, which cuBLAS slices finely.
 bool gains_by_short_sums(const Plan& plan, const Problem& problem) {
-  const int size = size_of(problem.dtype());
-  const bool aligned = strides_aligned(problem.a, kVectorBytes) &&
-                       strides_aligned(problem.b, kVectorBytes) &&
-                       problem.n * size % kVectorBytes == 0;
-  return size == 2 && problem.d.dtype == DType::f32 && !aligned && plan.slice_k >= kLongSlice &&
+  return problem.widens_result() && !problem.is_aligned() && plan.slice_k >= kLongSlice &&
          plan.kernel->family->uses_tensor_cores(*plan.kernel) &&
          !plan.kernel->family->divides_k(*plan.kernel);
 }
@@ -309,19 +306,12 @@ std::optional<Plan> tuned_plan(const Menu& menu, const Problem& problem, const D
   return best;
 }
 
-// With a kernel only if that can run.
-Request settled(const Menu& menu, const Problem& problem, const Device& device, Request request) {
-  if (request.kernel && obstacle(menu, *request.kernel, problem, device) != Obstacle::none) {
-    if (!request.stands_in) refuse(menu, problem, device, request);
-    request.kernel = nullptr;
-  }
-  return request;
-}
-
 }  // namespace
 
-Plan select(const Menu& menu, const Problem& problem, const Device& device, const Request& asked) {
-  const Request request = settled(menu, problem, device, asked);
+Plan select(const Menu& menu, const Problem& problem, const Device& device,
+            const Request& request) {
+  if (request.kernel && obstacle(menu, *request.kernel, problem, device) != Obstacle::none)
+    refuse(menu, problem, device, request);
   if (!has_product(problem)) return {};
   if (const auto tuned = tuned_plan(menu, problem, device, request)) return *tuned;
   const Plan best = Search(menu, problem, device, request).best();
@@ -333,8 +323,7 @@ Plan select(const Menu& menu, const Problem& problem, const Device& device, cons
 }
 
 std::vector<Plan> candidates(const Menu& menu, const Problem& problem, const Device& device,
-                             const Request& asked) {
-  const Request request = settled(menu, problem, device, asked);
+                             const Request& request) {
   const Plan chosen = select(menu, problem, device, request);
   std::vector<Plan> plans{chosen};
   if (!chosen.kernel) return plans;

@@ -15,8 +15,6 @@ struct Request {
   const Tuning* tuning = nullptr;
   // Sums each element's K in one order, whatever M is, so that a row keeps its bits.
   bool whole_k = false;
-  // `kernel` takes the place of a retired one, and gives way where it cannot run.
-  bool stands_in = false;
 };
 
 // Both throw std::runtime_error, with the reason, when no kernel can run the problem.

@@ -1,5 +1,6 @@
 #include "core/tuning.h"
 
+#include <tuple>
 #include <utility>
 
 #include "core/smem_layout.h"

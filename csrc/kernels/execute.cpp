@@ -1,5 +1,6 @@
 #include "kernels/execute.h"
 
+#include <optional>
 #include <utility>
 
 #include "kernels/passes/passes.h"
@@ -57,7 +58,8 @@ cudaError_t execute_pass(const Plan& plan, const Problem& seen, const Call& call
   launch.k = plan.passes > 1 ? seen.k : plan.padded_k;
   launch.extras = call.extras;
   launch.scratch = call.workspace + plan.scratch.workspace_offset;
-  launch.tile_counter = plan.drawn ? tile_counter(call.device, call.stream) : nullptr;
+  std::optional<TileCounter> counter;
+  if (plan.drawn) launch.tile_counter = counter.emplace(call.device, call.stream).get();
   launch.device = call.device;
   launch.stream = call.stream;
   if (!plan.kernel) {

@@ -7,9 +7,23 @@
 
 namespace cutlass_ops {
 
-// A counter in device memory for the next kernel on `stream`, which finds it at zero and must leave
-// it so. Null if none is free. The current device must be `device`.
-uint32_t* tile_counter(int device, cudaStream_t stream);
+// A counter in device memory for the kernel that is launched on `stream` while this object lives.
+// The kernel finds it at zero and must leave it so. The current device must be `device`.
+class TileCounter {
+ public:
+  TileCounter(int device, cudaStream_t stream);
+  TileCounter(const TileCounter&) = delete;
+  ~TileCounter();
+
+  // Null if none is free.
+  uint32_t* get() const { return counter_; }
+
+ private:
+  const int device_;
+  const cudaStream_t stream_;
+  uint32_t* counter_ = nullptr;
+  bool is_loan_ = false;
+};
 
 // For tests.
 int free_tile_counters(int device);

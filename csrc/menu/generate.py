@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Sequence
 
-from .retired import successor
 from .row import ELEMENT_BYTES, FAMILIES, SHALLOW, SLICED, V2, WGMMA, Row
 
 _NOTICE = "// Generated from csrc/menu/rows.py.\n"
@@ -45,19 +44,17 @@ def instantiations(rows: Sequence[Row]) -> str:
 def table(
     rows: Sequence[Row],
     built: Sequence[Row],
-    retired: Sequence[str],
     binary_archs: Sequence[int],
     ptx_archs: Sequence[int],
 ) -> str:
     """The definition of compiled_menu(), which needs no CUDA."""
     entries = "".join(f"    {_entry(row, row in built)},\n" for row in rows)
-    names = _braces(f'{{"{name}", "{successor(name, rows).name}"}}' for name in retired)
     kinds = "".join(f"const Family& {kind}();\n" for kind in FAMILIES)
     return _source(
         "core/kernel.h",
         f"namespace families {{\n{kinds}}}\n"
         "const Menu& compiled_menu() {\n"
-        f"  static const Menu menu{{{{\n{entries}  }}, {names}, "
+        f"  static const Menu menu{{{{\n{entries}  }}, "
         f"{_braces(binary_archs)}, {_braces(ptx_archs)}}};\n  return menu;\n}}\n",
     )
 

@@ -1,6 +1,5 @@
 """The menu: every kernel that the library can hold."""
 
-from itertools import product
 from typing import Any
 
 from .row import Row, Shape
@@ -16,13 +15,6 @@ def _rows(arch: int, maths: str, kind: str, layouts: str, tile: Shape, **more: A
         Row(arch, math, kind, layout, tile, **more)
         for math in maths.split()
         for layout in layouts.split() or [""]
-    ]
-
-
-def _names(maths: str, stems: str, layouts: str) -> list[str]:
-    return [
-        "_".join(parts)
-        for parts in product(["sm90"], maths.split(), stems.split(), layouts.split())
     ]
 
 
@@ -111,18 +103,4 @@ MENU: tuple[Row, ...] = (
     # Groups, where the Hopper kernel does not serve them.
     *_rows(70, "f16 bf16 f32 f64", "plain", "", (64, 64, 16), blocks_per_sm=2),
 )
-
-RETIRED: tuple[str, ...] = (
-    *_names(HALVES, "pingpong_128x192x64_c2x1 pingpong_128x128x64_c2x1 pingpong_128x64x64_c2x1", ALL),
-    *_names(HALVES, "cooperative_128x256x64_c2x1 cooperative_128x192x64_c2x1 streamk_128x256x64_c2x1", ALL),
-    *_names(HALVES, "pingpong_128x160x64_c2x1", "rc rr"),
-    *_names("tf32", "pingpong_128x192x32_c2x1", "rc"),
-    *_names("tf32", "cooperative_128x256x32_c2x1 streamk_128x256x32_c2x1", "rc cc"),
-    *_names(HALVES, "streamk_128x256x64", "cc"),
-    *_names(HALVES, "pingpong_128x160x64 pingpong_128x96x64 pingpong_128x64x64 pingpong_192x96x64", ALL),
-    *_names(HALVES, "pingpong_64x64x64 pingpong_64x16x128 cooperative_256x160x64 cooperative_128x224x64", ALL),
-    *_names("tf32", "pingpong_64x64x32", "rc cc"),
-    *_names("f64", "dmma_128x128x16_w64x32x16", ALL),
-)
-"""Names that have left the menu. Forced or in a tuning file, each runs the nearest row."""
 # fmt: on

@@ -14,7 +14,7 @@ from .._ops.linear import linear
 from .._ops.quantize import FLOATS
 from .._plain import is_plain_tensor
 from .._planning.menu import kernels
-from ..nn import Linear
+from ..nn import PLAIN_LINEAR, Linear
 from .expression import Skip
 
 _LEAST_USES = 768
@@ -23,7 +23,7 @@ _HEAD = re.compile(r"(^|[._])head$|(^|\.)(classifier|score)$|^output$")
 
 
 def is_candidate(module: Any) -> bool:
-    return type(module) in (torch.nn.Linear, Linear)
+    return type(module) in (torch.nn.Linear, Linear, PLAIN_LINEAR)
 
 
 def heads_of(model: Module) -> set[Module]:

@@ -1,6 +1,5 @@
 """A head and its loss as one layer, which never holds float32 logits."""
 
-import math
 from typing import Any, Literal, NamedTuple, get_args
 
 import torch
@@ -35,7 +34,7 @@ def linear_cross_entropy(
     Args:
         x: Shape (..., in_features).
         weight: Shape (vocabulary, in_features).
-        target: Integers of shape (...). One outside the vocabulary makes its loss NaN.
+        target: Integers of shape (...). One outside the vocabulary is an error, as in torch.
         bias: Shape (vocabulary,).
         ignore_index: As in `F.cross_entropy`, and so are `reduction` and `label_smoothing`.
         softcap: Replaces z with `softcap * tanh(z / softcap)`.
@@ -104,14 +103,14 @@ class _Settings(NamedTuple):
     chunk_size: int | None
 
     def reduced(self, losses: Tensor, counts: Tensor) -> Tensor:
-        losses = torch.where(counts != 0, losses * counts, 0)
+        """`counts` tells for each token whether it does."""
+        losses = torch.where(counts, losses, 0)
         if self.reduction == "none":
             return losses
-        return losses.sum() / (counts != 0).sum() if self.reduction == "mean" else losses.sum()
+        return losses.sum() / counts.sum() if self.reduction == "mean" else losses.sum()
 
-    def row_grads(self, grad: Tensor | float, counts: Tensor) -> Tensor:
-        share = grad / (counts != 0).sum(dtype=counts.dtype) if self.reduction == "mean" else grad
-        return torch.where(counts != 0, share * counts, 0)
+    def row_grads(self, grad: Tensor, counts: Tensor) -> Tensor:
+        return torch.where(counts, grad / counts.sum() if self.reduction == "mean" else grad, 0)
 
     def in_chunks(
         self, tensors: tuple[Any, ...], row_grads: Tensor | None = None, wanted: Any = (False,) * 3
@@ -139,11 +138,8 @@ def _loss_of_rows(
     chunk_size: int | None,
 ) -> Tensor:
     settings = _Settings(reduction, objective, kernel_name, chunk_size)
-    inside = target.clamp(0, weight.size(0) - 1)
-    # How often each token counts.
-    counts = torch.where(target == inside, 1, math.nan).to(layer.wide(x))
-    counts = counts.masked_fill(target == ignore_index, 0)
-    tensors = x, weight, bias, inside
+    counts = target != ignore_index
+    tensors = x, weight, bias, target * counts
     if layer.is_transformed_or_wrapped(x, weight, bias):
         return settings.unfused(tensors, counts)
     if layer.needs_graph(x, weight, bias):
@@ -176,7 +172,7 @@ class _Loss(torch.autograd.Function):
             losses, *kept = ops._logit_terms.default(*tensors, settings.objective, settings.kernel)
         else:
             ctx.keeps = "gradients"
-            row_grads = settings.row_grads(1, counts)
+            row_grads = settings.row_grads(x.new_ones((), dtype=layer.wide(x)), counts)
             losses, *kept = settings.in_chunks(tensors, row_grads, ctx.needs_input_grad[:3])
         ctx.save_for_backward(*tensors, counts, *kept)
         ctx.settings = settings
@@ -185,7 +181,7 @@ class _Loss(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        (grad,), settings, wanted = grads, ctx.settings, ctx.needs_input_grad[:3]
+        (grad,), settings, wanted = grads, ctx.settings, gradients.asked_for(ctx)[:3]
         x, weight, bias, target, counts, *kept = ctx.saved_tensors
         found: list[Any]
         if torch.is_grad_enabled():
@@ -196,15 +192,11 @@ class _Loss(torch.autograd.Function):
                 grad,
             )
         elif ctx.keeps == "terms":
-            terms, factors = (
-                kept[0][:, : weight.size(0)],
-                kept[1] * settings.row_grads(grad, counts),
-            )
-            found = [head.input_gradient(terms, factors, weight) if wanted[0] else None]
-            for right in head.right_operands(x, factors, wanted):
-                found.append(None if right is None else ops.gemm.default(terms.T, right))
+            row_grads = settings.row_grads(grad, counts)
+            found = ops._head_gradients.default(x, weight, *kept, row_grads, list(wanted))
         elif ctx.keeps == "gradients":
-            found = [ops._scaled.default(own, grad, x.dtype) for own in kept]
+            pairs = zip(kept, wanted, strict=True)
+            found = [wants and ops._scaled.default(own, grad, x.dtype) for own, wants in pairs]
         else:
             row_grads = settings.row_grads(grad, counts)
             found = settings.in_chunks((x, weight, bias, target), row_grads, wanted)[1:]

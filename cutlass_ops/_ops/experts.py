@@ -91,6 +91,12 @@ class _Routing(NamedTuple):
         result: Tensor = ops._summed.default(of_places, self.places, weights)
         return result
 
+    def of_slots(self, of_places: Tensor) -> Tensor:
+        return of_places[self.places].masked_fill(self.places < 0, 0)
+
+    def gathered(self, of_tokens: Tensor) -> Tensor:
+        return slots.gathered(of_tokens, self.tokens)
+
     def weighted(self, of_tokens: Tensor, weights: Tensor) -> Tensor:
         factors = weights.flatten().index_select(0, self.slots)
         result: Tensor = ops._summed.default(of_tokens, self.tokens[:, None], factors[:, None])
@@ -125,12 +131,14 @@ _run = registry.recorded_whole("_experts", _experts_of_rows)
 
 def _fused(
     routing: _Routing, activation: str, kernel: str | None, keep_inputs: bool, *tensors: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, ...]:
+    """The result, and on its way the experts' outputs, the hidden values and the gate's inputs."""
     x, gate_up, down, weights = tensors
     hidden, inner = ops._grouped_gate.default(
         x, routing.tokens, gate_up, routing.offsets, activation, keep_inputs, kernel
     )
-    return routing.summed(routing.product(hidden, down.mT), weights), hidden, inner
+    outputs = routing.product(hidden, down.mT)
+    return routing.summed(outputs, weights), outputs, hidden, inner
 
 
 def _unfused(routing: _Routing, activation: str, *tensors: Tensor) -> Tensor:
@@ -142,25 +150,35 @@ def _unfused(routing: _Routing, activation: str, *tensors: Tensor) -> Tensor:
 
 
 class _Experts(torch.autograd.Function):
-    """The routing weights join each gradient last, so the experts' outputs need not be kept."""
+    """The routing weights join each gradient last, so the experts' outputs need not be kept.
+
+    float16 lacks the range for that, so there they scale the incoming gradient first, as in torch.
+    """
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
         tensors, routing = arguments[:4], _Routing(*arguments[7:])
         ctx.activation, kernel, ctx.kernel = arguments[4:7]
         wants_x, wants_gate_up, wants_down, wants_weights, *_ = ctx.needs_input_grad
-        keep_inputs = wants_x or wants_gate_up or wants_weights
-        result, hidden, inner = _fused(routing, ctx.activation, kernel, keep_inputs, *tensors)
-        ctx.save_for_backward(*tensors, hidden if wants_down else None, inner, *routing)
+        ctx.weighs_first = tensors[0].dtype == torch.float16
+        keep_inputs = wants_x or wants_gate_up or (wants_weights and not ctx.weighs_first)
+        result, outputs, hidden, inner = _fused(
+            routing, ctx.activation, kernel, keep_inputs, *tensors
+        )
+        kept = (
+            outputs if wants_weights and ctx.weighs_first else None,
+            hidden if wants_down else None,
+        )
+        ctx.save_for_backward(*tensors, *kept, inner, *routing)
         return result
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        x, gate_up, down, weights, hidden, inner, *saved = ctx.saved_tensors
+        x, gate_up, down, weights, outputs, hidden, inner, *saved = ctx.saved_tensors
         # So that each hidden tensor is freed after its last use, unless the graph is retained.
         ctx.maybe_clear_saved_tensors()
         routing, grad, others = _Routing(*saved), grads[0].contiguous(), (None,) * 7
-        wants_x, wants_gate_up, wants_down, wants_weights = wanted = ctx.needs_input_grad[:4]
+        wants_x, wants_gate_up, wants_down, wants_weights = wanted = gradients.asked_for(ctx)[:4]
         if torch.is_grad_enabled():
             unfused = partial(_unfused, routing, ctx.activation)
             return *gradients.differentiated(
@@ -169,25 +187,33 @@ class _Experts(torch.autograd.Function):
 
         of_x = of_gate_up = of_down = of_weights = None
         of_inner: Any = None
-        if wants_x or wants_gate_up or wants_weights:
+        tokens, last_weights = routing.tokens, weights
+        if ctx.weighs_first:
+            if wants_weights:
+                of_weights = routing.of_slots(_row_dots(routing.gathered(grad), outputs))
+            del outputs
+            grad, tokens = routing.weighted(grad, weights), None
+            last_weights = torch.ones_like(weights)
+        takes_inner = wants_weights and not ctx.weighs_first
+        if wants_x or wants_gate_up or takes_inner:
             of_inner = ops._grouped_backpropagated_gate.default(
-                grad, routing.tokens, down, routing.offsets, inner, ctx.activation, ctx.kernel
+                grad, tokens, down, routing.offsets, inner, ctx.activation, ctx.kernel
             )
-        if wants_weights:
-            of_weights = _routing_gradient(of_inner, inner[1], routing.places)
+        if takes_inner:
+            # An expert's output is linear in `up`, so scaling the one is scaling the other.
+            of_weights = routing.of_slots(_row_dots(of_inner[:, down.size(2) :], inner[1]))
         del inner
         if wants_x:
-            of_x = routing.summed(routing.product(of_inner, gate_up), weights)
+            of_x = routing.summed(routing.product(of_inner, gate_up), last_weights)
         if wants_gate_up:
-            of_gate_up = routing.product(of_inner.T, routing.weighted(x, weights))
+            of_gate_up = routing.product(of_inner.T, routing.weighted(x, last_weights))
         del of_inner
         if wants_down:
-            of_down = routing.product(routing.weighted(grad, weights).T, hidden)
+            weighted = grad if ctx.weighs_first else routing.weighted(grad, weights)
+            of_down = routing.product(weighted.T, hidden)
         return of_x, of_gate_up, of_down, of_weights, *others
 
 
-def _routing_gradient(of_inner: Tensor, up: Tensor, places: Tensor) -> Tensor:
-    """An expert's output is linear in `up`, so scaling the one is scaling the other."""
-    of_up = of_inner[:, None, up.size(1) :]
-    dots: Tensor = ops._gemm.default(of_up, up[:, :, None], out_dtype=layer.wide(up))
-    return dots.reshape(-1)[places].masked_fill(places < 0, 0)
+def _row_dots(left: Tensor, right: Tensor) -> Tensor:
+    dots: Tensor = ops._gemm.default(left[:, None], right[:, :, None], out_dtype=layer.wide(left))
+    return dots.reshape(-1)

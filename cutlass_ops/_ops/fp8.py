@@ -101,7 +101,7 @@ class _Linear(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         _check_first_derivative()
         weight, *x = ctx.saved_tensors
-        wants_x, wants_weight, wants_bias, *others = ctx.needs_input_grad
+        wants_x, wants_weight, wants_bias, *others = gradients.asked_for(ctx)
         rows, columns = _of_gradient(grad, for_input=wants_x, for_weights=wants_weight)
         return (
             _backward(rows, weight, ctx.dtypes[0]) if wants_x else None,
@@ -140,12 +140,12 @@ class _GatedMlp(torch.autograd.Function):
         gate, up, down, *saved = ctx.saved_tensors
         ctx.maybe_clear_saved_tensors()
         inner, x, hidden = saved[:2], saved[2:4], saved[4:]
-        wants_x, wants_gate, wants_up, wants_down, *others = ctx.needs_input_grad
+        wants_x, wants_gate, wants_up, wants_down, *others = wanted = gradients.asked_for(ctx)
         grads: list[Tensor | None] = [None] * (4 + len(others))
-        rows, columns = _of_gradient(grad, for_input=down is not None, for_weights=wants_down)
+        rows, columns = _of_gradient(grad, for_input=any(wanted[:3]), for_weights=wants_down)
         if wants_down:
             grads[3] = _product(columns, hidden, ctx.dtypes[3])
-        if down is None:
+        if not any(wanted[:3]):
             return tuple(grads)
         del saved, hidden, columns
         inner.append(_backward(rows, down, inner[0].dtype, None, ctx.kernel))
@@ -157,7 +157,7 @@ class _GatedMlp(torch.autograd.Function):
             rows, columns = both.pop(0), both.pop(0)
             if wants_x:
                 grads[0] = _backward(rows, weight, ctx.dtypes[0], grads[0])
-            if ctx.needs_input_grad[place]:
+            if wanted[place]:
                 grads[place] = _product(columns, x, ctx.dtypes[place])
         return tuple(grads)
 

@@ -44,6 +44,7 @@ def gated_mlp(
     }
     if isinstance(x, Proxy) or isinstance(gate, Proxy):
         return layer.recorded(gated_mlp, x, gate, up, down, **options)
+    layer.check_types("gated_mlp", x=x, gate=gate, up=up, down=down)
     if x.is_nested:
         return layer.on_components(x, lambda dense: gated_mlp(dense, gate, up, down, **options))
     layer.check_shapes("gated_mlp", x.shape, gate, None, "gate")
@@ -133,12 +134,12 @@ class _GatedMlp(torch.autograd.Function):
         x, gate, up, down, hidden, *inner = ctx.saved_tensors
         # So that each hidden tensor is freed after its last use, unless the graph is retained.
         ctx.maybe_clear_saved_tensors()
-        wants_x, wants_gate, wants_up, wants_down, *_ = ctx.needs_input_grad
+        wants_x, wants_gate, wants_up, wants_down, *_ = gradients.asked_for(ctx)
         if torch.is_grad_enabled():
             hidden = ACTIVATIONS[ctx.activation](inner[0]) * inner[1]
         _, of_down, _ = gradients.of_product((False, wants_down, False), grad, hidden, down)
         del hidden
-        if grad is not None:
+        if grad is not None and (wants_x or wants_gate or wants_up):
             first, second = _inner_gradients(grad, down, inner, ctx.activation, ctx.kernel)
             of_gate, of_up = gradients.plus(first, of_gate), gradients.plus(second, of_up)
         del inner

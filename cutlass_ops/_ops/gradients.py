@@ -6,9 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._native import native
 from .call import ops
 
 _LEAST_ROWS_TO_MULTIPLY = 2048
+
+
+def asked_for(ctx: Any) -> tuple[bool, ...]:
+    """In `backward`: `needs_input_grad`, less the inputs that `autograd.grad` did not ask for."""
+    return tuple(native.gradients_asked_for(ctx.needs_input_grad))
 
 
 def factors_needed(ctx: Any, x: Tensor, weight: Tensor) -> tuple[Tensor | None, Tensor | None]:

@@ -34,7 +34,7 @@ def grouped_gemm(
     options: dict[str, Any] = {"bias": bias, "out_dtype": out_dtype, "kernel": kernel}
     if any(isinstance(own, Proxy) for own in (a, b, offsets)):
         return layer.recorded(grouped_gemm, a, b, offsets, **options)
-    layer.check_tensors("grouped_gemm", a=a, b=b, offsets=offsets)
+    layer.check_tensors("grouped_gemm", {"bias": bias}, a=a, b=b, offsets=offsets)
     a, b, bias = layer.autocast(a, b, bias)
     result: Tensor = ops._grouped.default(a, b, offsets, bias, out_dtype, kernel)
     return result

@@ -1,8 +1,12 @@
 """The gradients of a head from its logits' terms, and the loop that takes tokens in chunks."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 from torch import Tensor
 
+from .._native import native
 from . import registry
 from . import rows as _defines_scaled  # noqa: F401
 from .call import call_of, ops
@@ -18,18 +22,52 @@ def most_rows(x: Tensor, weight: Tensor, chunk_size: int | None) -> int:
     return chunk_size or max(1, fitting // _TILE_ROWS) * _TILE_ROWS
 
 
-def input_gradient(terms: Tensor, factors: Tensor, weight: Tensor) -> Tensor:
+def _input_gradient(terms: Tensor, factors: Tensor, weight: Tensor) -> Tensor:
     sums = ops.gemm.default(terms, weight, out_dtype=wide(weight))
     result: Tensor = ops._scaled.default(sums, factors, weight.dtype)
     return result
 
 
-def right_operands(x: Tensor, factors: Tensor, wanted: list[bool]) -> list[Tensor | None]:
+def _right_operands(x: Tensor, factors: Tensor, wanted: list[bool]) -> list[Tensor | None]:
     """By which the terms' transpose is multiplied, for the weight's gradient and the bias's."""
     return [
         ops._scaled.default(x, factors, x.dtype) if wanted[1] else None,
         factors[:, None].to(x.dtype) if wanted[2] else None,
     ]
+
+
+@contextmanager
+def _row_factors(terms: Tensor, factors: Tensor, row_grads: Tensor | None) -> Iterator[Tensor]:
+    """`factors * row_grads`. Where that would underflow, the terms take a share for the block."""
+    if row_grads is None or not (terms.is_cuda and terms.dtype == torch.bfloat16):
+        yield factors if row_grads is None else factors * row_grads
+        return
+    factors, row_grads = factors.contiguous(), row_grads.contiguous()
+    products = torch.empty_like(factors)
+    native.balance_terms(terms, factors, row_grads, products)
+    try:
+        yield products
+    finally:
+        native.balance_terms(terms, factors, row_grads, None)
+
+
+def head_gradients(
+    x: Tensor, weight: Tensor, terms: Tensor, factors: Tensor, row_grads: Tensor, wanted: list[bool]
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The `wanted` ones of x, the weight and the bias, from what `logit_terms` gave."""
+    terms = terms.contiguous()[:, : weight.size(0)]
+    with _row_factors(terms, factors, row_grads) as factors:
+        of_x = _input_gradient(terms, factors, weight) if wanted[0] else x.new_empty(0, 0)
+        of_weight, of_bias = (
+            x.new_empty(0, 0) if right is None else ops.gemm.default(terms.T, right)
+            for right in _right_operands(x, factors, wanted)
+        )
+    return of_x, of_weight, of_bias
+
+
+@registry.fake_of("_head_gradients", head_gradients)
+def _fake_gradients(x: Tensor, weight: Tensor, *others: list[bool]) -> tuple[Tensor, ...]:
+    return tuple(x.new_empty(own.shape) for own in _empty_results(x, weight, others[-1])[1:])
 
 
 def chunked_loss(
@@ -57,13 +95,12 @@ def chunked_loss(
             grads if early else None, any(wanted),
         )  # fmt: skip
         terms = terms[:, : weight.size(0)]
-        if grads is not None and not early:
-            factors = factors * grads
-        if wanted[0]:
-            of_x[rows] = input_gradient(terms, factors, weight)
-        for total, right in zip(sums, right_operands(x[rows], factors, wanted), strict=True):
-            if right is not None:
-                ops._gemm_out.default(total, terms.T, right, total if first else None)
+        with _row_factors(terms, factors, None if early else grads) as factors:
+            if wanted[0]:
+                of_x[rows] = _input_gradient(terms, factors, weight)
+            for total, right in zip(sums, _right_operands(x[rows], factors, wanted), strict=True):
+                if right is not None:
+                    ops._gemm_out.default(total, terms.T, right, total if first else None)
         del terms
     return losses, of_x, sums[0], sums[1]
 

@@ -9,6 +9,8 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.fx import Proxy
 
+from .._native import native
+
 
 def check_shapes(
     function: str,
@@ -30,12 +32,18 @@ def check_shapes(
         )
 
 
+def check_types(function: str, optional: dict[str, Any] | None = None, **tensors: Any) -> None:
+    """That they are tensors. The `optional` ones may be None."""
+    for name, tensor in (tensors | optional if optional else tensors).items():
+        if not isinstance(tensor, Tensor) and (tensor is not None or name in tensors):
+            raise TypeError(f"{function}: {name} must be a tensor, not {type(tensor).__name__}")
+
+
 def check_tensors(function: str, optional: dict[str, Any] | None = None, **tensors: Any) -> None:
     """That they are dense tensors, all on one device. The `optional` ones may be None."""
+    check_types(function, optional, **tensors)
     tensors |= {name: own for name, own in (optional or {}).items() if own is not None}
     for name, tensor in tensors.items():
-        if not isinstance(tensor, Tensor):
-            raise TypeError(f"{function}: {name} must be a tensor, not {type(tensor).__name__}")
         if tensor.is_nested:
             raise RuntimeError(f"{function}: {name} must be dense; pass a jagged tensor's values()")
     (first, device), *others = ((name, own.device) for name, own in tensors.items())
@@ -53,10 +61,15 @@ def wide(tensor: Tensor) -> torch.dtype:
 
 
 def autocast(*tensors: Any) -> tuple[Any, ...]:
-    """Outside the autograd functions, so that gradients reach each leaf in its own dtype."""
+    """Outside the autograd functions, so that gradients reach each leaf in its own dtype.
+
+    Autocast keeps the cast of a weight for its region, but not that of a view. So cast first.
+    """
     device = tensors[0].device.type
     if device not in ("cuda", "cpu") or not torch.is_autocast_enabled(device):
         return tensors
+    if not torch.compiler.is_compiling():
+        return tuple(own if own is None else native.autocast_cast(own) for own in tensors)
     dtype = torch.get_autocast_dtype(device)
     return tuple(
         t.to(dtype) if t is not None and t.is_floating_point() and t.dtype != torch.float64 else t

@@ -42,6 +42,7 @@ def linear(
     }
     if isinstance(x, Proxy) or isinstance(weight, Proxy):
         return layer.recorded(linear, x, weight, bias, **options)
+    layer.check_types("linear", {"bias": bias}, x=x, weight=weight)
     if x.is_nested:
         return layer.on_components(x, lambda dense: linear(dense, weight, bias, **options))
     layer.check_shapes("linear", x.shape, weight, bias, "weight", "bias")
@@ -50,9 +51,9 @@ def linear(
         dtype = in_fp8.result_dtype("linear", rows, weight, bias)
         result = in_fp8.linear(rows, weight, bias, dtype, kernel, split_k)
         return layer.shaped_like(x, ACTIVATIONS[activation](result) if activation else result)
+    rows, weight, bias = layer.autocast(rows, weight, bias)
     if activation is None:
         return layer.shaped_like(x, affine(rows, weight, bias, kernel, split_k))
-    rows, weight, bias = layer.autocast(rows, weight, bias)
     return layer.shaped_like(x, linear_of_rows(rows, weight, bias, activation, kernel, split_k))
 
 
@@ -133,7 +134,7 @@ class _Linear(torch.autograd.Function):
         if grad is not None:
             of_inner = gradients.plus(backpropagate(grad, inner, ctx.activation), of_inner)
         return (
-            *gradients.of_product(ctx.needs_input_grad[:3], of_inner, x, weight),
+            *gradients.of_product(gradients.asked_for(ctx)[:3], of_inner, x, weight),
             None,
             None,
             None,

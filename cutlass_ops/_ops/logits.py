@@ -15,6 +15,9 @@ _PADDING = 64
 _UNFUSED_ELEMENTS = 1 << 25
 _MOST_FUSED_CAP = 1000
 """The epilogue's tanh is exact to a rounding of the cap, not of the logit."""
+_MOST_FUSED_SMOOTHING = 0.5
+"""Over it, the smoothed target can cancel most of a term that is already rounded."""
+_NO_LABEL = torch.iinfo(torch.int64).min
 
 
 class Objective(NamedTuple):
@@ -29,7 +32,9 @@ class Objective(NamedTuple):
         return self.cap * (logits / self.cap).tanh() if self.cap else logits
 
     def losses_of(self, logits: Tensor, target: Tensor) -> Tensor:
-        losses = F.cross_entropy(logits, target, reduction="none", label_smoothing=self.smoothing)
+        losses = F.cross_entropy(
+            logits, target, ignore_index=_NO_LABEL, reduction="none", label_smoothing=self.smoothing
+        )
         return losses + self.z_loss * logits.logsumexp(1).square() if self.z_loss else losses
 
     def gradient_of(self, logits: Tensor, target: Tensor) -> Tensor:
@@ -66,7 +71,10 @@ def logit_terms(
         bias = F.pad(bias, (0, _PADDING))[:vocabulary]
     # With a cap and smoothing, a term would need its row's sum before the cap's derivative.
     suits = not (own.cap and own.smoothing) and own.cap <= _MOST_FUSED_CAP
+    suits &= own.smoothing <= _MOST_FUSED_SMOOTHING
     if x.is_cuda and x.element_size() == 2 and suits:
+        is_inside = (target.clamp(0, vocabulary - 1) == target).all()
+        torch._assert_async(is_inside, "linear_cross_entropy: a target is outside the vocabulary")
         of_targets = _target_sums(x, weight, bias, target)
         fused = call_of(x, weight.T, bias, kernel=kernel_name).exponentiate(
             terms, target, of_targets, row_grads,

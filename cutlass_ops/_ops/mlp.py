@@ -37,6 +37,7 @@ def mlp(
     }
     if isinstance(x, Proxy) or isinstance(w1, Proxy):
         return layer.recorded(mlp, x, w1, b1, w2, b2, **options)
+    layer.check_types("mlp", {"b1": b1, "b2": b2}, x=x, w1=w1, w2=w2)
     if x.is_nested:
         return layer.on_components(x, lambda dense: mlp(dense, w1, b1, w2, b2, **options))
     layer.check_shapes("mlp", x.shape, w1, b1, "w1", "b1")
@@ -105,11 +106,11 @@ class _Mlp(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         grad, of_inner = grads
         x, w1, w2, hidden, inner = ctx.saved_tensors
-        wanted = ctx.needs_input_grad
+        wanted = gradients.asked_for(ctx)
         if torch.is_grad_enabled():
             hidden = ACTIVATIONS[ctx.activation](inner)
         _, *second = gradients.of_product((False, *wanted[3:5]), grad, hidden, w2)
-        if grad is not None:
+        if grad is not None and any(wanted[:3]):
             if torch.is_grad_enabled():
                 of_hidden = ops.gemm.default(grad, w2, kernel=ctx.kernel)
                 grad = backpropagate(of_hidden, inner, ctx.activation)

@@ -18,6 +18,7 @@ _SCALINGS = get_args(Scaling)
 BLOCK = 128
 _STEP = 16
 """The kernels take rows of a multiple of so many values."""
+_LONG_ROW = 1 << 14
 _LARGEST = {torch.float8_e4m3fn: 448, torch.float8_e5m2: 57344, torch.int8: 127}
 FLOATS = torch.float16, torch.bfloat16, torch.float32
 
@@ -68,24 +69,26 @@ def _quantized(
     x: Tensor, dtype: torch.dtype, scaling: str, scale: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     values, scales = _empty(x, x.shape, dtype, scaling)
+    # The kernel for rows gives each one block, so a few long ones would leave the GPU empty.
+    has_long_rows = scaling == "row" and x.is_cuda and x.size(1) >= _LONG_ROW * max(32, x.size(0))
+    is_given = scaling == "tensor" or has_long_rows
     if scale is not None:
         scales.copy_(scale.reshape(1, 1))
     elif x.numel() == 0:
         scales.fill_(1)
-    elif scaling == "tensor":
-        largest = torch.linalg.vector_norm(x, torch.inf, (0, 1), keepdim=True)
+    elif is_given:
+        largest = torch.linalg.vector_norm(x, torch.inf, 1 if has_long_rows else (0, 1), True)
         scales = _scale_for(largest.float(), dtype)
 
     if not x.is_cuda:
         _fill_in_steps(x, values, scales, scaling)
-    elif scaling == "tensor" and x.numel() % BLOCK == 0 and x.size(1) % _STEP == 0:
-        # The kernel's blocks take squares, which a few long rows would leave empty.
-        whole = _readable(x).view(-1, BLOCK)
-        native.quantize([whole], None, [(values, scales, False)], scales, False)
-    else:
-        given = scales if scaling == "tensor" else None
-        result = values, scales, scaling == "128x128"
-        native.quantize([_readable(x)], None, [result], given, scaling == "row")
+    elif x.numel() > 0:
+        source = _readable(x)
+        # So would the kernel for squares.
+        if is_given and source.numel() // scales.numel() % BLOCK == 0:
+            source = source.view(-1, BLOCK)
+        result, in_rows = (values, scales, scaling == "128x128"), scaling == "row" and not is_given
+        native.quantize([source], None, [result], scales if is_given else None, in_rows)
     return values.contiguous(), scales
 
 

@@ -38,18 +38,29 @@ def _fake_slots(ids: Tensor, count: int) -> tuple[Tensor, ...]:
     return tuple(ids.new_empty(shape, dtype=torch.int32) for shape in shapes)
 
 
-def _rows_unless_fused(
-    call: Callable[..., Any], x: Tensor, tokens: Tensor, columns: int, *results: Any
-) -> Tensor | None:
-    """Runs a fused product of the rows of `x` that `tokens` names, or else returns those rows."""
-    if not x.is_cuda or x.element_size() != 2:
+def gathered(x: Tensor, tokens: Tensor) -> Tensor:
+    if not x.is_cuda or x.element_size() != 2 or x.size(1) % 8:
         return x.index_select(0, tokens)
-    if columns < _LEAST_COLUMNS_FOR_A_COPY and call(x, rows=tokens).run_if_fused(*results):
-        return None
     # Faster than index_select, which reads a token from DRAM for each of its slots.
-    ones = x.new_ones(len(tokens), 1, dtype=torch.float32)
+    ones = x.new_ones(tokens.size(0), 1, dtype=torch.float32)
     rows: Tensor = ops._summed.default(x, tokens[:, None], ones)
-    return None if call(rows).run_if_fused(*results) else rows
+    return rows
+
+
+def _rows_unless_fused(
+    call: Callable[..., Any], x: Tensor, tokens: Tensor | None, columns: int, *results: Any
+) -> Tensor | None:
+    """Runs a fused product of the rows of `x` that `tokens` names, or else returns those rows.
+
+    With no `tokens`, they are `x` itself.
+    """
+    can_fuse = x.is_cuda and x.element_size() == 2
+    if tokens is not None:
+        gathers = can_fuse and columns < _LEAST_COLUMNS_FOR_A_COPY
+        if gathers and call(x, rows=tokens).run_if_fused(*results):
+            return None
+        x = gathered(x, tokens)
+    return None if can_fuse and call(x).run_if_fused(*results) else x
 
 
 def _grouped_gate(
@@ -93,14 +104,14 @@ def _fake_gate(
 
 def _grouped_backpropagated_gate(
     grad: Tensor,
-    tokens: Tensor,
+    tokens: Tensor | None,
     down: Tensor,
     offsets: Tensor,
     inner: Tensor,
     activation: str,
     kernel_name: str | None,
 ) -> Tensor:
-    """The gradients of the gate's inputs, side by side, as if each routing weight were 1."""
+    """The gradients of the gate's inputs, side by side. Without `tokens`, `grad` is by place."""
     both: Tensor = _fake_gradients(grad, tokens, down)
     (gate, up), (of_gate, of_up) = inner, both.unflatten(1, (2, down.size(2))).unbind(1)
     call = partial(
@@ -118,5 +129,5 @@ def _grouped_backpropagated_gate(
 
 
 @registry.fake_of("_grouped_backpropagated_gate", _grouped_backpropagated_gate)
-def _fake_gradients(grad: Tensor, tokens: Tensor, down: Tensor, *others: object) -> Tensor:
-    return grad.new_empty(tokens.size(0), 2 * down.size(2))
+def _fake_gradients(grad: Tensor, tokens: Tensor | None, down: Tensor, *others: object) -> Tensor:
+    return grad.new_empty((grad if tokens is None else tokens).size(0), 2 * down.size(2))

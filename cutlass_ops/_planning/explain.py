@@ -10,6 +10,7 @@ from torch import Tensor
 from .._native import BUILD, native
 from .._ops.activations import Activation
 from .._ops.call import Precision, call_of, within_int64
+from .._ops.layer import check_types
 
 _DEFAULT_ARCH = 90
 _RUNNERS_UP = 4
@@ -152,6 +153,8 @@ def explain(
         offsets: Plans `grouped_gemm`, with `c` as its bias. Only their number matters.
         a_scale: With `b_scale`, for 8-bit `a` and `b`, which plan `scaled_gemm`.
     """
+    optional = {"c": c, "up": up, "offsets": offsets, "a_scale": a_scale, "b_scale": b_scale}
+    check_types("explain", optional, a=a, b=b)
     scaled = None
     if a.element_size() == 1 or a_scale is not None or b_scale is not None:
         scaled, out_dtype = native.Scaled(a_scale, b_scale, False), out_dtype or torch.bfloat16

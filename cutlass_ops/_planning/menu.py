@@ -1,10 +1,17 @@
 """The menu of kernels, as records."""
 
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
+from math import log2
 
 import torch
 
 from .._native import native
+
+_NAME = re.compile(
+    r"(sm\d+_[a-z\d]+_)([a-z\d]+)(?:_([1-9]\d*)x([1-9]\d*)x([1-9]\d*)\w*?)?(?:_([rc]{2}))?"
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,3 +45,22 @@ class Kernel:
 def kernels() -> list[Kernel]:
     """Every row of the menu, whether or not this build holds it."""
     return [Kernel(**row | {"dtype": getattr(torch, row["dtype"])}) for row in native.kernels()]
+
+
+def nearest(name: str, menu: Sequence[Kernel]) -> Kernel | None:
+    """To a name that is not on the menu, among the rows for its GPUs and math.
+
+    It keeps the layouts if it can, then the kind, then the tile.
+    """
+    if not (match := _NAME.fullmatch(name)):
+        return None
+    prefix, kind, *sides, layouts = match.groups()
+
+    def distance(row: Kernel) -> tuple[bool, bool, float]:
+        own = "".join(layout[0] for layout in row.layouts if layout in ("row", "col"))
+        pairs = zip(row.tile, sides, strict=True)
+        apart = sum(abs(log2(side) - log2(int(other or 1))) for side, other in pairs)
+        return own != (layouts or ""), row.kind != kind, apart
+
+    alike = (row for row in menu if row.name.startswith(prefix) and not row.variant)
+    return min(alike, key=distance, default=None)

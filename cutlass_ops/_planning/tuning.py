@@ -11,7 +11,7 @@ import torch
 
 from .._native import BUILD, native
 from . import tuning_file
-from .menu import kernels
+from .menu import kernels, nearest
 
 _lock = threading.Lock()
 _loaded: dict[int, dict[tuple[Any, ...], tuple[Any, ...]]] = {}
@@ -20,25 +20,27 @@ _loaded: dict[int, dict[tuple[Any, ...], tuple[Any, ...]]] = {}
 def load_tuning(path: str | os.PathLike[str]) -> int:
     """From now on, `gemm` runs the plans of a file that `tune` wrote. Returns how many it took.
 
-    They add to those loaded before. A kernel that has left the menu gives its entries to the
+    They add to those loaded before. A kernel that is not on the menu gives its entries to the
     nearest one. Entries for another GPU, or for a kernel that this build lacks, are skipped with
     one warning. A damaged file raises ValueError, and changes nothing.
     """
     entries = tuning_file.read_entries(Path(path))
-    gpus, built = _gpu_names(), {kernel.name: kernel.built for kernel in kernels()}
+    gpus, menu = _gpu_names(), kernels()
+    rows = {row.name: row for row in menu}
+    stand_ins = {name: nearest(name, menu) for name in {e["kernel"] for e in entries} - rows.keys()}
     skipped: Counter[str] = Counter()
-    successors = native.successors()
     with _lock:
         for entry in entries:
-            entry["kernel"] = successors.get(entry["kernel"], entry["kernel"])
+            row = rows.get(entry["kernel"]) or stand_ins[entry["kernel"]]
             slots = [slot for slot, name in gpus.items() if name == entry["gpu"]]
             if not slots:
                 skipped[f"for another GPU ({entry['gpu']})"] += 1
-            elif entry["kernel"] not in built:
+            elif row is None:
                 skipped["for a kernel that this release does not know"] += 1
-            elif not built[entry["kernel"]]:
+            elif not row.built:
                 skipped["for a kernel that this build lacks"] += 1
             else:
+                entry["kernel"] = row.name
                 key = tuple(entry[name] for name in tuning_file.PROBLEM), bool(entry["m_range"])
                 choice = tuple(entry[name] for name in tuning_file.PLAN | tuning_file.REACH)
                 for slot in slots:

@@ -1,6 +1,6 @@
 """Teaches torch's transforms and tools about the ops."""
 
-from . import adapters, vmap  # noqa: F401
+from . import vmap  # noqa: F401
 from .deferred import import_after
 
 # These take seconds to import, and many programs use none of them.

@@ -38,15 +38,19 @@ def _of_chunks(x: torch.Size, weight: torch.Size, *others: Any, **options: Any) 
     return products * _of_logits(x, weight)
 
 
+def _of_head_gradients(x: torch.Size, weight: torch.Size, *others: Any, **options: Any) -> int:
+    return _of_chunks(x, weight, *others) - _of_logits(x, weight)
+
+
 def _of_groups(a: torch.Size, b: torch.Size, *others: Any, **options: Any) -> int:
     """As if every row were in a group, which only the device knows."""
     return 2 * a.numel() * b[-1]
 
 
 def _of_gathered(
-    x: Any, tokens: torch.Size, weights: torch.Size, *others: Any, **options: Any
+    x: torch.Size, tokens: torch.Size | None, weights: torch.Size, *others: Any, **options: Any
 ) -> int:
-    return 2 * tokens[0] * weights[1] * weights[2]
+    return 2 * (tokens or x)[0] * weights[1] * weights[2]
 
 
 register_flop_formula(ops._gram)(_of_gram)
@@ -60,3 +64,4 @@ register_flop_formula(ops._gemm_out)(_of_product_into)
 register_flop_formula(ops._gated)(_of_gate)
 register_flop_formula(ops._logit_terms)(_of_logits)
 register_flop_formula(ops._chunked_loss)(_of_chunks)
+register_flop_formula(ops._head_gradients)(_of_head_gradients)

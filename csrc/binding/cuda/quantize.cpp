@@ -8,7 +8,7 @@ namespace cutlass_ops::cuda {
 
 void quantize(const std::vector<Tensor>& sources, const std::optional<std::string>& activation,
               const std::vector<std::optional<QuantizedTensors>>& results,
-              const OptionalTensor& given_scale, bool in_rows) {
+              const OptionalTensor& given_scales, bool in_rows) {
   const Tensor& first = sources.at(0);
   if (first.numel() == 0) return;
   QuantizeJob job{};
@@ -27,10 +27,11 @@ void quantize(const std::vector<Tensor>& sources, const std::optional<std::strin
     const auto& [values, scales, in_squares] = *results[place];
     job.dtype = *dtype_of(values.scalar_type());
     job.results[place / 2][place % 2] = {values.mutable_data_ptr(),
-                                         given_scale ? nullptr : scales.mutable_data_ptr<float>(),
+                                         given_scales ? nullptr : scales.mutable_data_ptr<float>(),
                                          in_squares};
   }
-  job.given_scale = given_scale ? given_scale->const_data_ptr<float>() : nullptr;
+  job.given_scales = given_scales ? given_scales->const_data_ptr<float>() : nullptr;
+  job.rows_per_given_scale = given_scales ? job.rows / given_scales->numel() : 0;
   job.in_rows = in_rows;
   const c10::cuda::CUDAGuard guard(first.device());
   C10_CUDA_CHECK(cutlass_ops::quantize(job, first.get_device(), c10::cuda::getCurrentCUDAStream()));

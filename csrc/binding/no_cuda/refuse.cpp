@@ -20,6 +20,8 @@ bool gemm_if_fused(const Arguments&, const Tensor&, const std::array<Tensor, 2>&
 
 bool sum_rows(const Tensor&, const Tensor&, const OptionalTensor&, const Tensor&) { refuse(); }
 
+void balance_terms(const Tensor&, const Tensor&, const Tensor&, const OptionalTensor&) { refuse(); }
+
 void quantize(const std::vector<Tensor>&, const std::optional<std::string>&,
               const std::vector<std::optional<QuantizedTensors>>&, const OptionalTensor&, bool) {
   refuse();

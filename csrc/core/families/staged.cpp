@@ -1,5 +1,7 @@
 // The packed and streaming kernels, which choose a tile at run time and stage it at any alignment.
 // The kernel's own tile is a unit: what a thread computes or, on tensor cores, a warp.
+#include <tuple>
+
 #include "core/families/family.h"
 #include "core/smem_layout.h"
 

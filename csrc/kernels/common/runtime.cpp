@@ -1,5 +1,7 @@
 #include "kernels/common/runtime.h"
 
+#include "kernels/common/dependent_launch.h"
+
 namespace cutlass_ops {
 
 cudaError_t DeviceFunction::launch(const Grid& grid, const void* params, int device,
@@ -19,7 +21,7 @@ cudaError_t DeviceFunction::launch(const Grid& grid, const void* params, int dev
 
   cudaLaunchAttribute attributes[2];
   unsigned count = 0;
-  if (state == State::overlapping) {
+  if (state == State::overlapping && allows_dependent_launch) {
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
   }

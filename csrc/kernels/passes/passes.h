@@ -52,12 +52,25 @@ struct QuantizeJob {
   const void* sources[3];
   DType source_dtype, dtype;
   int64_t rows, cols;
-  Quantized results[2][2];   // for each of the gate's: as it is, and transposed
-  const float* given_scale;  // in place of any that would be found
-  bool in_rows;              // whether the one result has a scale for each whole row instead
+  Quantized results[2][2];    // for each of the gate's: as it is, and transposed
+  const float* given_scales;  // in place of any that would be found
+  int64_t rows_per_given_scale;
+  bool in_rows;  // whether the one result has a scale for each whole row instead
 };
 
 cudaError_t quantize(const QuantizeJob& job, int device, cudaStream_t stream);
+
+// The gradient of a row's logits is its bfloat16 terms times its factor and its loss's gradient.
+// Terms may be as large as 2^48, so the product of the other two can underflow where the gradient
+// does not. In such a row, the factor's power of two moves into the terms.
+struct TermBalance {
+  View terms;  // with rows of whole aligned vectors
+  int64_t rows, cols;
+  const float *factors, *row_grads;
+  float* products;  // what then multiplies each row. If null, the terms are put back as they were
+};
+
+cudaError_t balance_terms(const TermBalance& job, int device, cudaStream_t stream);
 
 // After `exponentiate`: merges each row's sums in a fixed order, into its loss and its gradient.
 cudaError_t finish_softmax(const Launch& launch);

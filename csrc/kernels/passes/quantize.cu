@@ -17,6 +17,8 @@ namespace {
 using Op = Epilogue::Op;
 constexpr int kRun = 8, kSide = kScaleBlock, kRuns = kSide / kRun, kThreads = kRuns * kRuns;
 constexpr int kMostRowThreads = 512;
+constexpr int kAtOnce = 4;  // the runs that a thread of the kernels for rows has in flight
+constexpr int kLongestShortRow = 32 * kAtOnce * kRun;
 using Floats = Vector<float, kRun>;
 
 // These order as the magnitudes do, with NaN as the largest.
@@ -182,7 +184,9 @@ __device__ __forceinline__ void store(const QuantizeJob& job, const Place& place
   __syncthreads();
   const Quantized& own = job.results[result][layout];
   if (own.in_squares) largest = max(max(of_warps[0], of_warps[1]), max(of_warps[2], of_warps[3]));
-  const float scale = job.given_scale ? *job.given_scale : scale_for(largest, job.dtype);
+  const int64_t own_row = min(int64_t(square_down) * kSide + line, job.rows - 1);
+  const float scale = job.given_scales ? job.given_scales[own_row / job.rows_per_given_scale]
+                                       : scale_for(largest, job.dtype);
   inverses[layout][line] = __frcp_rn(scale);
   const int64_t outer = layout ? square_across : square_down,
                 block = layout ? square_down : square_across;
@@ -241,7 +245,6 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 2 && kOp != Op::backpro
 template <class T>
 __global__ void __launch_bounds__(kMostRowThreads)
     quantize_rows(const __grid_constant__ QuantizeJob job) {
-  constexpr int kAtOnce = 4;
   __shared__ uint32_t of_warps[kMostRowThreads / 32];
   const int64_t start = blockIdx.x * job.cols, apart = blockDim.x * kRun;
   const auto for_each_run = [&](auto visit) {
@@ -278,6 +281,62 @@ __global__ void __launch_bounds__(kMostRowThreads)
   });
 }
 
+// A block for each short row would take longer to start than to run. So blockDim.x lanes share a
+// row, and a thread's kAtOnce runs come from as many rows as it takes to fill them.
+template <class T, int kRunsOfRow>
+__global__ void __launch_bounds__(kThreads)
+    quantize_short_rows(const __grid_constant__ QuantizeJob job) {
+  constexpr int kRows = kAtOnce / kRunsOfRow;
+  const auto row_of = [&](int r) {
+    return (int64_t(blockIdx.x) * kRows + r) * blockDim.y + threadIdx.y;
+  };
+  const auto for_each_run = [&](int r, auto visit) {
+#pragma unroll
+    for (int i = 0; i < kRunsOfRow; ++i) {
+      const int col = (i * blockDim.x + threadIdx.x) * kRun;
+      if (row_of(r) < job.rows && col < job.cols) visit(i, row_of(r) * job.cols + col);
+    }
+  };
+  wait_for_earlier_kernels();
+  launch_dependents();
+
+  Run<T> runs[kRows][kRunsOfRow] = {};
+#pragma unroll
+  for (int r = 0; r < kRows; ++r) {
+    for_each_run(r, [&](int i, int64_t offset) { runs[r][i] = run_at<T>(job.sources[0], offset); });
+  }
+  const Quantized& result = job.results[0][0];
+#pragma unroll
+  for (int r = 0; r < kRows; ++r) {
+    uint32_t largest = 0;
+#pragma unroll
+    for (const Run<T>& run : runs[r]) {
+#pragma unroll
+      for (const float value : run.floats().values) largest = max(largest, magnitude_bits(value));
+    }
+    for (int gap = blockDim.x / 2; gap > 0; gap /= 2)
+      largest = max(largest, __shfl_xor_sync(~0u, largest, gap));
+    const float scale = scale_for(largest, job.dtype), inverse = __frcp_rn(scale);
+    if (threadIdx.x == 0 && row_of(r) < job.rows) result.scales[row_of(r)] = scale;
+    for_each_run(r, [&](int i, int64_t offset) {
+      *reinterpret_cast<uint2*>(static_cast<char*>(result.data) + offset) =
+          narrowed(runs[r][i].floats(), inverse, job.dtype);
+    });
+  }
+}
+
+template <int kRunsOfRow>
+cudaError_t launch_short_rows(const QuantizeJob& job, int device, cudaStream_t stream) {
+  static DeviceFunction by_dtype[] = {quantize_short_rows<f16, kRunsOfRow>,
+                                      quantize_short_rows<bf16, kRunsOfRow>,
+                                      quantize_short_rows<f32, kRunsOfRow>};
+  unsigned lanes = 1;
+  while (lanes * kRunsOfRow * kRun < job.cols) lanes *= 2;
+  const dim3 threads(lanes, kThreads / lanes);
+  const unsigned blocks = ceil_div(job.rows, kAtOnce / kRunsOfRow * threads.y);
+  return by_dtype[int(job.source_dtype)].launch({blocks, threads}, &job, device, stream);
+}
+
 }  // namespace
 
 cudaError_t quantize(const QuantizeJob& job, int device, cudaStream_t stream) {
@@ -290,6 +349,12 @@ cudaError_t quantize(const QuantizeJob& job, int device, cudaStream_t stream) {
       {quantize_squares<f16, Op::backpropagate_gate>,
        quantize_squares<bf16, Op::backpropagate_gate>}};
   const int dtype = int(job.source_dtype), backward = job.gate.is_backward();
+  if (job.in_rows && job.cols <= kLongestShortRow) {
+    // Four lanes write a whole sector.
+    return (job.cols < 4 * 2 * kRun         ? launch_short_rows<1>
+            : job.cols < 4 * kAtOnce * kRun ? launch_short_rows<2>
+                                            : launch_short_rows<kAtOnce>)(job, device, stream);
+  }
   if (job.in_rows) {
     const unsigned threads =
         std::min<int64_t>(round_up(ceil_div(job.cols, 4 * kRun), 32), kMostRowThreads);

@@ -19,6 +19,20 @@ struct Params {
   int m, n, tile_n, tiles;
 };
 
+// By a warp: term * factor_at(col) - offset, with one factor for each vector.
+template <class T, class FactorAt>
+__device__ __forceinline__ void rewrite_row(T* terms, int cols, FactorAt factor_at, float offset) {
+  constexpr int kRun = kVectorBytes / sizeof(T);
+#pragma unroll 4
+  for (int col = threadIdx.x * kRun; col < cols; col += kWarp * kRun) {
+    const float factor = factor_at(col);
+    auto& stored = *reinterpret_cast<Vector<T, kRun>*>(terms + col);
+    Vector<float, kRun> run = convert<float>(stored);
+    for (float& term : run.values) term = term * factor - offset;
+    stored = convert<T>(run);
+  }
+}
+
 // A warp takes a row. Usually it writes only the target's term, and leaves the rest to the factor.
 template <class T, bool kCapped>
 __global__ void __launch_bounds__(kWarp* kRowsPerBlock) merge_tile_sums(const Params p) {
@@ -63,15 +77,10 @@ __global__ void __launch_bounds__(kWarp* kRowsPerBlock) merge_tile_sums(const Pa
   const float outer = s.scale * (s.row_grads ? s.row_grads[row] : 1);
   const float spread = outer * s.smoothing / p.n;
   if (rewrites) {
-    constexpr int kRun = kVectorBytes / sizeof(T);
-#pragma unroll 4
-    for (int col = lane * kRun; col < p.n; col += kWarp * kRun) {
-      const float factor = outer * weight / total * exp2f(of_tile(col / p.tile_n).shift - shift);
-      auto& stored = *reinterpret_cast<Vector<T, kRun>*>(terms + col);
-      Vector<float, kRun> run = convert<float>(stored);
-      for (float& term : run.values) term = term * factor - spread;
-      stored = convert<T>(run);
-    }
+    const auto factor_at = [&](int col) {
+      return outer * weight / total * exp2f(of_tile(col / p.tile_n).shift - shift);
+    };
+    rewrite_row(terms, p.n, factor_at, spread);
     __syncwarp();
   }
   if (lane == 0) {
@@ -79,7 +88,30 @@ __global__ void __launch_bounds__(kWarp* kRowsPerBlock) merge_tile_sums(const Pa
   }
 }
 
+// A warp takes a row, and usually leaves its terms alone.
+__global__ void __launch_bounds__(kWarp* kRowsPerBlock) balance(const TermBalance p) {
+  // Leaves room for the activations that the product is multiplied by in bfloat16.
+  constexpr float kLeastProduct = 0x1p-80f;
+  const int lane = threadIdx.x, row = blockIdx.x * kRowsPerBlock + threadIdx.y;
+  launch_dependents();
+  wait_for_earlier_kernels();
+  if (row >= p.rows) return;
+  const float factor = p.factors[row], grad = p.row_grads[row];
+  const float power = __uint_as_float(__float_as_uint(factor) & 0x7f800000);
+  const bool moves = fabsf(factor * grad) < kLeastProduct && grad != 0 && power > 0 && power < 1;
+  if (p.products && lane == 0) p.products[row] = (moves ? factor / power : factor) * grad;
+  if (!moves) return;
+  const float by = p.products ? power : 1 / power;
+  rewrite_row(address_of<bf16>(p.terms, 0, row, 0), p.cols, [&](int) { return by; }, 0);
+}
+
 }  // namespace
+
+cudaError_t balance_terms(const TermBalance& job, int device, cudaStream_t stream) {
+  static DeviceFunction function(balance);
+  const Grid grid{unsigned(ceil_div(job.rows, kRowsPerBlock)), dim3(kWarp, kRowsPerBlock)};
+  return function.launch(grid, &job, device, stream);
+}
 
 cudaError_t finish_softmax(const Launch& launch) {
   const Params params{launch.extras.softmax,
