@@ -223,7 +223,8 @@ def test_compile(device, activation):
     torch.compiler.reset()
 
     def layers(x, w1, b1, w2, b2):
-        with torch.autocast(device, torch.bfloat16):
+        # Eager would add both gradients of w1 at its one cast, in 16 bits.
+        with torch.autocast(device, torch.bfloat16, cache_enabled=False):
             return linear(
                 mlp(x, w1, b1, w2, None, activation=activation) + b2, w1, b1, activation=activation
             )

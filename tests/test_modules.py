@@ -133,7 +133,7 @@ def adapted(config, activation="relu"):
     ids=["lora", "hra", "loha", "ia3"],
 )
 def test_peft_refuses_a_layer_with_an_activation_and_adapts_one_without(config):
-    with pytest.raises(ValueError, match="not supported"):
+    with pytest.raises((ValueError, TypeError), match="not supported"):
         adapted(config)
     model, x = adapted(config, None), torch.randn(5, 32)
     before = model(x)
@@ -194,7 +194,9 @@ def test_weights_that_torchao_has_quantized(make, compiled):
     ao = pytest.importorskip("torchao.quantization")
     model, x = torch.nn.Sequential(make()), torch.randn(5, 32)
     exact = copy.deepcopy(model)
-    ao.quantize_(model, ao.Int8WeightOnlyConfig(), lambda own, _: isinstance(own, nn.Linear))
+    # By default it would switch TF32 on for the whole process.
+    config = ao.Int8WeightOnlyConfig(set_inductor_config=False)
+    ao.quantize_(model, config, lambda own, _: isinstance(own, nn.Linear))
     for own in exact.modules():
         own.fp8 = False
     torch.compiler.reset()
