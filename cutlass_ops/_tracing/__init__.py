@@ -1,0 +1,6 @@
+"""Traces a module's Python into a graph, with guards on everything that the code read.
+
+The code never holds a real object, only stand-ins that record each read. So it cannot depend on
+anything that the guards lack, and it cannot change anything. What a stand-in does not understand
+ends the trace.
+"""
