@@ -7,7 +7,8 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 
 from . import _rules, nn, tiles  # noqa: F401
 from ._configure import configure
-from ._models.optimize import Report, optimize
+from ._models.optimize import optimize
+from ._models.report import Report
 from ._ops.cross_entropy import linear_cross_entropy
 from ._ops.experts import experts
 from ._ops.gated_mlp import gated_mlp

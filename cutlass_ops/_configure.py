@@ -17,7 +17,7 @@ def _set_batch_invariant(on: bool) -> None:
     ROUTING.refresh()
 
 
-_BATCH_INVARIANT = Setting(False, _set_batch_invariant, safest=any)
+BATCH_INVARIANT = Setting(False, _set_batch_invariant, safest=any)
 _RESERVED_SMS = Setting(0, native.set_reserved_sms, safest=max)
 _DEPENDENT_LAUNCH = Setting(True, native.set_dependent_launch, safest=all)
 
@@ -40,7 +40,7 @@ def configure(
     """
     values: list[tuple[Setting[Any], Any]] = []
     for name, setting, flag in (
-        ("batch_invariant", _BATCH_INVARIANT, batch_invariant),
+        ("batch_invariant", BATCH_INVARIANT, batch_invariant),
         ("dependent_launch", _DEPENDENT_LAUNCH, dependent_launch),
     ):
         if flag not in (None, False, True):

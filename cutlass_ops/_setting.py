@@ -25,6 +25,7 @@ class Setting(Generic[Value]):
         self, default: Value, apply: Callable[[Value], None], safest: Callable[..., Value]
     ) -> None:
         self._changes, self._apply, self._safest = [Change(default, thread=0)], apply, safest
+        self.value = default
 
     def change(self, value: Value) -> Change[Value]:
         with _lock:
@@ -50,7 +51,8 @@ class Setting(Generic[Value]):
         with _lock:
             latest = {own.thread: own.value for own in self._changes}
             wanted = [latest[own.thread] for own in self._changes if own.is_block]
-            self._apply(self._safest([self._changes[-1].value, *wanted]))
+            self.value = self._safest([self._changes[-1].value, *wanted])
+            self._apply(self.value)
 
 
 class Changes:

@@ -1,7 +1,6 @@
 """Modules whose bias and activation run in the product's epilogue."""
 
 import copyreg
-from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -9,19 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ._ops import layer
 from ._ops.activations import ACTIVATIONS, Activation, check_activation
-from ._ops.fp8 import suits_fp8
 from ._ops.gated_mlp import gated_mlp
 from ._ops.linear import linear
 from ._ops.mlp import mlp
-from ._plain import (
-    has_no_hooks,
-    is_converted_to_fp8,
-    is_plain_tensor,
-    is_unhooked,
-    needs_torch_functions,
-)
+from ._plain import is_plain_tensor, is_unhooked, needs_torch_functions
 
 __all__ = ["MLP", "GatedMLP", "Linear"]
 
@@ -52,16 +43,20 @@ class Linear(torch.nn.Module):
         activation: Activation | None = None,
         fp8: bool = False,
     ) -> None:
-        self.__class__ = _as_torch_linear(type(self))
+        kind: Any = type(self)
+        self.__class__ = _as_torch_linear(kind)
         super().__init__(in_features, out_features, bias, device, dtype)
         self.activation, self.fp8 = activation, fp8
 
     def forward(self, input: Tensor) -> Tensor:
-        weight, activation = self.weight, self.activation
+        weight = self.weight
         if needs_torch_functions(weight):
-            result = F.linear(input, weight, self.bias)
-            return ACTIVATIONS[activation](result) if activation else result
-        return linear(input, weight, self.bias, activation=activation, fp8=self.fp8)
+            return self._in_torch_functions(input)
+        return linear(input, weight, self.bias, activation=self.activation, fp8=self.fp8)
+
+    def _in_torch_functions(self, input: Tensor) -> Tensor:
+        result = F.linear(input, self.weight, self.bias)
+        return ACTIVATIONS[self.activation](result) if self.activation else result
 
     def extra_repr(self) -> str:
         sizes = torch.nn.Linear.extra_repr(self)  # type: ignore[arg-type]
@@ -74,7 +69,8 @@ class Linear(torch.nn.Module):
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """By the class that has a name."""
-        create, (kind, *others), *rest = super().__reduce_ex__(2)
+        reduced: Any = super().__reduce_ex__(2)
+        create, (kind, *others), *rest = reduced
         if kind is _declared(kind):
             return create, (kind, *others), *rest
         return copyreg._reconstructor, (_declared(kind), object, None), *rest  # type: ignore[attr-defined]
@@ -90,8 +86,8 @@ class Linear(torch.nn.Module):
             if issubclass(kind, torch.nn.Linear):
                 raise TypeError(
                     f"{kind.__name__} is a torch.nn.Linear, so other tools would drop its "
-                    "activation. Set that before the layer is sharded or parametrized, and derive "
-                    "from cutlass_ops.nn.Linear alone."
+                    "activation. Set that before the layer is sharded, parametrized or optimized, "
+                    "and derive from cutlass_ops.nn.Linear alone."
                 )
         self.__class__ = kind if activation else _as_torch_linear(kind)
 
@@ -183,9 +179,11 @@ class GatedMLP(torch.nn.Module):
 
     def forward(self, input: Tensor) -> Tensor:
         gate, up, down = self.gate_proj, self.up_proj, self.down_proj
-        result = _fused(input, (gate, up, down), self.activation)
-        if result is None:
-            result = down(ACTIVATIONS[self.activation](gate(input)) * up(input))
+        fp8 = type(down) is PLAIN_LINEAR and down.fp8
+        if all(_is_plain(child, fp8) and child.bias is None for child in (gate, up, down)):
+            weights = gate.weight, up.weight, down.weight
+            return gated_mlp(input, *weights, activation=self.activation, fp8=fp8)
+        result: Tensor = down(ACTIVATIONS[self.activation](gate(input)) * up(input))
         return result
 
     def extra_repr(self) -> str:
@@ -194,27 +192,7 @@ class GatedMLP(torch.nn.Module):
 
 def _is_plain(child: Any, fp8: bool = False) -> bool:
     """Whether calling it would do no more than multiply by its weight and add its bias."""
-    is_own = has_no_hooks(child) if is_converted_to_fp8(child) else is_unhooked(child)
-    if _is_in_fp8(child) != fp8 or not is_own:
-        return False
     if type(child) is PLAIN_LINEAR:
-        return not needs_torch_functions(child.weight)
-    return type(child) is torch.nn.Linear and is_plain_tensor(child.weight)
-
-
-def _is_in_fp8(child: Any) -> bool:
-    return (type(child) is PLAIN_LINEAR and child.fp8) or is_converted_to_fp8(child)
-
-
-def _fused(x: Tensor, layers: Sequence[Any], activation: Activation) -> Tensor | None:
-    """The gated MLP of these layers, if it may stand in for them. Gate and up may be one layer."""
-    fp8 = _is_in_fp8(layers[-1])
-    if not all(_is_plain(child, fp8) and child.bias is None for child in layers):
-        return None
-    *firsts, down = (child.weight for child in layers)
-    if is_converted_to_fp8(layers[-1]) and not suits_fp8(x, *firsts, down):
-        return None
-    if len(firsts) == 1 and not fp8:
-        firsts = layer.autocast(*firsts)
-    gate, up = firsts if len(firsts) == 2 else firsts[0].chunk(2)
-    return gated_mlp(x, gate, up, down, activation=activation, fp8=fp8)
+        return child.fp8 == fp8 and is_unhooked(child) and not needs_torch_functions(child.weight)
+    is_torchs = type(child) is torch.nn.Linear and not fp8
+    return is_torchs and is_unhooked(child) and is_plain_tensor(child.weight)

@@ -15,6 +15,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.parallel import DistributedDataParallel
 
 from cutlass_ops import gated_mlp, gemm, gram, linear, linear_cross_entropy, mlp, nn, optimize
+from optimized import computes_logits
 from support import ops_run_by, tiny_model
 
 WORLD = 2
@@ -64,7 +65,9 @@ def fsdp2_of_an_mlps_children(mesh):
 
 
 def tensor_parallel(mesh):
-    plan = {"0": ColwiseParallel(), "1": RowwiseParallel()}
+    with pytest.raises(NotImplementedError, match="only support"):
+        parallelize_module(model_and_batch()[0], mesh, {"0": ColwiseParallel()})
+    plan = {"1": ColwiseParallel(output_layouts=Replicate())}
     plan |= {"2.fc1": ColwiseParallel(), "2.fc2": RowwiseParallel()}
     check_training(lambda model: parallelize_module(model, mesh, plan), splits_batch=False)
 
@@ -136,6 +139,10 @@ def check_optimized(wrap, optimize_first=True):
     for _ in range(2):
         ran = ops_run_by(lambda: wrapped(own, labels=own).loss.backward())
         stock(tokens, labels=tokens).loss.backward()
+    assert not computes_logits(lambda: (0 * wrapped(own, labels=own).loss).backward())
+    output = wrapped(own, labels=own)
+    (0 * output.loss).backward()
+    torch.testing.assert_close(output.logits, stock(own).logits)
     assert (ran["cutlass_ops::_gated"], ran["cutlass_ops::_logit_terms"]) == (2, 1)
     grads = [p.grad.full_tensor() if isinstance(p, DTensor) else p.grad for p in model.parameters()]
     torch.testing.assert_close(grads, [p.grad for p in stock.parameters()], atol=1e-5, rtol=1e-4)
@@ -143,6 +150,8 @@ def check_optimized(wrap, optimize_first=True):
 
 def optimized_ddp(mesh):
     check_optimized(DistributedDataParallel)
+    # This one clones each output.
+    check_optimized(functools.partial(DistributedDataParallel, find_unused_parameters=True))
 
 
 def optimized_fsdp2(mesh):
@@ -151,7 +160,12 @@ def optimized_fsdp2(mesh):
             fully_shard(module, mesh=mesh)
         return model
 
-    for more in (lambda _: [], lambda own: [own.lm_head], lambda own: [own.model, own.lm_head]):
+    for more in (
+        lambda _: [],
+        lambda own: [own.lm_head],
+        lambda own: [own.model, own.lm_head],
+        lambda own: [[own.model.norm, own.lm_head]],
+    ):
         for optimize_first in (True, False):
             check_optimized(functools.partial(shard, more), optimize_first)
 

@@ -10,7 +10,17 @@ import torch.nn.functional as F
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-from cutlass_ops import gated_mlp, kernels, linear, nn, ops_to_save, optimize, quantize, scaled_gemm
+from cutlass_ops import (
+    configure,
+    gated_mlp,
+    kernels,
+    linear,
+    nn,
+    ops_to_save,
+    optimize,
+    quantize,
+    scaled_gemm,
+)
 from cutlass_ops._bench.accuracy import fp8_tolerance
 from support import (
     FUNCTIONS,
@@ -246,7 +256,41 @@ def test_a_head_is_known_by_its_vocabulary():
     with torch.device("meta"):
         layers = [torch.nn.Linear(2048, 2048), torch.nn.Linear(2048, 5000)]
         report = optimize(torch.nn.Sequential(torch.nn.Embedding(5000, 2048), *layers), fp8=True)
-    assert (list(report.changed), list(report.skipped)) == (["1"], ["2"])
+    assert report.changed == {"1": "linear in FP8", "2": "linear_cross_entropy"}
+    assert "head" in report.skipped["2"]
+
+
+def test_fsmts_head_is_skipped():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"d_model": 2048, "src_vocab_size": 5000, "tgt_vocab_size": 4000}
+    config = transformers.FSMTConfig(
+        langs=["en", "de"], encoder_layers=1, decoder_layers=1, **sizes
+    )
+    report = optimize(transformers.FSMTForConditionalGeneration(config), fp8=True)
+    assert "head" in report.skipped["model.decoder.output_projection"]
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_few_tokens_with_no_gradient_take_16_bit_products(device, compiled):
+    if device == "cuda":
+        needs_hopper()
+    torch.compiler.reset()
+    sizes = {"num_hidden_layers": 1, "hidden_size": 1536, "intermediate_size": 1536}
+    mlp = tiny_model("llama", **sizes).model.layers[0].mlp
+    model = torch.nn.Sequential(torch.nn.Linear(1536, 1536), mlp).to(device)
+    optimize(model, fp8=True)
+    run = (
+        torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager")
+        if compiled
+        else model
+    )
+    few, many = (torch.randn(rows, 1536, device=device) for rows in (8, 1024))
+    with torch.no_grad():
+        run(few)
+        with torch.compiler.set_stance("fail_on_recompile"):
+            assert [ops_run_by(partial(run, x))[PRODUCT] for x in (few, many)] == [0, 4]
+            with configure(batch_invariant=True):
+                assert ops_run_by(partial(run, few))[PRODUCT] == 4
 
 
 @each_layer

@@ -216,3 +216,32 @@ def test_bad_input():
             gated_mlp(*inputs)
     with pytest.raises(ValueError, match="activation must be"):
         gated_mlp(x, gate, up, down, activation="tanh")
+
+
+@pytest.mark.parametrize(
+    "present", [(True, True, True), (False, True, False), (False, False, True)]
+)
+def test_biases(device, present):
+    shapes = (5, 8), (16, 8), (16, 8), (8, 16), (16,), (16,), (8,)
+    options = {"dtype": torch.float64, "device": device, "requires_grad": True}
+    inputs = [torch.randn(shape, **options) for shape in shapes]
+
+    def layer(x, gate, up, down, *biases, function=gated_mlp):
+        biases = [own if is_there else None for own, is_there in zip(biases, present, strict=True)]
+        return function(x, gate, up, down, biases=biases)
+
+    def in_torch(x, gate, up, down, biases):
+        hidden = F.silu(F.linear(x, gate, biases[0])) * F.linear(x, up, biases[1])
+        return F.linear(hidden, down, biases[2])
+
+    expected = layer(*inputs, function=in_torch)
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    with torch.no_grad():
+        torch.testing.assert_close(layer(*inputs), expected)
+    torch.testing.assert_close((layer(*inputs), compiled(*inputs)), (expected, expected))
+    assert torch.autograd.gradcheck(layer, inputs, fast_mode=True)
+    assert torch.autograd.gradgradcheck(layer, inputs, fast_mode=True)
+    with pytest.raises(RuntimeError, match=r"biases\[2\] has shape"):
+        gated_mlp(*inputs[:4], biases=(None, None, inputs[4]))
+    with pytest.raises(ValueError, match="takes no biases"):
+        gated_mlp(*inputs[:4], biases=inputs[4:], fp8=True)

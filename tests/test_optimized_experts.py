@@ -7,8 +7,12 @@ import pytest
 import torch
 
 from cutlass_ops import optimize
+from optimized import assert_alike, batch, expects_bypass, pair, trained
 from support import needs_hopper, ops_run_by, relative_error, tiny_model
-from test_optimize import assert_alike, batch, pair, peft, trained
+
+peft = pytest.importorskip("peft")
+MOE = pytest.importorskip("transformers.integrations.moe")
+pytestmark = expects_bypass
 
 ROUTED = {"num_experts_per_tok": 2, "n_routed_experts": 4, "moe_intermediate_size": 16}
 FAMILIES = {
@@ -124,3 +128,40 @@ def test_other_layouts_and_gates_are_skipped_and_reported():
 def test_a_gated_mlp_that_is_named_experts_stays_one():
     module = type("SharedExperts", (type(tiny_model("llama").model.layers[0].mlp),), {})
     assert optimize(module(tiny_model("llama").config)).changed == {"": "gated_mlp"}
+
+
+def doubled(function):
+    return lambda *given, **options: 2 * function(*given, **options)
+
+
+CHANGES = {
+    "activation": lambda layer, patch: setattr(layer, "act_fn", torch.nn.ReLU()),
+    "function": lambda layer, patch: patch(torch.nn.functional, "silu", torch.tanh),
+    "gate": lambda layer, patch: setattr(layer, "_apply_gate", lambda h: h.chunk(2, -1)[0]),
+    "helper": lambda layer, patch: patch(MOE, "_grouped_linear", doubled(MOE._grouped_linear)),
+    "implementation": lambda layer, patch: MOE.ALL_EXPERTS_FUNCTIONS.__setitem__(
+        "grouped_mm", doubled(MOE.grouped_mm_experts_forward)
+    ),
+}
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_later_change_is_obeyed(name, compiled, monkeypatch):
+    torch.compiler.reset()
+    monkeypatch.setattr(MOE.ALL_EXPERTS_FUNCTIONS, "_local_mapping", {})
+    models = pair("mixtral", experts_implementation="grouped_mm")[:2]
+    stock, ours = (own.bfloat16().model.layers[0].mlp for own in models)
+    run, x = torch.compile(ours, backend="aot_eager") if compiled else ours, torch.randn(2, 9, 32)
+    before = run(x := x.bfloat16())
+    for own in (stock, ours):
+        CHANGES[name](own.experts, monkeypatch.setattr)
+    assert relative_error(run(x), stock(x)) < 0.03 < relative_error(before, stock(x))
+
+
+def test_experts_with_fewer_flags_as_in_transformers_5_0():
+    model = tiny_model("mixtral")
+    for layer in model.model.layers:
+        del layer.mlp.experts.has_gate, layer.mlp.experts.is_concatenated
+    optimize(model)
+    assert fused_layers(model) == 2

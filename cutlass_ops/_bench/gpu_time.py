@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterable
 
 import torch
-from torch.autograd import DeviceType
+from torch._C._autograd import DeviceType
 from torch.profiler import ProfilerActivity
 
 KINDS = "products", "attention", "optimizer", "rest"

@@ -1,11 +1,19 @@
-"""Training steps of stock models under `enable()` alone."""
+"""Training steps of stock models under `enable()` alone, and of other kinds under `optimize()`."""
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
+import torch
+from torch import Tensor
+
+from .._models.optimize import optimize
 from .._routing import enabled
+from . import small_gpt
+from .extras import needed
 from .training import Recipe, Training, decoder
-from .works import Sides, Work
+from .works import Sides, Step, Work
 
 _LLAMA = decoder("llama", 4, 4096, 14336, 32, vocab_size=32000)
 _RECIPES = [
@@ -19,4 +27,55 @@ def _sides(recipe: Recipe, peers: Sequence[str]) -> Sides:
     return {"torch": step, "ours": enabled()(step)}
 
 
+Subject = tuple[torch.nn.Module, dict[str, Tensor]]
+"""A model and a batch."""
+
+
+def _nanogpt() -> Subject:
+    tokens = torch.randint(small_gpt.WORDS, (12, small_gpt.LENGTH + 1))
+    return small_gpt.SmallGpt(), {"input_ids": tokens[:, :-1], "labels": tokens[:, 1:]}
+
+
+def _vit() -> Subject:
+    transformers = needed("transformers", "transformers")
+    model = transformers.ViTForImageClassification(transformers.ViTConfig(num_labels=1000))
+    images, labels = torch.randn(128, 3, 224, 224), torch.randint(1000, (128,))
+    return model, {"pixel_values": images, "labels": labels}
+
+
+def _bert() -> Subject:
+    transformers = needed("transformers", "transformers")
+    model = transformers.BertForMaskedLM(transformers.BertConfig())
+    tokens = torch.randint(model.config.vocab_size, (32, 512))
+    labels = tokens.masked_fill(torch.rand(tokens.shape) > 0.15, -100)
+    return model, {"input_ids": tokens, "labels": labels}
+
+
+def _optimized_sides(build: Callable[[], Subject], peers: Sequence[str]) -> Sides:
+    with torch.device("cuda"):
+        stock, batch = build()
+    optimize(ours := copy.deepcopy(stock.train()))
+    return {"torch": _step_of(stock, batch), "ours": _step_of(ours, batch)}
+
+
+def _step_of(model: Any, batch: dict[str, Tensor]) -> Step:
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0, fused=True)
+    first = next(own for own in model.parameters() if own.dim() == 2)
+
+    def step() -> Sequence[Tensor]:
+        torch.cuda.manual_seed(0)
+        optimizer.zero_grad()
+        with torch.autocast("cuda", torch.bfloat16):
+            outputs = model(**batch)
+        outputs["loss"].backward()
+        optimizer.step()
+        return outputs["loss"].detach(), first.grad.norm()
+
+    return step
+
+
 WORK = [Work(own.group, own.name, partial(_sides, own), True) for own in _RECIPES]
+WORK += [
+    Work("optimized", name, partial(_optimized_sides, build))
+    for name, build in (("nanogpt", _nanogpt), ("vit", _vit), ("bert", _bert))
+]

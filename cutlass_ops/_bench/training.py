@@ -74,7 +74,7 @@ class Training:
         self._model = model if recipe.lora_dropout is None else _with_lora(model, recipe)
         self._model.train()
         self._autocast = recipe.float32_weights or recipe.lora_dropout is not None
-        self._head = None
+        self._head: Any = None
         self._put_on(stack, recipe.fp8)
         self._trained = [own for own in self._model.parameters() if own.requires_grad]
         # With no learning rate, the weights stay the same, and the update still does its work.

@@ -54,7 +54,7 @@ _MODES = {
     "cliffs": "awkward strides and broadcasts",
     "selection": "the chosen plan against the others, on random shapes",
     "steps": "training steps after optimize(), against eager torch, Liger and torch.compile",
-    "models": "fused layers, and training steps under enable() alone",
+    "models": "fused layers, and steps of other models under enable() or optimize()",
     "wmma": "a naive WMMA kernel beside the mma and wgmma kernels",
     "host": "the host's time for a call",
 }

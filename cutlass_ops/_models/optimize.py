@@ -1,45 +1,24 @@
-"""Replaces the `forward` of each module of a model that a fused layer can stand in for."""
+"""Gives a site to each module of a model that a fused layer can stand in for."""
 
-import re
-from collections import Counter
-from dataclasses import dataclass, field
-from types import MethodType
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch.nn import Module
 
-from .._plain import FP8_FORWARDS
+from .._patterns.hardware import fault_of
+from .._patterns.rewrite import Kind
+from ..nn import MLP, GatedMLP
 from . import experts as mixture
-from . import fp8 as large_linear
-from . import head, norm, switch
-from . import mlp as gated
-from .expression import Skip, settings_of
+from . import heads as head_finder
+from . import probe, subclass
+from .report import Report
+from .site import SITE, Group, Site
 
-
-@dataclass(frozen=True, repr=False)
-class Report:
-    """What `optimize` did. The keys are the modules' names, in which "" is the model itself."""
-
-    changed: dict[str, str] = field(default_factory=dict)
-    """What each now runs."""
-    skipped: dict[str, str] = field(default_factory=dict)
-    """Why each was left as it is."""
-    _forwards: list[MethodType] = field(default_factory=list, compare=False)
-
-    def undo(self) -> None:
-        """Gives the changed modules their own `forward` back."""
-        for forward in self._forwards:
-            switch.restore(forward)
-        self._forwards.clear()
-
-    def __repr__(self) -> str:
-        lines = []
-        for title, modules in (("Changed", self.changed), ("Skipped", self.skipped)):
-            alike = Counter((re.sub(r"\b\d+\b", "*", name), text) for name, text in modules.items())
-            lines.append(f"{title}: {len(modules)}")
-            for (name, text), count in alike.items():
-                lines.append(f"  {name or '(the model)'}{f' ({count})' * (count > 1)}: {text}")
-        return "\n".join(lines)
+_OUR_MLPS = MLP, GatedMLP
+_LEAST_USES_FOR_FP8 = 768
+"""Of K * N / (K + N): the products that a layer computes for each value that it quantizes."""
 
 
 def optimize(
@@ -53,10 +32,13 @@ def optimize(
 ) -> Report:
     """Gives a model fused layers, in place. Its parameters and its state dict do not change.
 
+    A module is known by what it computes. Each call checks that again, and runs the module's own
+    code if it has come to compute something else.
+
     Args:
-        mlp: Gated MLPs run `gated_mlp`.
-        loss: A language model of transformers runs `linear_cross_entropy`. A call with labels in
-            training mode then returns no logits.
+        mlp: MLPs run `gated_mlp` or `mlp`.
+        loss: In training mode, the head's logits are computed only if something reads them. A
+            cross-entropy of them runs `linear_cross_entropy` instead.
         experts: The experts of a model of transformers run `experts`.
         norms: RMS norms run torch's fused `rms_norm`.
         fp8: The linear layers that are large enough to gain multiply in FP8, and so does a gated
@@ -64,28 +46,151 @@ def optimize(
     """
     if not isinstance(model, Module):
         raise TypeError(f"optimize: model must be a torch.nn.Module, not {type(model).__name__}")
-    kinds: list[tuple[bool, Any, str]] = [
-        (loss, head, "linear_cross_entropy"),
-        (experts, mixture, "experts"),
-        (mlp, gated, "gated_mlp"),
-        (norms, norm, "rms_norm"),
-        (fp8, large_linear, "linear in FP8"),
-    ]
-    report, heads = Report(), large_linear.heads_of(model) if fp8 else set()
-    for name, module in model.named_modules():
-        for wanted, kind, function in kinds:
-            if wanted and kind.is_candidate(module):
-                try:
-                    switch.check_replaceable(module)
-                    if kind is large_linear and module in heads:
-                        raise Skip("it is a head, which needs more bits than FP8 has")
-                    fused = kind.forward_for(module)
-                    settings = () if kind is head else settings_of(module)
-                    report._forwards.append(switch.replace(module, fused, settings))
-                    report.changed[name] = function
-                    if kind is large_linear:
-                        FP8_FORWARDS.add(report._forwards[-1].__func__)
-                except Skip as reason:
-                    report.skipped[name] = str(reason)
+    survey = _Survey(model)
+    try:
+        with _as_in_training(model):
+            # An MLP's trace depends on the sites of its layers, so those come first.
+            if loss:
+                survey.add_heads()
+            if fp8:
+                survey.add_fp8_layers()
+            if experts:
+                survey.add_experts()
+            if norms:
+                survey.add_traced("norm")
+            if mlp:
+                survey.add_traced("mlp")
+                survey.add_traced("activation")
+            if loss:
+                survey.add_guessed_heads()
+    except BaseException:
+        survey.report().undo()
+        raise
+    survey.choose_watcher()
+    return survey.report()
+
+
+@contextmanager
+def _as_in_training(model: Module) -> Iterator[None]:
+    """Without `train()`, which a module may override."""
+    modes = [(module, module.training) for module in model.modules()]
+    try:
+        for module, _ in modes:
+            vars(module)["training"] = True
+        with torch.inference_mode(False), torch.enable_grad(), torch._C._DisableAutocast():
+            yield
+    finally:
+        for module, mode in modes:
+            vars(module)["training"] = mode
+
+
+class _Survey:
+    def __init__(self, model: Module) -> None:
+        self._names = {module: name for name, module in model.named_modules()}
+        self._heads, self._group, self._prober = head_finder.Heads(model), Group(), probe.Prober()
+        self._sites: dict[Module, Site] = {}
+        self._skipped: dict[Module, str] = {}
+        self._in_mlps: set[Module] = set()
+
+    def report(self) -> Report:
+        sites = [self._sites[own] for own in self._names if own in self._sites]
+        skipped = {
+            name: self._skipped[own] for own, name in self._names.items() if own in self._skipped
+        }
+        return Report(next(iter(self._names)), sites, skipped)
+
+    def add_heads(self) -> None:
+        for head in self._heads.wrapped:
+            self._skipped[head] = f"it is a {type(head).__module__}.{type(head).__name__}"
+        for head in self._heads.of_words:
+            if reason := self._try(head, "head"):
+                self._skipped[head] = reason
+        head_finder.follow_replacements()
+
+    def add_guessed_heads(self) -> None:
+        mlps = [own for own in self._names if probe.is_named_as(own, "mlp")]
+        others = {*self._in_mlps, *self._sites, *(it for own in mlps for it in own.children())}
+        for head in self._heads.guessed - others:
+            if not getattr(head, "activation", None) and not self._try(head, "head"):
+                self._sites[head].is_guess = True
+        if self._heads.are_missing and not any(own.kind == "head" for own in self._sites.values()):
+            self._skipped.setdefault(next(iter(self._names)), "no linear layer is its head")
+
+    def add_fp8_layers(self) -> None:
+        layers: Any = filter(head_finder.is_linear_layer, self._names)
+        for layer in layers:
+            k, n = layer.in_features, layer.out_features
+            if layer in self._heads.need_bits:
+                reason = "it is a head, which needs more bits than FP8 has"
+            elif k * n < _LEAST_USES_FOR_FP8 * (k + n):
+                reason = f"a weight of {n} x {k} is too small to gain by FP8"
+            else:
+                reason = self._try(layer, "fp8")
+            if reason:
+                self._skipped.setdefault(layer, reason)
+
+    def add_experts(self) -> None:
+        modules: Any = self._names
+        for module, name in modules.items():
+            if mixture.uses_interface(module):
+                mixture.register()
+                site = Site(name, "experts", "experts", self._group)
+                site.implementation = module.config._experts_implementation
+                reason = subclass.fault_of(module, "forward")
+                if reason := reason or mixture.judge(module, type(module), site, by_shape=True)[1]:
+                    self._skipped[module] = reason
+                else:
+                    self._install(module, "forward", site)
+            elif type(module).__name__.endswith("Experts") and not probe.could_be(module, "mlp"):
+                self._skipped[module] = "it does not use the experts interface of transformers"
+
+    def add_traced(self, kind: Kind) -> None:
+        """Children first, so that the innermost module that holds a pattern gets it."""
+        for module in reversed(self._names):
+            if module in self._sites or not probe.could_be(module, kind):
+                continue
+            if kind == "activation" and module in self._in_mlps:
+                continue
+            reasons = []
+            for method in probe.methods_of(module) if kind == "mlp" else ["forward"]:
+                reasons.append(self._try(module, kind, method))
+                if not reasons[-1]:
+                    self._in_mlps.update(module.modules() if kind == "mlp" else ())
+                    break
+            else:
+                holds_one = kind == "mlp" and self._in_mlps.intersection(module.children())
+                was_ours = getattr(vars(module).get(SITE), "kind", None) == kind
+                is_fused = holds_one or isinstance(module, _OUR_MLPS)
+                if was_ours or (probe.looks_like(module, kind) and not is_fused):
+                    self._skipped[module] = reasons[0]
+
+    def choose_watcher(self) -> None:
+        """The last site before the head, which runs whatever a trainer does about the head."""
+        last = None
+        for site in filter(None, map(self._sites.get, self._names)):
+            if site.kind != "head":
+                last = site
+            elif last is not None:
                 break
-    return report
+        if last is not None:
+            last.watches = True
+
+    def _try(self, module: Module, kind: Kind, method: str = "forward") -> str:
+        """Gives it a site, or tells why not."""
+        if reason := subclass.fault_of(module, method):
+            return reason
+        plan = self._prober.plan(module, kind, method)
+        if plan is None or plan.run is None:
+            return plan.reason if plan else "it does not take one or two tensors"
+        # Weights that are elsewhere may yet move to a GPU that suits.
+        devices = {own.device for own in module.parameters() if own.is_cuda}
+        for device in devices if kind not in ("norm", "head") else ():
+            if reason := fault_of(device, fp8=kind == "fp8"):
+                return reason
+        self._install(module, method, Site(self._names[module], kind, plan.function, self._group))
+        return ""
+
+    def _install(self, module: Module, method: str, site: Site) -> None:
+        subclass.install(module, method, site)
+        self._sites[module] = site
+        self._skipped.pop(module, None)

@@ -1,5 +1,6 @@
 """A head and its loss as one layer, which never holds float32 logits."""
 
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, get_args
 
 import torch
@@ -96,11 +97,13 @@ def _check_tensors(x: Tensor, weight: Tensor, target: Tensor, bias: Tensor | Non
         )
 
 
-class _Settings(NamedTuple):
+class Settings(NamedTuple):
     reduction: str
     objective: list[float]
     kernel: str | None
     chunk_size: int | None
+    by_torch: bool = False
+    """Whether torch multiplies. Only `optimize` may ask for that."""
 
     def reduced(self, losses: Tensor, counts: Tensor) -> Tensor:
         """`counts` tells for each token whether it does."""
@@ -116,7 +119,50 @@ class _Settings(NamedTuple):
         self, tensors: tuple[Any, ...], row_grads: Tensor | None = None, wanted: Any = (False,) * 3
     ) -> Any:
         options = self.objective, self.kernel, self.chunk_size
-        return ops._chunked_loss.default(*tensors, *options, row_grads, list(wanted))
+        return ops._chunked_loss.default(*tensors, *options, row_grads, list(wanted), self.by_torch)
+
+    def forward(
+        self, tensors: tuple[Any, ...], counts: Tensor, wanted: Sequence[bool]
+    ) -> tuple[Tensor, str | None, list[Tensor]]:
+        """The loss, what it keeps for `backward`, and those tensors.
+
+        That is the terms if they are one chunk, or else the gradients for an incoming 1. Where that
+        gradient differs by row, and in float16, `backward` computes the terms again instead.
+        """
+        x, weight, *_ = tensors
+        if not any(wanted) or x.dtype == torch.float16:
+            return self.reduced(self.in_chunks(tensors)[0], counts), None, []
+        rows, most = x.size(0), head.most_rows(x, weight, self.chunk_size)
+        # To compare a dynamic number of rows would tie the graph to one answer.
+        if isinstance(rows, int) and isinstance(most, int) and rows <= most:
+            options = self.objective, self.kernel, None, True, self.by_torch
+            losses, *kept = ops._logit_terms.default(*tensors, *options)
+            return self.reduced(losses, counts), "terms", kept
+        if self.reduction == "none":
+            return self.forward(tensors, counts, ())
+        row_grads = self.row_grads(x.new_ones((), dtype=layer.wide(x)), counts)
+        losses, *kept = self.in_chunks(tensors, row_grads, wanted)
+        return self.reduced(losses, counts), "gradients", kept
+
+    def backward(
+        self, keeps: str | None, saved: Sequence[Any], grad: Tensor, wanted: Sequence[bool]
+    ) -> list[Tensor | None]:
+        """Of x, the weight and the bias. `saved` is what `forward` took, and then what it kept."""
+        x, weight, bias, target, counts, *kept = saved
+        found: list[Any]
+        if keeps == "gradients":
+            pairs = zip(kept, wanted, strict=True)
+            found = [wants and ops._scaled.default(own, grad, x.dtype) for own, wants in pairs]
+        elif keeps == "terms":
+            options = self.row_grads(grad, counts), list(wanted), self.by_torch
+            found = ops._head_gradients.default(x, weight, *kept, *options)
+        else:
+            row_grads = self.row_grads(grad, counts)
+            found = self.in_chunks((x, weight, bias, target), row_grads, wanted)[1:]
+        of_x, of_weight, of_bias = (
+            own if wants else None for own, wants in zip(found, wanted, strict=True)
+        )
+        return [of_x, of_weight, of_bias if of_bias is None else of_bias.view(-1)]
 
     def unfused(self, tensors: tuple[Any, ...], counts: Tensor) -> Tensor:
         """In steps that autograd can follow."""
@@ -137,7 +183,7 @@ def _loss_of_rows(
     kernel_name: str | None,
     chunk_size: int | None,
 ) -> Tensor:
-    settings = _Settings(reduction, objective, kernel_name, chunk_size)
+    settings = Settings(reduction, objective, kernel_name, chunk_size)
     counts = target != ignore_index
     tensors = x, weight, bias, target * counts
     if layer.is_transformed_or_wrapped(x, weight, bias):
@@ -145,45 +191,25 @@ def _loss_of_rows(
     if layer.needs_graph(x, weight, bias):
         loss: Tensor = _Loss.apply(*tensors, counts, settings)
         return loss
-    return settings.reduced(settings.in_chunks(tensors)[0], counts)
+    return settings.forward(tensors, counts, ())[0]
 
 
 _run = registry.recorded_whole("_linear_cross_entropy", _loss_of_rows)
 
 
 class _Loss(torch.autograd.Function):
-    """Keeps the terms if they are one chunk, or else the gradients for an incoming 1.
-
-    Where that gradient differs by row, and in float16, it computes the terms again instead.
-    """
-
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
-        tensors, counts, settings = arguments[:4], *arguments[4:]
-        x, weight, *_ = tensors
-        rows, most = x.size(0), head.most_rows(x, weight, settings.chunk_size)
-        # To compare a dynamic number of rows would tie the graph to one answer.
-        fits = isinstance(rows, int) and isinstance(most, int) and rows <= most
-        if x.dtype == torch.float16 or (settings.reduction == "none" and not fits):
-            ctx.keeps = None
-            losses, kept = settings.in_chunks(tensors)[0], []
-        elif fits:
-            ctx.keeps = "terms"
-            losses, *kept = ops._logit_terms.default(*tensors, settings.objective, settings.kernel)
-        else:
-            ctx.keeps = "gradients"
-            row_grads = settings.row_grads(x.new_ones((), dtype=layer.wide(x)), counts)
-            losses, *kept = settings.in_chunks(tensors, row_grads, ctx.needs_input_grad[:3])
+        tensors, counts, ctx.settings = arguments[:4], *arguments[4:]
+        settings: Settings = ctx.settings
+        loss, ctx.keeps, kept = settings.forward(tensors, counts, ctx.needs_input_grad[:3])
         ctx.save_for_backward(*tensors, counts, *kept)
-        ctx.settings = settings
-        loss: Tensor = settings.reduced(losses, counts)
         return loss
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         (grad,), settings, wanted = grads, ctx.settings, gradients.asked_for(ctx)[:3]
-        x, weight, bias, target, counts, *kept = ctx.saved_tensors
-        found: list[Any]
+        x, weight, bias, target, counts, *_ = saved = ctx.saved_tensors
         if torch.is_grad_enabled():
             found = gradients.differentiated(
                 lambda *own: settings.unfused((*own, target), counts),
@@ -191,16 +217,6 @@ class _Loss(torch.autograd.Function):
                 wanted,
                 grad,
             )
-        elif ctx.keeps == "terms":
-            row_grads = settings.row_grads(grad, counts)
-            found = ops._head_gradients.default(x, weight, *kept, row_grads, list(wanted))
-        elif ctx.keeps == "gradients":
-            pairs = zip(kept, wanted, strict=True)
-            found = [wants and ops._scaled.default(own, grad, x.dtype) for own, wants in pairs]
         else:
-            row_grads = settings.row_grads(grad, counts)
-            found = settings.in_chunks((x, weight, bias, target), row_grads, wanted)[1:]
-        of_x, of_weight, of_bias = (
-            own if wants else None for own, wants in zip(found, wanted, strict=True)
-        )
-        return of_x, of_weight, of_bias if of_bias is None else of_bias.view(-1), None, None, None
+            found = settings.backward(ctx.keeps, saved, grad, wanted)
+        return *found, None, None, None

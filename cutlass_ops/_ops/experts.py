@@ -187,7 +187,8 @@ class _Experts(torch.autograd.Function):
 
         of_x = of_gate_up = of_down = of_weights = None
         of_inner: Any = None
-        tokens, last_weights = routing.tokens, weights
+        tokens: Tensor | None = routing.tokens
+        last_weights = weights
         if ctx.weighs_first:
             if wants_weights:
                 of_weights = routing.of_slots(_row_dots(routing.gathered(grad), outputs))

@@ -15,11 +15,6 @@ Blocks = Sequence[Any]
 _STRIPS, _SQUARES = "1x128", "128x128"
 
 
-def suits_fp8(*tensors: Tensor | None) -> bool:
-    has_dtypes = all(own is None or own.dtype in FLOATS for own in tensors)
-    return has_dtypes and not layer.is_transformed_or_wrapped(*tensors)
-
-
 def result_dtype(function: str, x: Tensor, *others: Tensor | None) -> torch.dtype:
     """Under autocast nothing is cast first, since quantizing reads any of the dtypes."""
     if layer.is_transformed_or_wrapped(x, *others):

@@ -1,7 +1,8 @@
 """The gradients of a head from its logits' terms, and the loop that takes tokens in chunks."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,7 +12,7 @@ from . import registry
 from . import rows as _defines_scaled  # noqa: F401
 from .call import call_of, ops
 from .layer import wide
-from .logits import logit_terms
+from .logits import logit_terms, multiply
 
 _CHUNK_BYTES = 1 << 31
 _TILE_ROWS = 128
@@ -22,8 +23,9 @@ def most_rows(x: Tensor, weight: Tensor, chunk_size: int | None) -> int:
     return chunk_size or max(1, fitting // _TILE_ROWS) * _TILE_ROWS
 
 
-def _input_gradient(terms: Tensor, factors: Tensor, weight: Tensor) -> Tensor:
-    sums = ops.gemm.default(terms, weight, out_dtype=wide(weight))
+def _input_gradient(terms: Tensor, factors: Tensor, weight: Tensor, by_torch: bool) -> Tensor:
+    sums = weight.new_empty(len(terms), weight.size(1), dtype=wide(weight))
+    multiply(sums, terms, weight, None, by_torch)
     result: Tensor = ops._scaled.default(sums, factors, weight.dtype)
     return result
 
@@ -52,22 +54,29 @@ def _row_factors(terms: Tensor, factors: Tensor, row_grads: Tensor | None) -> It
 
 
 def head_gradients(
-    x: Tensor, weight: Tensor, terms: Tensor, factors: Tensor, row_grads: Tensor, wanted: list[bool]
+    x: Tensor,
+    weight: Tensor,
+    terms: Tensor,
+    factors: Tensor,
+    row_grads: Tensor,
+    wanted: list[bool],
+    by_torch: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The `wanted` ones of x, the weight and the bias, from what `logit_terms` gave."""
     terms = terms.contiguous()[:, : weight.size(0)]
+    of_x, *sums = (x.new_empty(shape) for shape in _gradient_shapes(x, weight, wanted))
     with _row_factors(terms, factors, row_grads) as factors:
-        of_x = _input_gradient(terms, factors, weight) if wanted[0] else x.new_empty(0, 0)
-        of_weight, of_bias = (
-            x.new_empty(0, 0) if right is None else ops.gemm.default(terms.T, right)
-            for right in _right_operands(x, factors, wanted)
-        )
-    return of_x, of_weight, of_bias
+        if wanted[0]:
+            of_x = _input_gradient(terms, factors, weight, by_torch)
+        for total, right in zip(sums, _right_operands(x, factors, wanted), strict=True):
+            if right is not None:
+                multiply(total, terms.T, right, None, by_torch)
+    return of_x, sums[0], sums[1]
 
 
 @registry.fake_of("_head_gradients", head_gradients)
-def _fake_gradients(x: Tensor, weight: Tensor, *others: list[bool]) -> tuple[Tensor, ...]:
-    return tuple(x.new_empty(own.shape) for own in _empty_results(x, weight, others[-1])[1:])
+def _fake_gradients(x: Tensor, weight: Tensor, *others: Any) -> tuple[Tensor, ...]:
+    return tuple(x.new_empty(shape) for shape in _gradient_shapes(x, weight, others[3]))
 
 
 def chunked_loss(
@@ -80,6 +89,7 @@ def chunked_loss(
     chunk_size: int | None,
     row_grads: Tensor | None,
     wanted: list[bool],
+    by_torch: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Each row's loss, and the `wanted` gradients. Those of the weight and the bias are wide."""
     losses, of_x, *sums = _empty_results(x, weight, wanted)
@@ -92,29 +102,31 @@ def chunked_loss(
         grads = None if row_grads is None else row_grads[rows]
         losses[rows], terms, factors = logit_terms(
             x[rows], weight, bias, target[rows], objective, kernel_name,
-            grads if early else None, any(wanted),
+            grads if early else None, any(wanted), by_torch,
         )  # fmt: skip
         terms = terms[:, : weight.size(0)]
         with _row_factors(terms, factors, None if early else grads) as factors:
             if wanted[0]:
-                of_x[rows] = _input_gradient(terms, factors, weight)
+                of_x[rows] = _input_gradient(terms, factors, weight, by_torch)
             for total, right in zip(sums, _right_operands(x[rows], factors, wanted), strict=True):
                 if right is not None:
-                    ops._gemm_out.default(total, terms.T, right, total if first else None)
+                    multiply(total, terms.T, right, total if first else None, by_torch)
         del terms
     return losses, of_x, sums[0], sums[1]
 
 
 @registry.fake_of("_chunked_loss", chunked_loss)
-def _fake_loss(x: Tensor, weight: Tensor, *others: list[bool]) -> tuple[Tensor, ...]:
+def _fake_loss(x: Tensor, weight: Tensor, *others: Any) -> tuple[Tensor, ...]:
     call_of(x, weight.T).result_shape()
-    return _empty_results(x, weight, others[-1])
+    return _empty_results(x, weight, others[6])
+
+
+def _gradient_shapes(x: Tensor, weight: Tensor, wanted: list[bool]) -> list[Sequence[int]]:
+    shapes = x.shape, weight.shape, (weight.size(0), 1)
+    return [shape if wants else (0, 0) for shape, wants in zip(shapes, wanted, strict=True)]
 
 
 def _empty_results(x: Tensor, weight: Tensor, wanted: list[bool]) -> tuple[Tensor, ...]:
-    return (
-        x.new_empty(x.size(0), dtype=wide(x)),
-        x.new_empty(x.shape if wanted[0] else (0, 0)),
-        x.new_empty(weight.shape if wanted[1] else (0, 0), dtype=wide(x)),
-        x.new_empty((weight.size(0), 1) if wanted[2] else (0, 0), dtype=wide(x)),
-    )
+    of_x, *others = _gradient_shapes(x, weight, wanted)
+    sums = (x.new_empty(shape, dtype=wide(x)) for shape in others)
+    return x.new_empty(x.size(0), dtype=wide(x)), x.new_empty(of_x), *sums

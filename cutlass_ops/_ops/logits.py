@@ -1,6 +1,6 @@
 """The cross-entropy of some rows' logits, and its gradient in the form that two products take."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -17,7 +17,8 @@ _MOST_FUSED_CAP = 1000
 """The epilogue's tanh is exact to a rounding of the cap, not of the logit."""
 _MOST_FUSED_SMOOTHING = 0.5
 """Over it, the smoothed target can cancel most of a term that is already rounded."""
-_NO_LABEL = torch.iinfo(torch.int64).min
+_NO_LABEL, _NO_REDUCTION = torch.iinfo(torch.int64).min, 0
+_aten = torch.ops.aten
 
 
 class Objective(NamedTuple):
@@ -28,18 +29,21 @@ class Objective(NamedTuple):
     z_loss: float
 
     def logits_of(self, sums: Tensor) -> Tensor:
-        logits = sums.to(wide(sums)) * self.scale
+        logits = sums.to(wide(sums))
+        logits = logits if self.scale == 1 else logits * self.scale
         return self.cap * (logits / self.cap).tanh() if self.cap else logits
 
-    def losses_of(self, logits: Tensor, target: Tensor) -> Tensor:
-        losses = F.cross_entropy(
-            logits, target, ignore_index=_NO_LABEL, reduction="none", label_smoothing=self.smoothing
-        )
+    def losses_of(self, logits: Tensor, target: Tensor, logs: Tensor | None = None) -> Tensor:
+        """`logs` is the log_softmax of the logits, if that is at hand."""
+        logs = logits.log_softmax(1) if logs is None else logs
+        losses: Tensor = _aten.nll_loss(logs, target, None, _NO_REDUCTION, _NO_LABEL)
+        if self.smoothing:
+            losses = (1 - self.smoothing) * losses - self.smoothing * logs.mean(1)
         return losses + self.z_loss * logits.logsumexp(1).square() if self.z_loss else losses
 
-    def gradient_of(self, logits: Tensor, target: Tensor) -> Tensor:
-        """Of each row's loss, by its sums."""
-        grad = logits.softmax(1)
+    def gradient_of(self, logits: Tensor, target: Tensor, logs: Tensor) -> Tensor:
+        """Of each row's loss, by its sums. It takes the memory of `logs`."""
+        grad = logs.exp_()
         if self.z_loss:
             grad *= 1 + 2 * self.z_loss * logits.logsumexp(1, keepdim=True)
         grad.scatter_add_(1, target[:, None], grad.new_full((len(grad), 1), self.smoothing - 1))
@@ -47,7 +51,21 @@ class Objective(NamedTuple):
             grad -= self.smoothing / logits.size(1)
         if self.cap:
             grad *= 1 - (logits / self.cap).square()
-        return grad.mul_(self.scale)
+        return grad if self.scale == 1 else grad.mul_(self.scale)
+
+
+def multiply(
+    out: Tensor, a: Tensor, b: Tensor, c: Tensor | None, by_torch: bool, kernel: str | None = None
+) -> None:
+    """`out = a @ b + c`, in the dtype of `out`."""
+    if not by_torch:
+        ops._gemm_out.default(out, a, b, c, kernel_name=kernel)
+        return
+    options: dict[str, Any] = {} if out.dtype == a.dtype else {"out_dtype": out.dtype}
+    if c is None:
+        torch.mm(a, b, **options, out=out)
+    else:
+        torch.addmm(c, a, b, **options, out=out)
 
 
 def logit_terms(
@@ -59,6 +77,7 @@ def logit_terms(
     kernel_name: str | None,
     row_grads: Tensor | None = None,
     wants_gradient: bool = True,
+    by_torch: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Each row's loss, its padded terms, and the factor that makes them the gradient of its sums.
 
@@ -72,7 +91,7 @@ def logit_terms(
     # With a cap and smoothing, a term would need its row's sum before the cap's derivative.
     suits = not (own.cap and own.smoothing) and own.cap <= _MOST_FUSED_CAP
     suits &= own.smoothing <= _MOST_FUSED_SMOOTHING
-    if x.is_cuda and x.element_size() == 2 and suits:
+    if x.is_cuda and x.element_size() == 2 and suits and not by_torch:
         is_inside = (target.clamp(0, vocabulary - 1) == target).all()
         torch._assert_async(is_inside, "linear_cross_entropy: a target is outside the vocabulary")
         of_targets = _target_sums(x, weight, bias, target)
@@ -86,15 +105,16 @@ def logit_terms(
                 losses += own.smoothing * own.scale * (of_targets - _mean_sums(x, weight, bias))
             return losses, padded, factors
     else:
-        ops._gemm_out.default(terms, x, weight.T, bias, kernel_name=kernel_name)
+        multiply(terms, x, weight.T, bias, by_torch, kernel_name)
 
     losses = x.new_empty(len(x), dtype=wide(x))
     step = max(1, _UNFUSED_ELEMENTS // vocabulary)
     for rows in (slice(first, first + step) for first in range(0, len(x), step)):
         logits = own.logits_of(terms[rows])
-        losses[rows] = own.losses_of(logits, target[rows])
+        logs = logits.log_softmax(1)
+        losses[rows] = own.losses_of(logits, target[rows], logs)
         if wants_gradient:
-            grad = own.gradient_of(logits, target[rows])
+            grad = own.gradient_of(logits, target[rows], logs)
             terms[rows] = grad if row_grads is None else grad.mul_(row_grads[rows, None])
     return losses, padded, torch.ones_like(losses)
 

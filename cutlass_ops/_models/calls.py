@@ -1,0 +1,134 @@
+"""The call of an optimized module: eagerly, and as the tracer and Dynamo see it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._compile import _disable_dynamo
+from torch.fx._symbolic_trace import is_fx_symbolic_tracing
+from torch.nn import Module
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._device import DeviceContext
+
+from .._patterns.rewrite import mark
+from .._tracing.tracer import Trace, Tracer, trace
+from ..nn import Linear
+from . import audit, experts
+from .passes import chosen_once
+from .plans import Plan, plan_for
+from .site import SITE, Site
+
+
+def is_traced() -> bool:
+    """The tracer answers for itself."""
+    return torch.compiler.is_dynamo_compiling()
+
+
+def traced(module: Any, stock: Any, name: str, arguments: Any, options: Any) -> Any:
+    """The stock code between two marks. Both tracers guard on all that this reads."""
+    site, method = getattr(module, SITE), getattr(stock, name)
+    is_training = module.training and torch.is_grad_enabled()
+    if site.kind == "experts":
+        return _traced_experts(module, stock, is_training, arguments, options)
+    reason, lends_weight = "", False
+    if site.kind == "head":
+        reason = "" if module.training else "it is not in training mode"
+        lends_weight = bool(module._forward_hooks) or hasattr(module, "_is_fsdp_managed_module")
+    if method is Linear.forward and not module.fp8 and not reason:
+        method = Linear._in_torch_functions
+    _mark(site.token, (site.kind, is_training, reason, lends_weight))
+    result = method(module, *arguments, **options)
+    _mark(site.token, ())
+    return result
+
+
+def _mark(token: Tensor, fields: tuple[Any, ...]) -> None:
+    from . import compiled
+
+    compiled.comptime(compiled.add_mark)
+
+
+def _traced_experts(
+    module: Any, stock: Any, is_training: bool, arguments: Any, options: Any
+) -> Any:
+    from . import compiled
+
+    activation, reason = "", ""
+    compiled.comptime(compiled.judge_experts)
+    experts.read_premises(module, stock, has_gate=not reason)
+    _mark(getattr(module, SITE).token, ("experts", is_training, reason))
+    _mark(getattr(module, SITE).token, ())
+    if reason:
+        return stock.forward(module, *arguments, **options)
+    return experts.run(module, activation, *arguments, **options)
+
+
+def _record_mark(tracer: Tracer, token: Any, fields: tuple[Any, ...]) -> None:
+    tracer.recorder.graph.call_function(mark, (token.node, *fields))
+
+
+_SPECIAL: dict[Any, Any] = {
+    is_traced: lambda tracer: True,
+    _mark: _record_mark,
+}
+
+
+def trace_call(module: Module, arguments: Any, options: Any, by_shape: bool = False) -> Trace:
+    """`arguments` begin with the stock class and the method's name."""
+    return trace(_call, module, arguments, options, special=_SPECIAL, by_shape=by_shape)
+
+
+def _call(module: Module, stock: Any, name: str, /, *arguments: Any, **options: Any) -> Any:
+    return traced(module, stock, name, arguments, options)
+
+
+# Dynamo may have given up on the caller's frame, and would then try each of ours.
+@_disable_dynamo
+def fused(module: Module, stock: Any, name: str, arguments: Any, options: Any) -> Any:
+    """The call's result, or None if the stock code must run."""
+    site: Site = getattr(module, SITE)
+    site.enter()
+    if torch._C._get_tracing_state() or _is_recorded():
+        return None
+    given, inputs = (stock, name, *arguments), None
+
+    def choose() -> Plan:
+        nonlocal inputs
+        if reason := _fault_of_modes(site):
+            return Plan.of_stock(reason)
+        if site.kind == "experts":
+            return experts.plan_for(module, stock, site)
+        plan, inputs = plan_for(site, trace_call, module, given, options)
+        return plan
+
+    plan = chosen_once(site, choose)
+    if plan.run is not None and inputs is None:
+        inputs = plan.read(module, given, options)
+    is_training = module.training and torch.is_grad_enabled()
+    result = None
+    if plan.run is None or inputs is None:
+        site.count(plan.reason or "it has changed", is_training)
+    else:
+        result = plan.run(*inputs)
+        for place, reason, was_training in plan.outcomes:
+            inputs[place].site().count(reason, was_training)
+    if site.watches and is_training:
+        if result is None:
+            result = getattr(stock, name)(module, *arguments, **options)
+        audit.after_backward_through(result, site.group)
+    return result
+
+
+def _is_recorded() -> bool:
+    """By torch.fx or torch.export, whose graphs are those of the stock model."""
+    return torch.compiler.is_exporting() or is_fx_symbolic_tracing()
+
+
+def _fault_of_modes(site: Site) -> str:
+    if torch._C._len_torch_function_stack():
+        for mode in _get_current_function_mode_stack():
+            if type(mode) is not DeviceContext:
+                return f"a TorchFunctionMode, {type(mode).__name__}, is active"
+    if site.kind == "head" and torch.is_inference_mode_enabled():
+        return "it runs in inference mode"
+    return ""

@@ -1,0 +1,36 @@
+"""Makes a checkpoint's second pass take the way that its first took.
+
+The two must save the same tensors, and a hook or a mode that came or went between them would change
+what is fused.
+"""
+
+import inspect
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch.utils import checkpoint
+
+Choice = TypeVar("Choice")
+_RECORD = "_cutlass_ops_choices"
+
+
+def chosen_once(site: object, choose: Callable[[], Choice]) -> Choice:
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    pack: Any = hooks and inspect.unwrap(hooks[0])
+    if getattr(pack, "__globals__", None) is not vars(checkpoint) or not pack.__closure__:
+        return choose()
+    # Both passes' hooks refer to the checkpoint's frame.
+    cells = dict(zip(pack.__code__.co_freevars, pack.__closure__, strict=True))
+    if "frame" in cells:
+        record = vars(cells["frame"].cell_contents).setdefault(_RECORD, defaultdict(list))
+        record[site].append(choice := choose())
+        return choice
+    if "target_frame_ref" in cells:
+        record = getattr(cells["target_frame_ref"].cell_contents(), _RECORD, {})
+        left = vars(pack).setdefault(_RECORD, {}).setdefault(site, iter(record.get(site, ())))
+        earlier: Choice | None = next(left, None)
+        if earlier is not None:
+            return earlier
+    return choose()

@@ -1,0 +1,88 @@
+"""A module's traces, each rewritten into a function and kept for as long as its guards hold."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import fx
+from torch.nn import Module
+
+from .._patterns.rewrite import rewrite
+from .._tracing.guards import Check
+from .._tracing.tracer import Trace
+from .site import Site
+
+_OWN_PLANS, _SHARED_PLANS = 8, 64
+_FREE_TRACES, _CALLS_FOR_A_TRACE = 32, 1000
+"""A trace takes some milliseconds, so a module that changes at every call gets only a few."""
+
+
+def _never(*others: Any) -> None:
+    return None
+
+
+class Plan(NamedTuple):
+    check: Check
+    read: Check
+    run: Callable[..., Any] | None
+    """From the inputs that those give. None if the stock code must run, for `reason`."""
+    reason: str = ""
+    function: str = ""
+    outcomes: tuple[tuple[int, str, bool], ...] = ()
+    """For each site in it: its token's place among the inputs, and the arguments of its `count`."""
+
+    @staticmethod
+    def of_stock(reason: str, check: Check = _never) -> "Plan":
+        return Plan(check, _never, None, reason)
+
+
+_UNSETTLED = Plan.of_stock("what it reads changes from call to call")
+
+
+def plan_for(
+    site: Site, trace: Callable[..., Trace], module: Module, arguments: Any, options: Any
+) -> tuple[Plan, Any]:
+    """With its inputs. `trace` takes the last three arguments."""
+    for plan in site.plans:
+        if (inputs := plan.check(module, arguments, options)) is not None:
+            return plan, inputs
+    shared = site.group.plans.setdefault(type(module), [])
+    for plan in shared:
+        if (inputs := plan.check(module, arguments, options)) is not None:
+            break
+    else:
+        if site.traces >= _FREE_TRACES + site.entered // _CALLS_FOR_A_TRACE:
+            return _UNSETTLED, None
+        site.traces += 1
+        plan = plan_of(trace(module, arguments, options), module)
+        if (inputs := plan.check(module, arguments, options)) is None:
+            return (_UNSETTLED if plan.run else plan), None
+        # New lists, since another thread may be reading the old ones.
+        site.group.plans[type(module)] = [plan, *shared][:_SHARED_PLANS]
+    site.plans = [plan, *site.plans][:_OWN_PLANS]
+    return plan, inputs
+
+
+def plan_of(trace: Trace, module: Module) -> Plan:
+    if trace.graph is None:
+        return Plan.of_stock(_wrapper_in(module) or trace.reason, trace.check)
+    spans = rewrite(trace.graph)
+    own = spans[-1]
+    if own.reason:
+        return Plan.of_stock(_wrapper_in(module) or own.reason, trace.check)
+    inputs = trace.graph.find_nodes(op="placeholder")
+    # A head counts its call once it knows what became of the logits.
+    outcomes = tuple(
+        (inputs.index(span.token), span.reason, span.mark.is_training)
+        for span in spans
+        if span.reason or span.mark.kind != "head"
+    )
+    run = fx.GraphModule(Module(), trace.graph).forward
+    return Plan(trace.check, trace.read, run, "", own.function, outcomes)
+
+
+def _wrapper_in(module: Module) -> str:
+    """An adapter is a clearer reason than the first step of its code that did not suit."""
+    for name, child in module.named_children():
+        if "base_layer" in child._modules:
+            return f"{name} is a {type(child).__module__}.{type(child).__name__}"
+    return ""

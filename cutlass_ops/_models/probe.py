@@ -1,0 +1,104 @@
+"""Tells what a module would fuse, before the model has seen any input."""
+
+import inspect
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.nn import Module
+
+from .._patterns.rewrite import Kind
+from . import calls
+from .plans import Plan, plan_of
+from .site import SITE, Group, Site
+
+_MOST_PARAMETERS = 64
+"""No MLP has more, so a whole model or a stack of layers is not traced."""
+_NAMES = {"mlp": r"MLP|Mlp|FeedForward|FFN|GLU$", "norm": r"RMS_?Norm|RmsNorm"}
+
+
+class Prober:
+    def __init__(self) -> None:
+        self._plans: dict[Any, list[Plan]] = {}
+        self._group = Group()
+
+    def plan(self, module: Module, kind: Kind, method: str = "forward") -> Plan | None:
+        """For the first width of inputs that fuses, or else one that tells why none does."""
+        count = _count_inputs(getattr(type(module), method))
+        plans = []
+        vars(module)[SITE] = Site("", kind, "", self._group)
+        try:
+            for width in _widths_of(module) if 1 <= count <= 2 else ():
+                inputs = [torch.empty(0, 0, width, device="cpu") for _ in range(count)]
+                plans.append(self._plan(module, (type(module), method, *inputs)))
+                if plans[-1].run:
+                    return plans[-1]
+        finally:
+            del vars(module)[SITE]
+        return min(plans, key=lambda own: "raised" in own.reason, default=None)
+
+    def _plan(self, module: Module, arguments: Any) -> Plan:
+        known = self._plans.setdefault(type(module), [])
+        for plan in known:
+            if plan.check(module, arguments, {}) is not None:
+                return plan
+        known.append(plan_of(calls.trace_call(module, arguments, {}, by_shape=True), module))
+        return known[-1]
+
+
+def could_be(module: Module, kind: Kind) -> bool:
+    shapes = _shapes_in(module)
+    matrices = sum(len(own) == 2 for own in shapes)
+    if kind == "norm":
+        return not matrices and len(shapes) <= 1 and not module._modules
+    if kind == "activation":
+        return matrices == 1 and bool(module._modules)
+    return matrices >= 2 and len(shapes) <= _MOST_PARAMETERS
+
+
+def is_named_as(module: Module, kind: Kind) -> bool:
+    return bool(re.search(_NAMES[kind], type(module).__name__))
+
+
+def looks_like(module: Module, kind: Kind) -> bool:
+    """Whether users would expect it to fuse, so that the report should say why it does not."""
+    if kind not in _NAMES or isinstance(module, torch.nn.RMSNorm):
+        return False
+    if is_named_as(module, kind):
+        return True
+    shapes = [own for child in module.children() for own in _shapes_in(child, recurse=False)]
+    matrices = [own for own in shapes if len(own) == 2]
+    widens = any(rows > cols and (cols, rows) in matrices for rows, cols in matrices)
+    return kind == "mlp" and widens and len(matrices) <= 3
+
+
+def methods_of(module: Module) -> Iterator[str]:
+    """`forward`, and those that it names: BERT's MLP is a method of the whole layer."""
+    yield "forward"
+    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+    for name in code.co_names if code else ():
+        method = inspect.getattr_static(type(module), name, None)
+        if inspect.isfunction(method) and not hasattr(Module, name):
+            yield name
+
+
+def _count_inputs(function: Any) -> int:
+    _, *others = inspect.signature(function).parameters.values()
+    return sum(own.default is own.empty and own.kind <= own.POSITIONAL_OR_KEYWORD for own in others)
+
+
+def _shapes_in(module: Module, recurse: bool = True) -> list[tuple[int, ...]]:
+    parameters = module.parameters(recurse)
+    # ZeRO-3 empties a parameter between its uses, and a lazy module's has no shape yet.
+    return [
+        tuple(getattr(own, "ds_shape", None) or own.shape)
+        for own in parameters
+        if not torch.nn.parameter.is_lazy(own)
+    ]
+
+
+def _widths_of(module: Module) -> list[int]:
+    """A norm with no gain takes any."""
+    widths = [size for shape in _shapes_in(module) for size in reversed(shape[-2:])]
+    return list(dict.fromkeys(widths))[:4] or [8]

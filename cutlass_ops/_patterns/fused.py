@@ -1,0 +1,121 @@
+"""The calls that take the patterns' place in a graph."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._configure import BATCH_INVARIANT
+from .._ops import layer, registry
+from .._ops.activations import ACTIVATIONS
+from .._ops.call import ops
+from .._ops.gated_mlp import gated_mlp as fused_gated_mlp
+from .._ops.gated_mlp import gated_mlp_unchecked
+from .._ops.linear import linear
+from .._ops.mlp import mlp as fused_mlp
+
+Operands = Sequence[Any]
+"""A layer's weight, its bias, and whether the weight is transposed."""
+_LEAST_TOKENS_FOR_FP8 = 1024
+"""With fewer, a forward pass spends more on quantizing the weight than FP8 saves."""
+
+
+def mlp(x: Tensor, layers: Sequence[Operands], activation: Any, as_rows: bool) -> Tensor:
+    """One layer gives the first half."""
+    tensors = [tensor for own in layers for tensor in _weight_and_bias(own)]
+    run: Any = fused_mlp if len(layers) == 2 else linear
+    result: Tensor = run(layer.rows_of(x) if as_rows else x, *tensors, activation=activation)
+    return result
+
+
+def gated_mlp(
+    x: Tensor,
+    layers: Sequence[Operands],
+    activation: Any,
+    as_rows: bool,
+    gate_half: int | None,
+    fp8: bool,
+) -> Tensor:
+    """With `gate_half`, the first layer is both gate and up."""
+    x = layer.rows_of(x) if as_rows else x
+    pairs = [_weight_and_bias(own, gate_half is not None, fp8) for own in layers]
+    if gate_half is not None:
+        weight, bias = pairs[0]
+        halves = list(
+            zip(weight.chunk(2), (None, None) if bias is None else bias.chunk(2), strict=True)
+        )
+        pairs[:1] = halves[gate_half], halves[1 - gate_half]
+    weights, biases = zip(*pairs, strict=True)
+    if fp8 and _may_be_decoding(x, *weights):
+        if not isinstance(x.numel(), int):
+            gate, up = (fp8_linear(x, own, None, False) for own in weights[:2])
+            return fp8_linear(ACTIVATIONS[activation](gate) * up, weights[2], None, False)
+        fp8 = _has_many_tokens(x)
+    fp8 = fp8 and not layer.is_transformed(x, *weights)
+    if fp8:
+        return fused_gated_mlp(x, *weights, activation=activation, fp8=True)
+    # The trace has checked the shapes.
+    return gated_mlp_unchecked(x, weights, biases, activation, None, None)
+
+
+def fp8_linear(x: Tensor, weight: Tensor, bias: Tensor | None, is_transposed: bool) -> Tensor:
+    weight = weight.T if is_transposed else weight
+    if layer.is_transformed(x, weight, bias):
+        return linear(x, weight, bias)
+    if not _may_be_decoding(x, weight, bias):
+        return linear(x, weight, bias, fp8=True)
+    if isinstance(x.numel(), int):
+        return _by_tokens(x, weight, bias)
+    # As an op, so that one compiled graph serves every number of tokens.
+    result: Tensor = ops._by_tokens.default(*layer.autocast(x, weight, bias))
+    return result
+
+
+def _may_be_decoding(*tensors: Tensor | None) -> bool:
+    return not layer.needs_graph(*tensors)
+
+
+def _has_many_tokens(x: Tensor) -> bool:
+    return x.numel() >= _LEAST_TOKENS_FOR_FP8 * x.size(-1) or BATCH_INVARIANT.value
+
+
+def _by_tokens(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if _has_many_tokens(x):
+        return linear(x, weight, bias, fp8=True)
+    result = ops.gemm.default(*layer.autocast(layer.rows_of(x), weight.T, bias))
+    return layer.shaped_like(x, result)
+
+
+@registry.fake_of("_by_tokens", _by_tokens)
+def _fake_by_tokens(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return x.new_empty(*x.shape[:-1], weight.size(0))
+
+
+def _weight_and_bias(
+    operands: Operands, is_split: bool = False, fp8: bool = False
+) -> tuple[Any, Any]:
+    weight, bias, is_transposed = operands
+    # Before any view, since autocast keeps only the cast of a parameter itself. FP8 needs no cast.
+    if (is_split or is_transposed) and not fp8:
+        weight, bias = layer.autocast(weight, bias)
+    return weight.T if is_transposed else weight, bias
+
+
+def rms_norm(x: Tensor, gain: Tensor | None, eps: float, dtype: torch.dtype) -> Tensor:
+    if x.dtype != dtype or (gain is not None and gain.dtype != dtype):
+        # torch's kernel takes one dtype, and Gemma's 1 + weight needs the bits of float32.
+        wide = torch.promote_types(layer.wide(x), dtype)
+        return rms_norm(x.to(wide), gain if gain is None else gain.to(wide), eps, wide).to(dtype)
+    with torch._C._DisableAutocast():
+        if x.is_contiguous():
+            return _rms_norm(x, x.shape[-1:], gain, eps)
+        # Pointwise steps keep the order of the axes in memory, and a later view may count on it.
+        order = sorted(range(x.dim()), key=lambda axis: -x.stride()[axis])
+        if order[-1] != x.dim() - 1:
+            return torch.empty_like(x).copy_(_rms_norm(x, x.shape[-1:], gain, eps))
+        result = _rms_norm(x.permute(order), x.shape[-1:], gain, eps)
+        return result.permute([order.index(axis) for axis in range(x.dim())])
+
+
+_rms_norm = torch._C._VariableFunctions.rms_norm

@@ -1,0 +1,165 @@
+"""Knows an activation or a gate by its values, so that its spelling does not matter.
+
+The steps that it accepts are smooth, but for a ReLU of an input. Such a function cannot agree with
+one of ours at every sample, from tiny to huge, and still differ from it in between.
+"""
+
+from collections.abc import Callable, Collection
+from itertools import permutations
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+from torch.fx import Node
+
+from .._tracing.tensors import unobserved
+from .nodes import (
+    Mismatch,
+    argument,
+    constant,
+    is_same_size,
+    is_tensor,
+    keeps_rows,
+    keeps_values,
+    name_of,
+    value_of,
+)
+
+_SMOOTH = {"add", "sub", "mul", "div", "neg", "pow", "square", "reciprocal"}
+_SMOOTH |= {"exp", "erf", "tanh", "sigmoid", "gelu", "silu"}
+_SPLITS = "chunk", "split", "tensor_split"
+_TOLERANCE = 2e-6
+"""Of an input's size. Models spell sqrt(2) and sqrt(2 / pi) with as few as six digits."""
+
+
+class Operand(NamedTuple):
+    source: Node
+    half: int | None
+    """Of its columns. None for all."""
+
+
+class Gate(NamedTuple):
+    activation: str
+    operands: tuple[Operand, ...]
+    """The activation's input, and then the factor if there is one."""
+    members: set[Node]
+
+
+def gate_at(result: Node, nodes: Collection[Node], is_source: Callable[[Node], bool]) -> Gate:
+    """`result` as `activation(a)` or `activation(a) * b`, where a and b are sources or halves."""
+    members: set[Node] = set()
+    operands: dict[Node, Operand] = {}
+
+    def visit(node: Node) -> None:
+        if node in members or node in operands:
+            return
+        if is_source(node):
+            operands[node] = Operand(node, None)
+        elif node not in nodes:
+            raise Mismatch
+        elif name_of(node) == "getitem":
+            operands[node] = _half_at(node, members, is_source)
+        elif keeps_values(node) or keeps_rows(node):
+            members.add(node)
+            visit(node.args[0])  # type: ignore[arg-type]
+        elif _is_smooth(node, is_source):
+            members.add(node)
+            for own in filter(is_tensor, node.all_input_nodes):
+                visit(own)
+        else:
+            raise Mismatch
+
+    visit(result)
+    distinct = list(dict.fromkeys(operands.values()))
+    is_pointwise = all(
+        is_same_size(value_of(own).numel(), value_of(result).numel()) for own in operands
+    )
+    if len(distinct) > 2 or not is_pointwise:
+        raise Mismatch
+    with unobserved(), torch._C.DisableTorchFunction(), torch.no_grad():
+        samples = dict(zip(distinct, _samples(), strict=False))
+        found = _evaluated(result, {node: samples[own] for node, own in operands.items()})
+        for order in permutations(distinct):
+            inner, *factors = (samples[own] for own in order)
+            factor = factors[0] if factors else 1
+            for name, function in _REFERENCES.items():
+                error = (found - function(inner) * factor).abs()
+                if (error <= _TOLERANCE * (inner * factor).abs()).all():
+                    return Gate(name, order, members)
+    raise Mismatch
+
+
+# Not torch.nn.functional's, which a program may have patched.
+_REFERENCES: dict[str, Callable[[Tensor], Tensor]] = {
+    "relu": torch.ops.aten.relu.default,
+    "gelu": torch.ops.aten.gelu.default,
+    "gelu_tanh": lambda x: torch.ops.aten.gelu.default(x, approximate="tanh"),
+    "silu": torch.ops.aten.silu.default,
+}
+
+
+def _is_smooth(node: Node, is_source: Callable[[Node], bool]) -> bool:
+    name = name_of(node)
+    if name == "relu":
+        inner: Any = node.args[0]
+        while keeps_values(inner) or keeps_rows(inner):
+            inner = inner.args[0]
+        return is_source(inner) or name_of(inner) == "getitem"
+    if name == "pow":
+        return float(constant(argument(node, 1, "exponent"))).is_integer()
+    return name in _SMOOTH and "rounding_mode" not in node.kwargs
+
+
+def _half_at(node: Node, members: set[Node], is_source: Callable[[Node], bool]) -> Operand:
+    whole: Any = node.args[0]
+    index: Any = fx.map_arg(node.args[1], constant)
+    steps = [node]
+    if name_of(whole) in _SPLITS:
+        steps.append(whole)
+        sizes = [part.size(-1) for part in value_of(whole)]
+        whole, place = whole.args[0], range(len(sizes))[index]
+        columns = range(sum(sizes[:place]), sum(sizes[: place + 1]))
+    elif is_tensor(whole) and isinstance(index, tuple) and isinstance(index[-1], slice):
+        if index[:-1] not in ((...,), (slice(None),) * (value_of(whole).dim() - 1)):
+            raise Mismatch
+        columns = range(value_of(whole).size(-1))[index[-1]]
+    else:
+        raise Mismatch
+    width = int(value_of(whole).size(-1))
+    halves = range(width // 2), range(width // 2, width)
+    if width % 2 or columns not in halves:
+        raise Mismatch
+    while not is_source(whole):
+        if not (keeps_values(whole) or keeps_rows(whole)):
+            raise Mismatch
+        steps.append(whole)
+        whole = whole.args[0]
+    members.update(steps)
+    return Operand(whole, halves.index(columns))
+
+
+def _samples() -> tuple[Tensor, Tensor]:
+    """Every pair of some values of both signs."""
+    options: dict[str, Any] = {"dtype": torch.float64, "device": "cpu"}
+    sizes = torch.cat(
+        [torch.logspace(-6, 30, 25, **options), torch.linspace(0.1, 7, 24, **options)]
+    )
+    first, second = torch.meshgrid(*[torch.cat([sizes, -sizes])] * 2, indexing="ij")
+    return first, second
+
+
+def _evaluated(node: Node, known: dict[Node, Tensor]) -> Tensor:
+    def value(own: Node) -> Any:
+        if is_tensor(own):
+            return _evaluated(own, known).clone()
+        is_wrapped = isinstance(value_of(own), Tensor)
+        return torch.tensor(constant(own), dtype=torch.float64) if is_wrapped else constant(own)
+
+    if node not in known:
+        if keeps_values(node) or keeps_rows(node):
+            return _evaluated(node.args[0], known)  # type: ignore[arg-type]
+        target: Any = node.target
+        function = getattr(Tensor, target) if node.op == "call_method" else target
+        given, named = fx.map_arg((node.args, node.kwargs), value)
+        known[node] = function(*given, **named)
+    return known[node]

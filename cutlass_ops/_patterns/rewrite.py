@@ -1,0 +1,171 @@
+"""Fuses the nodes between each optimized module's marks, and tells what came of each."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor, fx
+from torch.fx import Node
+
+from .._deferred.logits import defer
+from .._ops.quantize import FLOATS
+from . import fused
+from .affine import affine_at
+from .hardware import fault_of
+from .mlp import fuse_activation, fuse_mlp
+from .nodes import Mismatch, check_members, is_tensor, name_of, replace, spelled, value_of
+from .norm import fuse_norm
+
+Kind = Literal["mlp", "activation", "norm", "fp8", "head", "experts"]
+ROOT_TOKEN = "cutlass_ops_token"
+
+
+class Mark(NamedTuple):
+    """What a module knew when it was called."""
+
+    kind: Kind
+    is_training: bool
+    """In training mode, with gradients."""
+    reason: str = ""
+    """Why it must not be fused, if so."""
+    lends_weight: bool = False
+    """A hook or a sharding tool may take its weight away after the call."""
+
+
+@fx.node.has_side_effect
+def mark(token: Tensor, *fields: Any) -> None:
+    """With the fields of a `Mark` it opens a module's nodes, and with none it closes them."""
+
+
+@dataclass
+class Span:
+    input: Node
+    """The token among the inputs of the whole graph. In a subgraph, `token` is another node."""
+    token: Node
+    mark: Mark
+    nodes: list[Node] = field(default_factory=list)
+    function: str = ""
+    """The fused layer that it now runs."""
+    reason: str = ""
+    """Why it does not."""
+
+
+def rewrite(graph: fx.Graph) -> list[Span]:
+    """In place, and it removes the marks. Inner spans come first."""
+    spans = _take_spans(graph)
+    _drop_sizes(graph)
+    heads = {node for span in spans if span.mark.kind == "head" for node in span.nodes}
+    in_fp8 = {node for span in spans if _suits_fp8(span) for node in span.nodes}
+    for kind, fuse in _PATTERNS.items():
+        for span in spans:
+            if span.mark.kind == kind and not span.reason:
+                _fuse_span(span, fuse, heads if kind != "head" else (), in_fp8)
+    return spans
+
+
+def _take_spans(graph: fx.Graph) -> list[Span]:
+    opened: list[Span] = []
+    closed = []
+    for node in list(graph.nodes):
+        if node.target is not mark:
+            for span in opened:
+                span.nodes.append(node)
+            continue
+        token, *fields = node.args
+        if fields:
+            opened.append(
+                Span(
+                    node.meta.get(ROOT_TOKEN, token), token, own := Mark(*fields), reason=own.reason
+                )
+            )
+        elif opened:
+            closed.append(opened.pop())
+        graph.erase_node(node)
+    for span in opened:
+        span.reason = "a graph break divides it"
+    return closed + opened
+
+
+def _drop_sizes(graph: fx.Graph) -> None:
+    """Dynamo asks a step's result for its size, which would count as a use of that result."""
+    known: dict[str, Node] = {}
+    for node in graph.nodes:
+        value = value_of(node)
+        if isinstance(value, torch.SymInt) and known.setdefault(str(value), node) is not node:
+            node.replace_all_uses_with(known[str(value)])
+    for node in reversed(graph.nodes):
+        is_size = isinstance(value_of(node), torch.SymInt | torch.Size | int)
+        if is_size and not node.users and name_of(node) in ("size", "getitem", "getattr"):
+            graph.erase_node(node)
+
+
+def _fuse_span(
+    span: Span, fuse: "_Fuse", others: Collection[Node], in_fp8: Collection[Node]
+) -> None:
+    steps = [node for node in span.nodes if node.op.startswith("call")]
+    if span.mark.kind in ("activation", "fp8") and any(map(_is_fused, steps)):
+        span.function = "a part of its parent's layer"
+        return
+    nodes = dict.fromkeys(own for own in steps if not _is_fused(own) and own not in others)
+    for last in reversed(nodes):
+        if is_tensor(last) and not _is_fused(last):
+            try:
+                span.function = fuse(span, last, nodes, in_fp8)
+            except Mismatch as mismatch:
+                span.reason = span.reason or str(mismatch)
+    if span.function:
+        span.reason = ""
+    elif not span.reason:
+        span.reason = f"it computes {spelled(nodes)}"
+
+
+def _is_fused(node: Node) -> bool:
+    return node._erased or getattr(node.target, "__module__", "") == fused.__name__
+
+
+def _suits_fp8(span: Span) -> bool:
+    if span.mark.kind != "fp8" or span.reason:
+        return False
+    for value in map(value_of, filter(is_tensor, span.nodes)):
+        if value.dtype not in FLOATS:
+            span.reason = f"it computes in {value.dtype}"
+        span.reason = span.reason or fault_of(value.device, fp8=True)
+    return not span.reason
+
+
+def _lone_layer(last: Node) -> Any:
+    layer = affine_at(last)
+    if layer is None:
+        raise Mismatch
+    check_members(layer.members, last, [value_of(last).dtype])
+    return layer
+
+
+def _fuse_fp8(span: Span, last: Node, *others: Any) -> str:
+    layer = _lone_layer(last)
+    replace(layer.members, last, fused.fp8_linear, layer.x, *layer.operands)
+    return "linear in FP8"
+
+
+def _fuse_head(span: Span, last: Node, *others: Any) -> str:
+    layer, logits = _lone_layer(last), value_of(last)
+    if span.function or layer.is_transposed:
+        raise Mismatch
+    fault = fault_of(logits.device)
+    # In float16 the loss takes a fourth product, which only our epilogue pays for.
+    if fault and (not logits.is_cuda or logits.dtype == torch.float16):
+        raise Mismatch(fault)
+    options = span.token, span.mark.is_training, span.mark.lends_weight, bool(fault)
+    replace(layer.members, last, defer, layer.x, layer.weight, layer.bias, *options)
+    return "linear_cross_entropy"
+
+
+_Fuse = Callable[[Span, Node, Collection[Node], Collection[Node]], str]
+_PATTERNS: dict[Kind, _Fuse] = {
+    "mlp": lambda _, *others: fuse_mlp(*others),
+    "activation": lambda _, *others: fuse_activation(*others),
+    "norm": lambda _, last, nodes, in_fp8: fuse_norm(last, nodes),
+    "fp8": _fuse_fp8,
+    "head": _fuse_head,
+}
