@@ -368,7 +368,8 @@ def test_bad_input(device, place, change, message):
 @pytest.mark.parametrize("weight", [1 / 64, 1e-4, 0])
 def test_float16_is_finite_under_a_loss_scale_wherever_torch_is(device, weight):
     x, gate_up, down, ids, weights = inputs_of(device, torch.float16)
-    inputs = [2 * x, gate_up, 4 * down, ids, torch.full_like(weights, weight, dtype=torch.float32)]
+    inputs = [x, gate_up, 4 * down, ids, torch.full_like(weights, weight, dtype=torch.float32)]
+    # Without the routing weights, its product with `down` is past float16's range.
     grad = torch.randn_like(x).clamp(-2, 2) * 8192
     inputs[0][4:] = 0
 

@@ -80,7 +80,9 @@ def test_any_c_and_out(kernel, split_k):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("shape", [(4096, 4096), (2056, 8192), (5, 1100, 1024)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(4096, 4096), (2056, 8192), (5, 1104, 1024), (5, 1100, 8192)], ids=str
+)
 def test_a_large_one_takes_a_triangle_in_gram_and_under_enable(shape):
     x = torch.randn(shape, device="cuda").bfloat16()
     plan = explain(x, x.mT)
@@ -122,11 +124,19 @@ def test_a_graph_replays_with_new_values():
 @settings(max_examples=20)
 @given(st.integers(3000, 20000), st.integers(2048, 20000))
 def test_a_triangle_is_planned_only_for_a_transpose(arch, m, k):
+    # Unaligned rows are mirrored one element at a time, which only a longer K pays for.
+    k += 8192 * (m % 8 != 0)
     x = meta(m + 1, k)
     assert explain(x[1:], x[1:].T, arch=arch).triangular
     assert not explain(x[1:], x[1:].T, arch=arch).kept_because
     assert not explain(x[1:], x[:-1].T, arch=arch).triangular
     assert not explain(x, meta(m + 1, k).T, arch=arch).triangular
+
+
+@pytest.mark.parametrize(("m", "k"), [(10001, 16), (10001, 1024), (2049, 2048)])
+def test_unaligned_rows_with_a_short_k_take_no_triangle(m, k):
+    x = meta(m, k)
+    assert not explain(x, x.T, arch=90).triangular
 
 
 def test_a_partly_expanded_batch_takes_a_triangle_and_a_huge_c_does_not():

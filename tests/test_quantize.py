@@ -22,7 +22,9 @@ from support import (
 
 LARGEST = {E4M3: 448, E5M2: 57344, torch.int8: 127}
 SHAPES = [(1, 1), (3, 5), (17, 128), (128, 256), (257, 300), (130, 1040), (2, 40000)]
-SHAPES += [(2100, 16), (700, 48), (300, 64), (70, 112), (33, 1024), (3, 1 << 19), (2, 600000)]
+# Row scales have kernels of their own for these.
+SHORT_AND_LONG_ROWS = [(2100, 16), (700, 48), (300, 64), (70, 112), (33, 1024)]
+SHORT_AND_LONG_ROWS += [(3, 1 << 19), (2, 600000)]
 each_format = pytest.mark.parametrize("narrow", LARGEST, ids=str)
 each_scaling = pytest.mark.parametrize("scaling", ["tensor", "row", "1x128", "128x128"])
 in_blocks = torch.ops.cutlass_ops._in_blocks
@@ -62,7 +64,8 @@ def test_each_block_fills_the_range_and_rounds_to_nearest(device, narrow, scalin
 @each_format
 @each_scaling
 def test_the_gpu_gives_the_cpus_bits(dtype, narrow, scaling):
-    for shape, odd in itertools.product(SHAPES, (None, 0, math.inf, -math.nan, 1e-39)):
+    shapes = SHAPES + SHORT_AND_LONG_ROWS * (scaling in ("row", "tensor"))
+    for shape, odd in itertools.product(shapes, (None, 0, math.inf, -math.nan, 1e-39)):
         x = uneven(*shape, dtype=dtype)
         if odd is not None:
             x[-1, -128:] = odd
