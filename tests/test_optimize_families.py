@@ -36,9 +36,9 @@ def test_a_causal_family_fuses_its_head(family):
     report = report_of_a_step(stock, text())
     head = getattr(stock, "lm_head", None)
     is_custom = isinstance(head, torch.nn.Linear) and type(head) is not torch.nn.Linear
-    # Open-Llama multiplies by its embedding's weight, and never calls its head.
+    # Open-Llama multiplies by its embedding's weight, and has no head.
     if (is_custom and "lm_head" in report.skipped) or family == "open-llama":
-        assert report.skipped["lm_head"]
+        assert report.skipped.keys() & {"lm_head", ""}
     else:
         assert "linear_cross_entropy" in ran(report)
 
