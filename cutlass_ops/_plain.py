@@ -5,12 +5,13 @@ from torch import Tensor
 from torch.nn import Module
 from torch.nn.modules import module as _module
 
+PLAIN_TENSORS = torch.nn.Parameter, Tensor
 _TRACKERS = ("ModuleTracker", "ModTracker")
 
 
 def is_plain_tensor(tensor: Tensor) -> bool:
     """A quantized or sharded weight is a subclass that knows only torch's own functions."""
-    return type(tensor) in (torch.nn.Parameter, Tensor)
+    return type(tensor) in PLAIN_TENSORS
 
 
 def needs_torch_functions(weight: Tensor) -> bool:
@@ -25,13 +26,16 @@ def needs_torch_functions(weight: Tensor) -> bool:
 
 def is_unhooked(module: Module) -> bool:
     """Whether calling it would only run the `forward` of its class."""
-    has_hooks = (
+    return not (has_hooks(module) or "forward" in module.__dict__ or has_global_hooks())
+
+
+def has_hooks(module: Module) -> bool:
+    return bool(
         module._forward_pre_hooks
         or module._forward_hooks
         or module._backward_pre_hooks
         or module._backward_hooks
     )
-    return not (has_hooks or "forward" in module.__dict__ or has_global_hooks())
 
 
 def has_global_hooks() -> bool:

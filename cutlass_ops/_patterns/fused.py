@@ -81,10 +81,7 @@ def _has_many_tokens(x: Tensor) -> bool:
 
 
 def _by_tokens(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if _has_many_tokens(x):
-        return linear(x, weight, bias, fp8=True)
-    result = ops.gemm.default(*layer.autocast(layer.rows_of(x), weight.T, bias))
-    return layer.shaped_like(x, result)
+    return linear(x, weight, bias, fp8=_has_many_tokens(x))
 
 
 @registry.fake_of("_by_tokens", _by_tokens)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, fx
 from torch.fx import Node
 
-from .._tracing.tensors import unobserved
+from .._tracing.tensors import SPLITS, unobserved
 from .nodes import (
     Mismatch,
     argument,
@@ -27,7 +27,6 @@ from .nodes import (
 
 _SMOOTH = {"add", "sub", "mul", "div", "neg", "pow", "square", "reciprocal"}
 _SMOOTH |= {"exp", "erf", "tanh", "sigmoid", "gelu", "silu"}
-_SPLITS = "chunk", "split", "tensor_split"
 _TOLERANCE = 2e-6
 """Of an input's size. Models spell sqrt(2) and sqrt(2 / pi) with as few as six digits."""
 
@@ -114,7 +113,7 @@ def _half_at(node: Node, members: set[Node], is_source: Callable[[Node], bool]) 
     whole: Any = node.args[0]
     index: Any = fx.map_arg(node.args[1], constant)
     steps = [node]
-    if name_of(whole) in _SPLITS:
+    if name_of(whole) in SPLITS:
         steps.append(whole)
         sizes = [part.size(-1) for part in value_of(whole)]
         whole, place = whole.args[0], range(len(sizes))[index]

@@ -4,8 +4,6 @@ from collections import OrderedDict
 from types import FunctionType
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
-from .guards import MISSING
-
 if TYPE_CHECKING:
     from .tracer import Tracer
 
@@ -90,18 +88,3 @@ def _special(stand_in: StandIn, name: str, template: str, *arguments: Any) -> An
     if not isinstance(getattr(type(value), name, None), FunctionType):
         tracer.refuse(f"it calls {name} of {label}")
     return tracer.read(f"type({variable}).{name}", label)(stand_in, *arguments)
-
-
-class Globals(dict[str, Any]):
-    """It stays empty, so that each lookup of a global or a builtin comes to `__missing__`."""
-
-    def __init__(self, tracer: "Tracer", function: Any) -> None:
-        self._tracer = tracer
-        self._scopes = function.__globals__, function.__builtins__
-
-    def __missing__(self, name: str) -> Any:
-        for scope in map(self._tracer.guards.constant, self._scopes):
-            value = self._tracer.read(f"{scope}.get({name!r}, MISSING)", name)
-            if value is not MISSING:
-                return value
-        raise NameError(name)

@@ -26,8 +26,8 @@ PRIMES = {
 where it is from. They are as large as a tensor's size allows, since no width may share them."""
 
 # Whatever the leading extents are, these ops only keep, merge or drop them.
-_SPLITS = {"chunk", "split", "tensor_split"}
-_OPS = _SPLITS | {
+SPLITS = {"chunk", "split", "tensor_split"}
+_OPS = SPLITS | {
     *("linear", "addmm", "matmul", "mm", "t", "layer_norm", "rms_norm", "dropout"),
     *("to", "type", "type_as", "float", "double", "half", "bfloat16", "contiguous"),
     *("view", "reshape", "flatten", "unflatten", "mean", "sum", "softplus", "leaky_relu"),
@@ -105,7 +105,7 @@ class Recorder:
         kind = "call_method" if is_method else "call_function"
         node = self.graph.create_node(kind, target, tuple(arguments), dict(options))
         node.meta["example_value"] = value
-        if (target if is_method else target.__name__) in _SPLITS:
+        if (target if is_method else target.__name__) in SPLITS:
             self._check_keeps_rows(given[0], value[0])
         return node
 

@@ -1,22 +1,16 @@
-"""Runs a function on stand-ins, and decides what each read and each call means."""
+"""Runs a function on stand-ins, and decides what each read means."""
 
 import builtins
-import dis
 import enum
 import inspect
 import math
 import operator
-import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from functools import cache, partial
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from types import (
     BuiltinFunctionType,
-    CellType,
-    CodeType,
     FunctionType,
     MethodDescriptorType,
-    MethodType,
     ModuleType,
 )
 from typing import Any, NamedTuple, NoReturn
@@ -25,11 +19,12 @@ import torch
 from torch import Tensor, fx
 from torch.nn import Module
 
-from .._plain import has_global_hooks, needs_torch_functions
+from .._plain import PLAIN_TENSORS, needs_torch_functions
+from .calls import call
 from .guards import MISSING, Check, Guards
-from .objects import CONTAINERS, Globals, Source, StandIn, source_of
-from .origin import is_linear, is_torchs
-from .tensors import PRIMES, Extent, Recorder, Symbol, is_traced_op, unobserved
+from .objects import CONTAINERS, Source, StandIn, source_of
+from .origin import is_torchs
+from .tensors import PRIMES, Recorder, Symbol, unobserved
 
 _CONSTANTS = {bool, int, float, str, bytes, type(None), type(...), torch.dtype, torch.device}
 _CONSTANTS |= {torch.Size, torch.layout}
@@ -43,17 +38,7 @@ _PURE = {
     id(operator.index),
 }
 """They reach an object only through its stand-in, so the code may hold the real ones."""
-_STATE = {
-    *map(id, (torch.is_grad_enabled, torch.is_inference_mode_enabled)),
-    *map(id, (torch.is_autocast_enabled, torch.get_autocast_dtype, torch.get_default_dtype)),
-    *map(id, (torch.is_autocast_cpu_enabled, torch.get_autocast_gpu_dtype)),
-}
-"""The guards call these again."""
-_NO_OVERRIDES = {
-    id(getattr(torch._C, f"_has_torch_function{form}")) for form in ("", "_unary", "_variadic")
-}
 _READING_METHODS = "get", "keys", "values", "items"
-_HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
 
 
 class Trace(NamedTuple):
@@ -110,13 +95,13 @@ class Tracer:
         self.inputs: list[str] = []
         """The variables that the graph's placeholders stand for."""
         self.reason = ""
-        self._special, self._by_shape = special, by_shape
+        self.special, self._by_shape = special, by_shape
         self._seen: dict[int, tuple[str, Any]] = {}
         """By an object's id, its variable and its stand-in."""
         self._instances: list[str] = []
         self._tokens: str | None = None
         """The variable of the first tensor among the arguments."""
-        self._children: list[Source] = []
+        self.children: list[Source] = []
         """Those that are being called."""
 
     def run(self, function: Callable[..., Any]) -> None:
@@ -135,8 +120,8 @@ class Tracer:
         self.recorder.graph.output(nodes if type(result) is tuple else nodes[0])
 
     def refuse(self, reason: str) -> NoReturn:
-        if not self.reason and self._children:
-            child = self._children[-1]
+        if not self.reason and self.children:
+            child = self.children[-1]
             reason = f"in {child.label}, a {_name_of(type(child.value))}, {reason}"
         self.reason = self.reason or reason
         raise _Refusal
@@ -196,7 +181,7 @@ class Tracer:
             # ZeRO-3 empties a parameter between its uses.
             shape_of = f"getattr({variable}, 'ds_shape', {variable}.shape)"
         else:
-            kinds, strided = map(guards.constant, (_PLAIN_TENSORS, torch.strided))
+            kinds, strided = map(guards.constant, (PLAIN_TENSORS, torch.strided))
             dense = f"{variable}.layout is {strided} and not {variable}.is_nested"
             is_plain = guards.holds(f"type({variable}) in {kinds} and {dense}")
             shape_of = f"{variable}.shape"
@@ -205,17 +190,13 @@ class Tracer:
             self.refuse(f"{label} is a {kind} tensor")
         if not self._by_shape:
             dtype, device = (self.read(f"{variable}.{own}", "") for own in ("dtype", "device"))
+        self._read_autocast(device)
         varies = is_argument and guards.holds(f"1 < {variable}.ndim <= {len(PRIMES) + 1}")
-        if varies:
-            shape = self._shape_of_tokens(variable, device)
-        else:
-            shape = self.read(shape_of, "")
-            self._read_autocast(device)
+        shape = self._shape_of_tokens(variable) if varies else self.read(shape_of, "")
         self.inputs.append(variable)
         return Symbol(self, self.recorder.input(label, shape, dtype, device, varies), variable)
 
-    def _shape_of_tokens(self, variable: str, device: torch.device) -> tuple[int, ...]:
-        self._read_autocast(device)
+    def _shape_of_tokens(self, variable: str) -> tuple[int, ...]:
         self._tokens = self._tokens or variable
         if variable != self._tokens and not self.guards.holds(
             f"{variable}.shape[:-1] == {self._tokens}.shape[:-1]"
@@ -238,7 +219,7 @@ class Tracer:
         label = f"{label}.{name}".removeprefix(".")
         static = inspect.getattr_static(type(owner), name, None)
         if type(static) is property and isinstance(static.fget, FunctionType):
-            return self.read(f"type({variable}).{name}.fget", label)(self._seen[id(owner)][1])
+            return self.read(f"type({variable}).{name}.fget", label)(self.stand_in_for(owner))
         if type(owner) in CONTAINERS:
             return partial(self._call_container, variable, label, name)
         value = self.read(f"getattr({variable}, {name!r}, MISSING)", label)
@@ -260,104 +241,17 @@ class Tracer:
             self.refuse("it looks something up by a computed key")
         return self.guards.constant(value)
 
+    def stand_in_for(self, value: Any) -> Any:
+        """Of an object that has been read."""
+        return self._seen[id(value)][1]
+
     def call(self, source: Source, arguments: Sequence[Any], options: Mapping[str, Any]) -> Any:
-        _, variable, label, value = source
-        if isinstance(value, FunctionType) and value in self._special:
-            self.guards.require(f"{variable} is {self.guards.constant(value)}")
-            return self._special[value](self, *arguments, **options)
-        if is_linear(value):
-            self.guards.require(f"{variable} is {self.guards.constant(value)}")
-            return self.result_of(torch._C._nn.linear, arguments, options)
-        if isinstance(value, FunctionType):
-            return self._rebuilt(source)(*arguments, **options)
-        if isinstance(value, MethodType):
-            if isinstance(value.__self__, torch.autograd.function.FunctionMeta):
-                self.refuse("it calls a custom autograd function")
-            function = self.read(f"{variable}.__func__", label)
-            return function(self.read(f"{variable}.__self__", label), *arguments, **options)
-        if type(value) is partial:
-            function, first, named = (
-                self.read(f"{variable}.{own}", label) for own in ("func", "args", "keywords")
-            )
-            return function(*first, *arguments, **{**dict(named.items()), **options})
-        if isinstance(value, Module):
-            return self._call_module(source, arguments, options)
-        if isinstance(type(value).__call__, FunctionType) and not isinstance(value, type):
-            method = self.read(f"type({variable}).__call__", label)
-            return method(self._seen[id(value)][1], *arguments, **options)
-        return self._call_builtin(source, arguments, options)
-
-    def _call_builtin(
-        self, source: Source, arguments: Sequence[Any], options: Mapping[str, Any]
-    ) -> Any:
-        _, variable, label, value = source
-        if id(value) in _NO_OVERRIDES:
-            return False
-        if id(value) in _STATE and not (options or self.recorder.casts_nothing):
-            return self.read(f"{variable}({', '.join(map(self.spelled, arguments))})", label)
-        if value in (torch.autocast, torch.cuda.amp.autocast) and options.get("enabled") is False:
-            return self._without_autocast()
-        if value is super:
-            return self._super(*arguments)
-        if value is type and len(arguments) == 1:
-            return self._type_of(*arguments)
-        if value is isinstance:
-            return issubclass(_real(self._type_of(arguments[0])), _real(arguments[1]))
-        if value is callable:
-            return callable(_real(*arguments))
-        if isinstance(value, BuiltinFunctionType) and is_torchs(value):
-            label = f"torch's {value.__name__}"
-            if is_traced_op(value.__name__):
-                return self.result_of(value, arguments, options)
-        self.refuse(f"it calls {label}")
-
-    @contextmanager
-    def _without_autocast(self) -> Iterator[None]:
-        before, self.recorder.casts_nothing = self.recorder.casts_nothing, True
-        yield
-        self.recorder.casts_nothing = before
-
-    def _type_of(self, value: Any) -> Any:
-        if type(value) is StandIn:
-            return self.read(f"type({source_of(value).variable})", "")
-        if type(value) is Symbol and value.variable:
-            return self.read(f"type({value.variable})", "")
-        kinds: dict[type, type] = {Symbol: Tensor, Extent: int}
-        return self.read(self.guards.constant(kinds.get(type(value), type(value))), "")
-
-    def _super(self, *arguments: Any) -> Any:
-        if not arguments:
-            frame: Any = sys._getframe()
-            while not isinstance(frame.f_globals, Globals):
-                frame = frame.f_back
-            arguments = frame.f_locals["__class__"], frame.f_locals[frame.f_code.co_varnames[0]]
-        return self.read(f"super({', '.join(map(self.spelled, arguments))})", "super()")
-
-    def _call_module(
-        self, source: Source, arguments: Sequence[Any], options: Mapping[str, Any]
-    ) -> Any:
-        _, variable, label, module = source
-        guards = self.guards
-        if label.endswith("_modules"):
-            source = source._replace(label=(label := f"its {type(module).__name__}"))
-        if guards.holds(" or ".join(f"{variable}.{own}" for own in _HOOKS)):
-            self.refuse(f"{label} has a hook")
-        if guards.holds(f"{guards.constant(has_global_hooks)}()"):
-            self.refuse("all modules have a hook")
-        for name in ("__call__", "_call_impl"):
-            self._require_torchs(f"type({variable}).{name}", f"{name} of {label}")
-        if guards.holds(f"{variable}._compiled_call_impl is not None"):
-            self.refuse(f"{label} is compiled")
-        self._children.append(source)
-        try:
-            return self.attribute(variable, label, "forward")(*arguments, **options)
-        finally:
-            self._children.pop()
+        return call(self, source, arguments, options)
 
     def require_unpatched(self, method: str) -> None:
-        self._require_torchs(f"{self.guards.constant(Tensor)}.{method}", f"Tensor.{method}")
+        self.require_torchs(f"{self.guards.constant(Tensor)}.{method}", f"Tensor.{method}")
 
-    def _require_torchs(self, expression: str, label: str) -> None:
+    def require_torchs(self, expression: str, label: str) -> None:
         variable, function = self.guards.read(expression)
         self.guards.require(f"{variable} is {self.guards.constant(function)}")
         is_other = isinstance(function, MethodDescriptorType) and not expression.endswith(
@@ -375,35 +269,6 @@ class Tracer:
             self.refuse("it reads a tensor's type")
         return tuple(self.result_of(operator.getitem, (node, i), {}) for i in range(len(value)))
 
-    def _rebuilt(self, source: Source) -> FunctionType:
-        """The same code, with stand-ins for its globals, its closure and its defaults."""
-        _, variable, label, function = source
-        for name in ("__code__", "__globals__"):
-            self.guards.require(
-                f"{variable}.{name} is {self.guards.constant(getattr(function, name))}"
-            )
-        if _escapes(function.__code__):
-            self.refuse(f"{function.__name__} imports, matches or sets an outer variable")
-        cells = tuple(
-            CellType(self.read(f"{variable}.__closure__[{i}].cell_contents", name))
-            for i, name in enumerate(function.__code__.co_freevars)
-        )
-        defaults = self.read(f"{variable}.__defaults__", label)
-        twin = FunctionType(function.__code__, Globals(self, function), None, defaults, cells)
-        if function.__code__.co_kwonlyargcount:
-            named = self.read(f"{variable}.__kwdefaults__", label)
-            twin.__kwdefaults__ = dict(named.items()) if named else None
-        return twin
-
-
-_PLAIN_TENSORS = Tensor, torch.nn.Parameter
-
-
-def _real(value: Any) -> Any:
-    if type(value) is tuple:
-        return tuple(map(_real, value))
-    return source_of(value).value if type(value) is StandIn else value
-
 
 def _name_of(kind: type) -> str:
     return (
@@ -411,20 +276,3 @@ def _name_of(kind: type) -> str:
         if kind.__module__.startswith("torch.")
         else f"{kind.__module__}.{kind.__name__}"
     )
-
-
-@cache
-def _escapes(code: CodeType) -> bool:
-    """Whether it has an instruction that no stand-in would notice."""
-    return any(
-        own.opname.startswith(("STORE_GLOBAL", "DELETE_GLOBAL", "IMPORT_", "MATCH_"))
-        or (own.opname in ("STORE_DEREF", "DELETE_DEREF") and own.argval in code.co_freevars)
-        for own in _instructions(code)
-    )
-
-
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    yield from dis.get_instructions(code)
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            yield from _instructions(inner)

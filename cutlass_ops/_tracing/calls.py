@@ -1,0 +1,139 @@
+"""Decides what each call means in a trace: more code to follow, an op to record, or the end."""
+
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from types import BuiltinFunctionType, FunctionType, MethodType
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from .._plain import has_global_hooks, has_hooks
+from .functions import Globals, rebuilt
+from .objects import Source, StandIn, source_of
+from .origin import is_linear, is_torchs
+from .tensors import Extent, Symbol, is_traced_op
+
+if TYPE_CHECKING:
+    from .tracer import Tracer
+
+_STATE = {
+    *map(id, (torch.is_grad_enabled, torch.is_inference_mode_enabled)),
+    *map(id, (torch.is_autocast_enabled, torch.get_autocast_dtype, torch.get_default_dtype)),
+    *map(id, (torch.is_autocast_cpu_enabled, torch.get_autocast_gpu_dtype)),
+}
+"""The guards call these again."""
+_NO_OVERRIDES = {
+    id(getattr(torch._C, f"_has_torch_function{form}")) for form in ("", "_unary", "_variadic")
+}
+
+
+def call(
+    tracer: "Tracer", source: Source, arguments: Sequence[Any], options: Mapping[str, Any]
+) -> Any:
+    _, variable, label, value = source
+    if isinstance(value, FunctionType) and value in tracer.special:
+        tracer.guards.require(f"{variable} is {tracer.guards.constant(value)}")
+        return tracer.special[value](tracer, *arguments, **options)
+    if is_linear(value):
+        tracer.guards.require(f"{variable} is {tracer.guards.constant(value)}")
+        return tracer.result_of(torch._C._nn.linear, arguments, options)
+    if isinstance(value, FunctionType):
+        return rebuilt(tracer, source)(*arguments, **options)
+    if isinstance(value, MethodType):
+        if isinstance(value.__self__, torch.autograd.function.FunctionMeta):
+            tracer.refuse("it calls a custom autograd function")
+        function = tracer.read(f"{variable}.__func__", label)
+        return function(tracer.read(f"{variable}.__self__", label), *arguments, **options)
+    if type(value) is partial:
+        function, first, named = (
+            tracer.read(f"{variable}.{own}", label) for own in ("func", "args", "keywords")
+        )
+        return function(*first, *arguments, **{**dict(named.items()), **options})
+    if isinstance(value, Module):
+        return _call_module(tracer, source, arguments, options)
+    if isinstance(type(value).__call__, FunctionType) and not isinstance(value, type):
+        method = tracer.read(f"type({variable}).__call__", label)
+        return method(tracer.stand_in_for(value), *arguments, **options)
+    return _call_builtin(tracer, source, arguments, options)
+
+
+def _call_builtin(
+    tracer: "Tracer", source: Source, arguments: Sequence[Any], options: Mapping[str, Any]
+) -> Any:
+    _, variable, label, value = source
+    if id(value) in _NO_OVERRIDES:
+        return False
+    if id(value) in _STATE and not (options or tracer.recorder.casts_nothing):
+        return tracer.read(f"{variable}({', '.join(map(tracer.spelled, arguments))})", label)
+    if value in (torch.autocast, torch.cuda.amp.autocast) and options.get("enabled") is False:
+        return _without_autocast(tracer)
+    if value is super:
+        return _super(tracer, *arguments)
+    if value is type and len(arguments) == 1:
+        return _type_of(tracer, *arguments)
+    if value is isinstance:
+        return issubclass(_real(_type_of(tracer, arguments[0])), _real(arguments[1]))
+    if value is callable:
+        return callable(_real(*arguments))
+    if isinstance(value, BuiltinFunctionType) and is_torchs(value):
+        label = f"torch's {value.__name__}"
+        if is_traced_op(value.__name__):
+            return tracer.result_of(value, arguments, options)
+    tracer.refuse(f"it calls {label}")
+
+
+@contextmanager
+def _without_autocast(tracer: "Tracer") -> Iterator[None]:
+    before, tracer.recorder.casts_nothing = tracer.recorder.casts_nothing, True
+    yield
+    tracer.recorder.casts_nothing = before
+
+
+def _type_of(tracer: "Tracer", value: Any) -> Any:
+    if type(value) is StandIn:
+        return tracer.read(f"type({source_of(value).variable})", "")
+    if type(value) is Symbol and value.variable:
+        return tracer.read(f"type({value.variable})", "")
+    kinds: dict[type, type] = {Symbol: Tensor, Extent: int}
+    return tracer.read(tracer.guards.constant(kinds.get(type(value), type(value))), "")
+
+
+def _super(tracer: "Tracer", *arguments: Any) -> Any:
+    if not arguments:
+        frame: Any = sys._getframe()
+        while not isinstance(frame.f_globals, Globals):
+            frame = frame.f_back
+        arguments = frame.f_locals["__class__"], frame.f_locals[frame.f_code.co_varnames[0]]
+    return tracer.read(f"super({', '.join(map(tracer.spelled, arguments))})", "super()")
+
+
+def _call_module(
+    tracer: "Tracer", source: Source, arguments: Sequence[Any], options: Mapping[str, Any]
+) -> Any:
+    _, variable, label, module = source
+    guards = tracer.guards
+    if label.endswith("_modules"):
+        source = source._replace(label=(label := f"its {type(module).__name__}"))
+    if guards.holds(f"{guards.constant(has_hooks)}({variable})"):
+        tracer.refuse(f"{label} has a hook")
+    if guards.holds(f"{guards.constant(has_global_hooks)}()"):
+        tracer.refuse("all modules have a hook")
+    for name in ("__call__", "_call_impl"):
+        tracer.require_torchs(f"type({variable}).{name}", f"{name} of {label}")
+    if guards.holds(f"{variable}._compiled_call_impl is not None"):
+        tracer.refuse(f"{label} is compiled")
+    tracer.children.append(source)
+    try:
+        return tracer.attribute(variable, label, "forward")(*arguments, **options)
+    finally:
+        tracer.children.pop()
+
+
+def _real(value: Any) -> Any:
+    if type(value) is tuple:
+        return tuple(map(_real, value))
+    return source_of(value).value if type(value) is StandIn else value
