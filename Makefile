@@ -17,6 +17,9 @@ demo: $(VENV)/.ready
 	$(INSTALL) --quiet transformers
 	$(BIN)/python examples/demo.py
 
+# A build for Hopper alone would leave out some kernels.
+test sanitize: export CUTLASS_OPS_KERNELS ?= all
+
 test: build
 	$(INSTALL) --quiet --group test
 	$(BIN)/python -m pytest

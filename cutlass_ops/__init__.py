@@ -7,16 +7,15 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 
 from . import _rules, nn, tiles  # noqa: F401
 from ._configure import configure
+from ._layers.cross_entropy import linear_cross_entropy
+from ._layers.experts import experts
+from ._layers.linear import linear
+from ._layers.mlp import gated_mlp, mlp
 from ._models.optimize import optimize
 from ._models.report import Report
-from ._ops.cross_entropy import linear_cross_entropy
-from ._ops.experts import experts
-from ._ops.gated_mlp import gated_mlp
 from ._ops.gemm import gemm
 from ._ops.gram import gram
 from ._ops.grouped_gemm import grouped_gemm
-from ._ops.linear import linear
-from ._ops.mlp import mlp
 from ._ops.quantize import quantize
 from ._ops.registry import ops_to_save
 from ._ops.scaled_gemm import scaled_gemm

@@ -8,10 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ._layers.linear import linear
+from ._layers.mlp import gated_mlp, mlp
 from ._ops.activations import ACTIVATIONS, Activation, check_activation
-from ._ops.gated_mlp import gated_mlp
-from ._ops.linear import linear
-from ._ops.mlp import mlp
 from ._plain import is_plain_tensor, is_unhooked, needs_torch_functions
 
 __all__ = ["MLP", "GatedMLP", "Linear"]

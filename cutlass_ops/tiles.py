@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from . import _tiles
-from ._case import spell_dtype as _spell_dtype
+from ._measure.case import spell_dtype as _spell_dtype
 from ._tiles.config import spell as _spell
 
 __all__ = ["Tile", "check", "legal"]

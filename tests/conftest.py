@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import settings
 
+from cutlass_ops._layers import cross_entropy
 from support import runs_here
 
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
@@ -28,6 +29,13 @@ def dtype(request):
 @pytest.fixture(autouse=True)
 def _same_random_numbers():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _small_losses_fuse_too(request, monkeypatch):
+    """Or else only large tests would reach the loss's kernels."""
+    if not request.node.get_closest_marker("few_logits"):
+        monkeypatch.setattr(cross_entropy, "MOST_UNFUSED_LOGITS", -1)
 
 
 @pytest.fixture

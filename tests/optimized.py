@@ -57,7 +57,7 @@ def assert_alike(model, stock, **more):
 def fused_calls(model):
     """Of the MLPs, and of the loss."""
     ran = ops_run_by(lambda: trained(model))
-    return ran["cutlass_ops::_gated"], ran["cutlass_ops::_logit_terms"]
+    return ran["cutlass_ops::gate"], ran["cutlass_ops::_logit_terms"]
 
 
 def computes_logits(function, vocabulary=101):

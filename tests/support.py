@@ -91,6 +91,12 @@ def assert_only_out_written(out, expected, note=""):
     assert (out._base == SENTINEL).all(), f"wrote outside out: {note}"
 
 
+def fused(a, b, epilogue="linear", bias=None, inputs=(), **options):
+    """The outputs of the op `_product`. An operand is a tensor, or a list of segments."""
+    a, b = ([own] if isinstance(own, torch.Tensor) else own for own in (a, b))
+    return torch.ops.cutlass_ops._product(a, b, bias, epilogue, inputs, **options)
+
+
 def check(a, b, c=None, alpha=1, beta=1, **options):
     result = cutlass_ops.gemm(a, b, c, alpha, beta, **options)
     assert result.is_contiguous()

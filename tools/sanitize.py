@@ -18,6 +18,7 @@ from torch import Tensor
 import cutlass_ops
 from cutlass_ops._native import native
 from cutlass_ops._ops.call import call_of
+from cutlass_ops._planning.arguments import planned_call
 
 WGMMA_KINDS = ("pingpong", "cooperative", "streamk")
 OWN_KINDS = (*WGMMA_KINDS, "sliced", "dmma", "shallow", "streaming", "packed", "direct", "plain")
@@ -74,6 +75,8 @@ def exercise(row: cutlass_ops.Kernel, tool: str) -> None:
         run_symmetric(row, m + n + 8, k + 8, with_c=False)  # the store itself mirrors
     if row.fuses:
         run_fused(row, m + 8, n + 24, k + 8)
+    if row.kind in WGMMA_KINDS and row.dtype.itemsize == 2 and not row.variant:
+        run_segments(row, m + 8, n, k + 8)
     if row.variant:
         run_variant(row, m + 8, n + 24, k + 8, tool)
     if row.kind == "plain" or (row.kind in WGMMA_KINDS[:2] and row.dtype.itemsize == 2):
@@ -132,24 +135,35 @@ def run_fused(row: cutlass_ops.Kernel, m: int, n: int, k: int) -> None:
     a, b = matrices(m, k, "row", row.dtype)[1], matrices(k, n, row.layouts[1], row.dtype)[1]
     c, product = matrices(m if backward else 1, n, "row", row.dtype)[1], on_host(a) @ on_host(b)
     exact = product * (on_host(c) > 0) if backward else (product + on_host(c)).relu()
-    call = call_of(a, b, c, kernel=row.name, activation="relu", backward=backward)
+    call = planned_call(a, b, c, kernel=row.name, activation="relu", backward=backward)
     plan = call.candidates_on_gpu(0)[0]
     if not plan.fields()["fused"]:
         sys.exit(f"{row.name} does not fuse")
     check(call, plan, exact.to(row.dtype))
     if not backward:
         # This one also stores the activation's inputs.
-        torch.ops.cutlass_ops._activated(a, b, c, "gelu", 1, row.name)
+        torch.ops.cutlass_ops._product([a], [b], c, "activate", [], "gelu", 1, row.name)
         torch.cuda.synchronize()
+
+
+def run_segments(row: cutlass_ops.Kernel, m: int, n: int, k: int) -> None:
+    """Along K and along N, where the row takes them."""
+    a, b = (matrices(*form, row.dtype).unbind() for form in ((m, k, "row"), (k, n, row.layouts[1])))
+    for left, axis in ((a, 0), (a[1:], 1)):
+        exact = torch.cat([*map(on_host, left)], 1) @ torch.cat([*map(on_host, b)], axis)
+        call = call_of(left, b, kernel=row.name, split_k=1)
+        if plans := [own for own in call.candidates_on_gpu(0) if own.fields()["fused"]]:
+            check_each_way(call, plans, exact.to(row.dtype))
 
 
 def run_variant(row: cutlass_ops.Kernel, m: int, n: int, k: int, tool: str) -> None:
     a, b = matrices(m, k, "row", row.dtype)[1], matrices(k, n, row.layouts[1], row.dtype)
     ops = torch.ops.cutlass_ops
     if row.variant == "gate":
-        ops._gated(a, *b, "silu", 1, row.name)
+        ops._product([a], b.unbind(), None, "gate", [], "silu", 1, row.name)
     elif row.variant == "dgate":
-        ops._backpropagated_gate(a, b[1], *matrices(m, n, "row", row.dtype), "silu", row.name)
+        inner = matrices(m, n, "row", row.dtype).unbind()
+        ops._product([a], [b[1]], None, "dgate", inner, "silu", 0, row.name)
     else:
         # Such logits are far apart, so some rows overflow and are repaired. That reads TMA's
         # stores, which initcheck has not seen.
@@ -195,11 +209,26 @@ def run_gathered(row: cutlass_ops.Kernel, m: int, n: int, k: int) -> None:
     ops, count, ends = torch.ops.cutlass_ops, len(offsets), offsets.cuda()
     if row.variant == "gate":
         gate_up = matrices(2 * n, k, "row", row.dtype)[1].expand(count, -1, -1)
-        ops._grouped_gate(a, tokens, gate_up, ends, "silu", True, row.name)
+        ops._product(
+            [a], gate_up.mT.chunk(2, 2), None, "gate", [], "silu", 1, row.name, None, ends, tokens
+        )
     else:
         down = matrices(k, n, "row", row.dtype)[1].expand(count, -1, -1)
         inner = matrices(extent, n, "row", row.dtype)
-        ops._grouped_backpropagated_gate(a, tokens, down, ends, inner, "silu", row.name)
+        ops._product(
+            [a],
+            [down],
+            None,
+            "dgate",
+            inner.unbind(),
+            "silu",
+            0,
+            row.name,
+            None,
+            ends,
+            tokens,
+            True,
+        )
     for terms in (1, 5):
         places = torch.randint(-1, 7, (9, terms)).int().cuda()
         ops._summed(a, places, torch.ones(9, terms).cuda())
@@ -241,7 +270,7 @@ def run_scaled_plans(
 def check(call: Any, plan: Any, expected: Tensor) -> None:
     # initcheck does not see TMA's stores, so it is this NaN that shows an unwritten result.
     out = torch.full_like(expected, torch.nan).cuda()
-    if not torch.equal(call.run(plan, out).cpu(), expected):
+    if not torch.equal(call.run(plan, out)[0].cpu(), expected):
         sys.exit(f"wrong result: {plan.fields()}")
 
 

@@ -1,7 +1,7 @@
 """Compiles sampled tile shapes with stock CUTLASS, runs them on an H100, and records each verdict.
 
 python tools/survey_tiles.py compile build/survey --count 200 --seed 1    # needs no GPU
-python tools/survey_tiles.py run build/survey tests/tile_verdicts.csv     # adds to the file
+python tools/survey_tiles.py run build/survey tests/tools/tile_verdicts.csv     # adds to the file
 """
 
 import argparse

@@ -24,8 +24,7 @@ _CUDA = None if _PATTERN == "none" else torch.version.cuda
 
 def extension() -> Extension:
     """What is known without a toolkit, which an sdist or a look at the metadata does not need."""
-    sources = [*_glob("binding/*.cpp"), *_glob("binding/ops/*.cpp"), *_glob("core/**/*.cpp")]
-    return Extension(_NAME, sources)
+    return Extension(_NAME, _glob("core/**/*.cpp"))
 
 
 class Build(cpp_extension.BuildExtension):
@@ -68,7 +67,7 @@ class Build(cpp_extension.BuildExtension):
         self._record: dict[str, str | None] = {"cuda": None, "targets": None}
         table = _generated("table.cpp", generate.table(MENU, [], [], []))
         built: Extension = cpp_extension.CppExtension(
-            _NAME, [*extension().sources, *_glob("binding/no_cuda/*.cpp"), table], **_host_options()
+            _NAME, [*_binding("cpu/no_cuda.cpp"), *extension().sources, table], **_host_options()
         )
         return built
 
@@ -84,8 +83,8 @@ class Build(cpp_extension.BuildExtension):
 
         table = generate.table(MENU, rows, chosen.archs, chosen.ptx)
         sources = [
+            *_binding("cuda/*.cpp"),
             *extension().sources,
-            *_glob("binding/cuda/*.cpp"),
             *_glob("kernels/**/*.cpp"),
             _generated("table.cpp", table),
             _generated("launchers.cpp", generate.launchers(MENU, rows)),
@@ -111,6 +110,19 @@ def _host_options(*include_folders: Path) -> dict[str, list[str]]:
             "-Wl,--as-needed",
         ],
     }
+
+
+def _binding(backend: str) -> list[str]:
+    """A few files that include the others, since most of the time goes into torch's headers."""
+    units = {name: [f"{name}/*.cpp"] for name in ("python", "routing")}
+    units["ops"] = ["ops/*.cpp", "layers/*.cpp"]
+    units["call"] = ["call/*.cpp", "cpu/gemm.cpp", backend]
+    sources = []
+    for name, patterns in units.items():
+        paths = (Path(path) for own in patterns for path in _glob(f"binding/{own}"))
+        text = "".join(f'#include "{path.relative_to("csrc")}"\n' for path in paths)
+        sources.append(_generated(f"binding_{name}.cpp", text))
+    return sources
 
 
 def _glob(pattern: str) -> list[str]:

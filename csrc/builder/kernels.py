@@ -9,12 +9,13 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
-from menu import check, generate
+from menu import check, generate, specs
+from menu.epilogues import EPILOGUES
 from menu.row import Row
 from menu.rows import MENU
 
 from . import ROOT, BuildError, headers, say
-from .targets import Targets
+from .targets import HOPPER, Targets
 from .toolkit import Toolkit
 
 COMMANDS = "compile_commands.json"
@@ -26,6 +27,7 @@ _FLAGS = [
     "--expt-relaxed-constexpr",
     "-Xcompiler=-fPIC,-O2,-fvisibility=hidden,-fno-strict-aliasing",
     "-Xfatbin=-compress-all",
+    "-I.",
     "-Icsrc",
     "-Iinclude",
     "-Icutlass",
@@ -41,8 +43,11 @@ rule nvcc
 
 
 def chosen_rows(pattern: str, targets: Targets) -> list[Row]:
+    rows = [row for row in MENU if targets.serving(row)]
+    if not pattern and targets == Targets((HOPPER,), ptx=()):
+        return [row for row in rows if not row.spare]
     try:
-        rows = [row for row in MENU if re.search(pattern, row.name) and targets.serving(row)]
+        rows = [row for row in rows if pattern == "all" or re.search(pattern, row.name)]
     except re.error as error:
         raise BuildError(f"CUTLASS_OPS_KERNELS is not a regular expression: {error}") from None
     if not rows:
@@ -60,6 +65,8 @@ def build(rows: Sequence[Row], targets: Targets, toolkit: Toolkit, folder: Path)
     _link(folder / "include", ROOT / "cutlass_ops/include")
     _link(folder / "cutlass", headers.locate())
 
+    for name, epilogue in EPILOGUES.items():
+        write_if_changed(folder / f"spec/{name}.cuh", specs.header(epilogue))
     sources = {}
     for name, batch in generate.batches(rows).items():
         write_if_changed(folder / f"{name}.cu", generate.instantiations(batch))

@@ -7,15 +7,9 @@ namespace {
 
 using namespace cost;
 
-// How often pointwise kernels read and write as much as the result, for an epilogue that is not
-// fused.
-int unfused_passes(const Epilogue& epilogue) {
-  using Op = Epilogue::Op;
-  return epilogue.op == Op::exponentiate         ? 16
-         : epilogue.op == Op::backpropagate_gate ? 4
-         : epilogue.op == Op::gate               ? 2
-                                                 : epilogue.is_activation();
-}
+// How often pointwise kernels read and write as much as the result, to join segments: as float32
+// sums along K, and side by side along N.
+constexpr int kPassesToAdd = 3, kPassesToConcatenate = 1;
 
 double repack_microseconds(const Source& source, const Device& device) {
   const double cached = std::min<double>(source.bytes, device.operand_cache_bytes());
@@ -85,8 +79,15 @@ Usage usage_of(const Plan& plan, const Problem& seen, const Device& device) {
 
 double unfused_microseconds(double product, const Problem& problem, const Device& device) {
   const double moved = 2 * bytes_of(problem.d, problem.batch, problem.m, problem.n);
-  return problem.epilogue.products() * product +
-         unfused_passes(problem.epilogue) * (kPointwiseStart + moved / device.dram_bytes_per_us);
+  const Segments& segments = problem.segments;
+  double products = problem.epilogue.accumulators();
+  int passes = problem.epilogue.spec().unfused_passes;
+  if (segments.count > products) {
+    const bool along_k = segments.axis == Segments::k;
+    products = double(along_k ? problem.k : problem.n) / segments.extents[0];
+    passes += along_k ? kPassesToAdd : kPassesToConcatenate;
+  }
+  return products * product + passes * (kPointwiseStart + moved / device.dram_bytes_per_us);
 }
 
 Floor floor_of(const Problem& problem, const Device& device) {

@@ -16,7 +16,7 @@ struct Usage {
 
 Usage usage_of(const Plan& plan, const Problem& problem, const Device& device);
 
-// Of a call whose bare product takes so long, and whose epilogue is left to pointwise kernels.
+// Of a call that is not fused, and whose first product takes so long.
 double unfused_microseconds(double product, const Problem& problem, const Device& device);
 
 // What no plan can beat, in microseconds: the fewest bytes at the memory's rate, and the math at

@@ -9,7 +9,4 @@ namespace cutlass_ops {
 constexpr int kWindowStep = 1 << 24;
 constexpr int64_t kMaxGroupedExtent = (int64_t{1} << 31) - kWindowStep;
 
-// The sums of a larger tile leave the warps that gather too few registers.
-constexpr int kLargestGatheringTile = 128 * 128;
-
 }  // namespace cutlass_ops

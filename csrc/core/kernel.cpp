@@ -101,7 +101,7 @@ std::string explain(Obstacle obstacle, const Kernel& kernel, const Problem& prob
 }
 
 std::string rebuild_command(int arch) {
-  return "Rebuild in the source folder, with CUTLASS_OPS_KERNELS unset: TORCH_CUDA_ARCH_LIST=" +
+  return "Rebuild in the source folder: CUTLASS_OPS_KERNELS=all TORCH_CUDA_ARCH_LIST=" +
          std::to_string(arch / 10) + "." + std::to_string(arch % 10) +
          " pip install --force-reinstall --no-deps .";
 }

@@ -28,12 +28,15 @@ struct Kernel {
   int stages, stage_room, most_joined;
   int shared_bytes;
   int blocks_per_sm;
-  Epilogue::Op fused_op;  // which it has besides `linear`
+  int epilogue;  // the index of the one that it has besides "linear"
+  Grouped grouped;
+  int most_segments;
+  bool gathers;
+  bool
+      is_variant;  // whether it is there for its epilogue, and runs other products only when forced
   bool built;
 
-  bool fuses() const { return fused_op != Epilogue::Op::linear; }
-  // It is there for its epilogue, and runs other products only when forced.
-  bool is_variant() const { return fuses() && !Epilogue{fused_op}.is_activation(); }
+  bool fuses() const { return epilogue > 0; }
   // Of the problem as it sees it.
   bool takes_scales(const Problem& problem) const;
 };

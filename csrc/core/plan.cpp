@@ -97,7 +97,20 @@ Plan sourced_plan(const Kernel& kernel, const Problem& problem, bool swap, bool 
   Plan plan;
   plan.kernel = &kernel;
   plan.swap = swap;
-  plan.fused = problem.epilogue.op != Epilogue::Op::linear;
+  plan.fused = problem.has_fusion();
+  if (const Segments& segments = problem.segments; segments.count > 1) {
+    Problem first = problem;
+    (segments.axis == Segments::k ? first.k : first.n) = segments.extents[0];
+    first.segments = {};
+    plan = sourced_plan(kernel, first, swap, whole_k);
+    plan.fused = true;
+    if (segments.axis == Segments::n) return plan;
+    // Each segment starts a new step.
+    plan.padded_k = 0;
+    for (const int64_t k : segments.extents) plan.padded_k += round_up(k, kernel.tile.k);
+    plan.slice_k = plan.padded_k;
+    return plan;
+  }
   const int64_t whole = round_up(problem.k, kernel.family->k_multiple(kernel, whole_k));
   const bool pads = whole != problem.k;
   const auto read = [&](int64_t k) {
@@ -130,10 +143,6 @@ Plan whole_plan(const Plan& sourced, const Tile& tile, const Cluster& cluster,
   plan.kernel->family->arrange(plan, problem, device);
   // L2 cannot keep such a result for the next kernel, and it would push the operands out.
   plan.streams_result = bytes_of_result(problem) > device.l2_bytes;
-  if (problem.epilogue.op == Epilogue::Op::exponentiate) {
-    plan.scratch.bytes = ceil_div(problem.n, tile.n) * problem.m * 2 * sizeof(float);
-    append_to_workspace(plan, plan.scratch);
-  }
   return plan;
 }
 

@@ -19,7 +19,7 @@ struct Source {
 struct Plan : Schedule {
   const Kernel* kernel = nullptr;  // null when there is no product to compute
   bool swap = false;
-  bool fused = false;     // whether the kernel does the epilogue, or a pass after it
+  bool fused = false;     // whether one kernel takes the segments and the epilogue
   bool drawn = false;     // whether resident blocks draw their tiles from a counter
   bool mirrored = false;  // whether a last pass makes one triangle of the result from the other
   Source a, b;
@@ -27,7 +27,7 @@ struct Plan : Schedule {
   int passes = 1;
   int64_t padded_k = 0;
   Source partials;  // wide sums, from which a pass makes the result
-  Source scratch;   // of stream-K, or for the row sums of `exponentiate`
+  Source scratch;   // of stream-K
   int64_t workspace_bytes = 0;
   double microseconds = 0;  // the cost model's estimate
   bool tuned = false;

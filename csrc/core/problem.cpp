@@ -61,8 +61,9 @@ auto fields(const Matrix& m) {
 auto fields(const Problem& p) {
   return std::tuple_cat(
       std::tie(p.batch, p.m, p.n, p.k, p.grouped, p.symmetric, p.gathers_a, p.has_c, p.precision,
-               p.epilogue.op, p.epilogue.activation, p.epilogue.keeps_inputs, p.a_scaling.outer,
-               p.a_scaling.k, p.b_scaling.outer, p.b_scaling.k),
+               p.epilogue.index, p.epilogue.activation, p.epilogue.saves, p.suits_fusion,
+               p.segments.axis, p.segments.extents[0], p.segments.extents[1], p.segments.extents[2],
+               p.a_scaling.outer, p.a_scaling.k, p.b_scaling.outer, p.b_scaling.k),
       fields(p.a), fields(p.b), fields(p.c), fields(p.d));
 }
 
@@ -129,6 +130,16 @@ bool has_whole_vectors(const Matrix& matrix, int64_t length) {
          length * size_of(matrix.dtype) % kVectorBytes == 0;
 }
 
+bool lies_alike(const Matrix& first, const Matrix& other) {
+  const auto alike = [&](int64_t Matrix::* stride) {
+    const int64_t bytes = other.*stride * size_of(other.dtype);
+    return first.*stride <= 1 ? other.*stride == first.*stride
+                              : bytes > 0 && bytes % kVectorBytes == 0;
+  };
+  return other.alignment == kVectorBytes && !other.scattered && alike(&Matrix::row_stride) &&
+         alike(&Matrix::col_stride) && alike(&Matrix::batch_stride);
+}
+
 Problem swapped(const Problem& problem) {
   Problem other = problem;
   std::swap(other.m, other.n);
@@ -141,13 +152,23 @@ Problem swapped(const Problem& problem) {
 }
 
 Problem unfused(Problem problem) {
-  if (problem.epilogue.is_backward()) problem.has_c = false;
+  if (!problem.has_fusion()) return problem;
+  problem.has_c &= problem.epilogue.spec().has_bias;
+  if (problem.segments.along(Segments::k)) {
+    problem.k = problem.segments.extents[0];
+    problem.d.dtype = accumulator_of(problem.dtype());
+  } else if (problem.segments.count > problem.epilogue.accumulators()) {
+    problem.n = problem.segments.extents[0];
+    problem.d.row_stride = problem.m > 1 ? problem.n : 0;
+  }
+  problem.segments = {};
   problem.epilogue = {};
+  problem.suits_fusion = false;
   return problem;
 }
 
 Problem as_fused(Problem problem) {
-  problem.n *= problem.epilogue.products();
+  problem.n *= problem.epilogue.accumulators();
   return problem;
 }
 
@@ -172,7 +193,7 @@ Problem accumulating(Problem problem, int64_t k) {
 }
 
 const char* name_of(Activation activation) {
-  constexpr const char* kNames[] = {"", "relu", "gelu", "gelu_tanh", "silu"};
+  constexpr const char* kNames[] = {"", "relu", "gelu", "gelu_tanh", "silu", "tanh"};
   return kNames[int(activation)];
 }
 

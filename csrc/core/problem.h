@@ -6,6 +6,7 @@
 #include <limits>
 #include <optional>
 
+#include "core/epilogue.h"
 #include "core/types.h"
 
 namespace cutlass_ops {
@@ -57,16 +58,22 @@ struct Scaling {
 // Operands, a domain and an epilogue.
 struct Problem : Domain {
   Folding folding;  // of the tensors, which a plan does not depend on
+  // Of segments, a and b describe the first. With an epilogue, d is its first output, and c its
+  // bias or else its first input for each element. N is then that of the result.
   Matrix a, b, c, d;
+  Segments segments;
   Epilogue epilogue;
+  // Whether the other segments lie as the first does, and the epilogue's inputs in whole vectors.
+  bool suits_fusion = false;
   bool has_c = false;
   bool symmetric = false;  // whether b is a's transpose
-  bool gathers_a = false;  // whether a list names the rows of a, which only a gate's kernels can do
+  bool gathers_a = false;  // whether a list names the rows of a, which only some kernels can do
   Precision precision = Precision::ieee;
   Scaling a_scaling, b_scaling;
 
   // That of its kernels. Those of e4m3 also take e5m2, on either side.
   DType dtype() const { return a.dtype == DType::e5m2 ? DType::e4m3 : a.dtype; }
+  bool has_fusion() const { return !epilogue.is_linear() || segments.count > 1; }
   bool is_scaled() const { return size_of(a.dtype) == 1; }
   bool widens_result() const { return size_of(a.dtype) == 2 && d.dtype == DType::f32; }
   // Whether the rows or columns of a, b and a contiguous result of a's dtype all start on vectors.
@@ -91,10 +98,10 @@ Problem describe(const Strided& a, const Strided& b, const std::optional<Strided
 // The same product computed as d' = b' @ a'.
 Problem swapped(const Problem& problem);
 
-// The product that is left when a separate pass does the epilogue.
+// The first product of a call whose segments and epilogue run one by one.
 Problem unfused(Problem problem);
 
-// The product that a fusing kernel computes: for a gate, with the columns of both b's.
+// The product that a fusing kernel computes: with the columns of all its accumulators.
 Problem as_fused(Problem problem);
 
 // Where no 8-bit kernel serves a problem: a part of K that has one scale, as float16 copies
@@ -111,6 +118,9 @@ bool strides_aligned(const Matrix& matrix, int bytes);
 
 // Whether its rows or columns, which have `length` elements, consist of whole aligned vectors.
 bool has_whole_vectors(const Matrix& matrix, int64_t length);
+
+// Whether a kernel that reads `first` in place by TMA can read `other` so too.
+bool lies_alike(const Matrix& first, const Matrix& other);
 
 const char* name_of(Activation activation);
 const char* name_of(Layout layout);

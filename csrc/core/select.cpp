@@ -7,7 +7,6 @@
 
 #include "core/cost.h"
 #include "core/families/family.h"
-#include "core/group_limits.h"
 
 namespace cutlass_ops {
 namespace {
@@ -24,29 +23,34 @@ constexpr int kLongSlice = 512;
 // Of the wide sums that a triangle takes if there is a c.
 constexpr double kMostBytesOfTriangle = 1 << 30;
 
-// A fusing epilogue moves whole aligned vectors of contiguous rows. Those of a dense result have no
-// gaps, since its further outputs are new tensors.
-bool fits_fusing_epilogue(const Problem& p) {
-  const bool padded = p.epilogue.is_padded();
-  const auto fits = [&](const Matrix& matrix, bool has_rows) {
-    return matrix.dtype == p.dtype() && matrix.col_stride == 1 && !matrix.scattered &&
-           matrix.alignment == kVectorBytes &&
-           matrix.row_stride * size_of(p.dtype()) % kVectorBytes == 0 &&
-           (padded || p.is_grouped() || matrix.row_stride == (has_rows ? p.n : 0));
-  };
-  return p.epilogue.op != Epilogue::Op::linear && (p.batch == 1 || p.is_grouped()) &&
-         (padded || p.n * size_of(p.dtype()) % kVectorBytes == 0) && fits(p.d, p.m > 1) &&
-         (!p.has_c || fits(p.c, p.epilogue.is_backward() && p.m > 1));
+// The driver of epilogues moves whole aligned vectors of contiguous rows, and sums K in one slice.
+bool can_fuse(const Kernel& kernel, const Problem& p, const Request& request) {
+  if (!p.suits_fusion || (p.batch > 1 && !p.is_grouped()) ||
+      p.segments.count > std::max(kernel.most_segments, p.epilogue.accumulators()) ||
+      as_fused(p).n > kernel.family->most_extent()) {
+    return false;
+  }
+  if (p.epilogue.is_linear()) return true;
+  const int size = size_of(p.dtype());
+  return kernel.epilogue == p.epilogue.index && request.slices <= 1 && p.d.col_stride == 1 &&
+         !p.d.scattered && p.d.alignment == kVectorBytes &&
+         p.d.row_stride * size % kVectorBytes == 0 &&
+         (p.epilogue.spec().pads_rows || p.n * size % kVectorBytes == 0);
 }
 
-// Nothing repacks the second b of a gate, or rows that are gathered.
+// Nothing repacks a segment, or rows that are gathered. Whether a single row needs that must not
+// differ from whether several do.
 bool reads_as_it_must(const Plan& fused, const Problem& p) {
   const int size = size_of(p.dtype());
-  const Tile& tile = fused.kernel->tile;
-  const bool can_gather = !fused.a.in_workspace() && p.k * size % kVectorBytes == 0 &&
-                          p.a.row_stride * size <= kMaxExtent &&
-                          tile.m * tile.n <= kLargestGatheringTile;
-  return (p.epilogue.products() == 1 || !fused.b.in_workspace()) && (!p.gathers_a || can_gather);
+  const auto is_whole = [&](int64_t k) { return k * size % kVectorBytes == 0; };
+  const int64_t* const extents = p.segments.extents;
+  if (p.segments.along(Segments::k) &&
+      (fused.a.in_workspace() || !std::all_of(extents, extents + kMaxSegments, is_whole))) {
+    return false;
+  }
+  const bool can_gather = fused.kernel->gathers && !fused.a.in_workspace() && is_whole(p.k) &&
+                          p.a.row_stride * size <= kMaxExtent;
+  return (p.segments.count == 1 || !fused.b.in_workspace()) && (!p.gathers_a || can_gather);
 }
 
 [[noreturn]] void refuse(const Menu& menu, const Problem& problem, const Device& device,
@@ -114,7 +118,6 @@ class Search {
         menu_(menu),
         device_(device),
         request_(request) {
-    const bool may_fuse = request.slices <= 1 && fits_fusing_epilogue(problem);
     for (const Kernel& kernel : menu.kernels) {
       if (request.kernel ? request.kernel != &kernel : !kernel.family->runs_unforced(problem))
         continue;
@@ -123,8 +126,7 @@ class Search {
         if (!kernel.takes_scales(seen)) return;
         ways_.push_back({sourced_plan(kernel, seen, swap, request.whole_k), &seen});
       };
-      if (may_fuse && kernel.fused_op == problem.epilogue.op &&
-          fused_.n <= kernel.family->most_extent()) {
+      if (can_fuse(kernel, problem, request)) {
         add(fused_, false);
         if (!reads_as_it_must(ways_.back().sourced, problem)) {
           ways_.pop_back();
@@ -132,7 +134,7 @@ class Search {
           break;
         }
       }
-      if (kernel.is_variant() && !request.kernel) continue;
+      if (kernel.is_variant && !request.kernel) continue;
       add(orientations_[0], false);
       if (problem.symmetric) {
         make_symmetric();
@@ -247,11 +249,11 @@ class Search {
     const Problem problem = tiling.way->sourced.likely(*tiling.way->problem, tiling.tile, cluster);
     const Plan whole = whole_plan(tiling.way->sourced, tiling.tile, cluster, problem, device_);
     const Family& family = *whole.kernel->family;
-    const bool needs_pass = problem_.epilogue.op != problem.epilogue.op;
+    const bool needs_pass = problem_.has_fusion() && !whole.fused;
     const bool any_order = !request_.whole_k && !request_.kernel && request_.slices == 0 &&
                            whole.triangular == problem.symmetric;
     splits_.clear();
-    if (request_.whole_k || whole.fused || problem.is_grouped()) {
+    if (request_.whole_k || !problem.epilogue.is_linear() || problem.is_grouped()) {
       splits_.push_back(whole);
     } else {
       family.add_splits(whole, problem, device_, request_.slices, splits_);
@@ -315,7 +317,7 @@ Plan select(const Menu& menu, const Problem& problem, const Device& device,
   if (!has_product(problem)) return {};
   if (const auto tuned = tuned_plan(menu, problem, device, request)) return *tuned;
   const Plan best = Search(menu, problem, device, request).best();
-  if (best.fused || problem.epilogue.op == Epilogue::Op::linear) return best;
+  if (best.fused || !problem.has_fusion()) return best;
   // What is left is a bare product, which may have an entry of its own.
   std::optional<Plan> bare = tuned_plan(menu, unfused(problem), device, request);
   if (bare) bare->microseconds = unfused_microseconds(bare->microseconds, problem, device);

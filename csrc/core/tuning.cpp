@@ -15,22 +15,47 @@ std::string form_of(const Matrix& matrix, int64_t rows, int64_t cols) {
          (strides_aligned(matrix, kVectorBytes) ? "" : "-unaligned");
 }
 
+// The extents that share a scale, as in 1x128. M or N, and K, stand for all of them.
+std::string spell(const Scaling& scaling, const char* outer) {
+  const auto side = [](Scaling::Span span, const char* all) {
+    return span == Scaling::all ? all : std::to_string(span == Scaling::one ? 1 : kScaleBlock);
+  };
+  return side(scaling.outer, outer) + "x" + side(scaling.k, "K");
+}
+
+// As in k:1024+256.
+std::string spell(const Segments& segments) {
+  std::string text = segments.axis == Segments::k ? "k" : "n";
+  for (int i = 0; i < segments.count; ++i)
+    text += (i ? "+" : ":") + std::to_string(segments.extents[i]);
+  return text;
+}
+
 }  // namespace
 
+bool TuningKey::operator<(const TuningKey& other) const {
+#define CUTLASS_OPS_COMPARE(type, name) \
+  if (name != other.name) return name < other.name;
+  CUTLASS_OPS_TUNING_FIELDS(CUTLASS_OPS_COMPARE)
+#undef CUTLASS_OPS_COMPARE
+  return false;
+}
+
 TuningKey key_of(const Problem& p) {
-  const bool whole_c = p.has_c && p.c.row_stride != 0 && p.c.col_stride != 0;
-  return {name_of(p.dtype()),
-          name_of(p.d.dtype),
-          name_of(p.precision),
-          p.batch,
-          p.m,
-          p.n,
-          p.k,
-          form_of(p.a, p.m, p.k),
-          form_of(p.b, p.k, p.n),
-          whole_c,
-          name_of(p.epilogue.activation),
-          p.epilogue.op == Epilogue::Op::backpropagate};
+  TuningKey key{p.m, p.n, p.k, p.batch};
+  key.c = p.has_c && p.c.row_stride != 0 && p.c.col_stride != 0;
+  key.dtype = name_of(p.dtype());
+  key.out_dtype = name_of(p.d.dtype);
+  key.precision = name_of(p.precision);
+  const Problem first = unfused(p);
+  key.a = form_of(p.a, p.m, first.k);
+  key.b = form_of(p.b, first.k, first.n);
+  key.epilogue = p.epilogue.spec().name;
+  key.activation = name_of(p.epilogue.activation);
+  if (p.is_grouped()) key.groups = p.grouped == Grouped::in_m ? "m" : "k";
+  if (p.segments.count > p.epilogue.accumulators()) key.segments = spell(p.segments);
+  if (p.is_scaled()) key.a_scale = spell(p.a_scaling, "M"), key.b_scale = spell(p.b_scaling, "N");
+  return key;
 }
 
 Choice choice_of(const Plan& plan) {
@@ -50,7 +75,7 @@ int differences(const Choice& choice, const Plan& plan) {
 
 void Tuning::add(TuningKey key, const Entry& entry, bool serves_range) {
   if (serves_range) {
-    std::get<kPlaceOfM>(key) = 0;
+    key.m = 0;
     ranges_.emplace(key, entry);
   } else {
     exact_.emplace(key, entry);
@@ -61,14 +86,14 @@ std::optional<Entry> Tuning::find(Problem problem) const {
   if (!is_tunable(problem)) return {};
   TuningKey key = key_of(problem);
   if (const auto own = exact_.find(key); own != exact_.end()) return own->second;
-  const int64_t m = std::exchange(std::get<kPlaceOfM>(key), 0);
+  const int64_t m = std::exchange(key.m, 0);
   std::optional<Entry> nearest;
   for (auto [at, end] = ranges_.equal_range(key); at != end; ++at) {
     const Entry& entry = at->second;
     const bool nearer = !nearest || std::abs(entry.m - m) < std::abs(nearest->m - m);
     if (entry.least_m <= m && m <= entry.most_m && nearer) nearest = entry;
   }
-  if (nearest || problem.epilogue.op == Epilogue::Op::linear) return nearest;
+  if (nearest || problem.epilogue.is_linear() || problem.segments.count > 1) return nearest;
   problem.epilogue = {};
   std::optional<Entry> bare = find(problem);
   if (!bare || bare->swap || bare->slices > 1) return std::nullopt;

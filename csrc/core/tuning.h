@@ -2,27 +2,41 @@
 #pragma once
 
 #include <map>
-#include <tuple>
+#include <string>
 
 #include "core/plan.h"
 
 namespace cutlass_ops {
 
-// What a tuning file knows of a problem, so its meaning must never change: dtype, result dtype,
-// precision, batch, M, N, K, the forms of a and b, whether c is a whole matrix, the activation,
-// and whether that goes backward.
-using TuningKey = std::tuple<std::string, std::string, std::string, int64_t, int64_t, int64_t,
-                             int64_t, std::string, std::string, bool, std::string, bool>;
+// What a tuning file knows of a problem, under these names. So their meanings, which docs/tuning.md
+// gives, must never change.
+#define CUTLASS_OPS_TUNING_FIELDS(X) \
+  X(int64_t, m)                      \
+  X(int64_t, n)                      \
+  X(int64_t, k)                      \
+  X(int64_t, batch)                  \
+  X(bool, c)                         \
+  X(std::string, dtype)              \
+  X(std::string, out_dtype)          \
+  X(std::string, precision)          \
+  X(std::string, a)                  \
+  X(std::string, b)                  \
+  X(std::string, epilogue)           \
+  X(std::string, activation)         \
+  X(std::string, groups) X(std::string, segments) X(std::string, a_scale) X(std::string, b_scale)
 
-constexpr int kPlaceOfM = 4;
+struct TuningKey {
+#define CUTLASS_OPS_MEMBER(type, name) type name{};
+  CUTLASS_OPS_TUNING_FIELDS(CUTLASS_OPS_MEMBER)
+#undef CUTLASS_OPS_MEMBER
+
+  bool operator<(const TuningKey& other) const;
+  bool operator==(const TuningKey& other) const { return !(*this < other || other < *this); }
+};
 
 TuningKey key_of(const Problem& problem);
 
-inline bool is_tunable(const Problem& problem) {
-  const Epilogue& epilogue = problem.epilogue;
-  return (epilogue.op == Epilogue::Op::linear || epilogue.is_activation()) &&
-         !problem.is_grouped() && !problem.is_scaled() && !problem.gains_by_symmetry();
-}
+inline bool is_tunable(const Problem& problem) { return !problem.gains_by_symmetry(); }
 
 // What tells one plan of a problem from the others, apart from being triangular.
 struct Choice {
@@ -50,7 +64,7 @@ class Tuning {
   // `entry.m` is that of the key.
   void add(TuningKey key, const Entry& entry, bool serves_range);
 
-  // An exact entry goes before the nearest of those for a range. An activation that has no entry
+  // An exact entry goes before the nearest of those for a range. An epilogue that has no entry
   // takes that of its bare product, to be fused.
   std::optional<Entry> find(Problem problem) const;
 

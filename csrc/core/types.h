@@ -21,35 +21,17 @@ struct Domain {
   constexpr bool is_grouped() const { return grouped != Grouped::no; }
 };
 
-enum class Activation { none, relu, gelu, gelu_tanh, silu };
+constexpr int kMaxSegments = 3;
 
-// What becomes of the sums, with f as the activation. A prime marks the second of a pair.
-struct Epilogue {
-  enum class Op {
-    linear,              // d = alpha * sum + beta * c
-    activate,            // d = f(sum + c)
-    backpropagate,       // d = sum * df(c)
-    gate,                // d = f(sum) * sum', where sum' is of a and b'
-    backpropagate_gate,  // d = sum * df(c) * c', and d' = sum * f(c)
-    exponentiate         // d = exp(sum + c), as Softmax has it
-  };
-  Op op = Op::linear;
-  Activation activation = Activation::none;
-  bool keeps_inputs = false;  // whether `activate` also stores sum + c, and `gate` both sums
+// Operands in several tensors. Along N the product is a @ [b0, b1, ...], and along K it is
+// a0 @ b0 + a1 @ b1 + ...
+struct Segments {
+  enum Axis { n, k };
+  Axis axis = n;
+  int count = 1;
+  int64_t extents[kMaxSegments] = {};  // if there are several
 
-  // Then c is not added, but holds the inputs of the forward call.
-  constexpr bool is_backward() const {
-    return op == Op::backpropagate || op == Op::backpropagate_gate;
-  }
-  // Whether the ordinary rows of the menu can fuse it. The others need a variant.
-  constexpr bool is_activation() const { return op == Op::activate || op == Op::backpropagate; }
-  // Whether the caller pads the rows of c and d to whole vectors.
-  constexpr bool is_padded() const { return op == Op::exponentiate; }
-  constexpr bool is_gate() const { return op == Op::gate || op == Op::backpropagate_gate; }
-  constexpr int products() const { return op == Op::gate ? 2 : 1; }
-  constexpr int further_outputs() const {
-    return op == Op::backpropagate_gate ? 1 : keeps_inputs * products();
-  }
+  constexpr bool along(Axis own) const { return count > 1 && axis == own; }
 };
 
 // The side of a block of 8-bit values that share a scale, and how much of K FP8 sums at a time.

@@ -53,8 +53,13 @@ cudaError_t reduce_in_order(Launch launch, const View& partials) {
 cudaError_t execute_pass(const Plan& plan, const Problem& seen, const Call& call) {
   const Output out{view_of(seen.d, call.d), view_of(seen.c, seen.has_c ? call.c : nullptr),
                    call.alpha, call.beta};
-  Launch launch{
-      seen, plan, seen.epilogue, view_of(plan.a, call.a, call), view_of(plan.b, call.b, call), out};
+  Launch launch{seen,
+                plan,
+                seen.epilogue,
+                seen.segments,
+                view_of(plan.a, call.a, call),
+                view_of(plan.b, call.b, call),
+                out};
   launch.k = plan.passes > 1 ? seen.k : plan.padded_k;
   launch.extras = call.extras;
   launch.scratch = call.workspace + plan.scratch.workspace_offset;
@@ -80,10 +85,6 @@ cudaError_t execute_pass(const Plan& plan, const Problem& seen, const Call& call
   }
 
   const Launcher launcher = launcher_at(&kernel - compiled_menu().kernels.data());
-  if (seen.epilogue.op == Epilogue::Op::exponentiate) {
-    if (auto error = launcher(launch)) return error;
-    return finish_softmax(launch);
-  }
   const View partials = view_of(plan.partials, nullptr, call);
   if (partials.data) launch.out = {partials, {}};
   if (auto error = launcher(launch)) return error;

@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from .row import TORCH_NAMES, V2, WGMMA, Row
+from .row import CUTLASS_2X, TORCH_NAMES, WGMMA, Row
 
 
 def faults(rows: Iterable[Row]) -> list[str]:
@@ -15,11 +15,11 @@ def faults(rows: Iterable[Row]) -> list[str]:
 
 
 def broken_rules(row: Row) -> list[str]:
-    if row.family not in (V2, WGMMA) or row.is_scaled:
+    if row.family not in (CUTLASS_2X, WGMMA) or row.is_scaled:
         return []
     a, b = ({"r": "row", "c": "col"}[order] for order in row.layouts)
     given: dict[str, Any] = {"threadblock": row.tile, "instruction": row.instruction}
-    if row.family is V2:
+    if row.family is CUTLASS_2X:
         # The epilogue stages wide sums, four at a time where it can.
         run = 1 if row.kind == "simt" or row.dtype == "f64" else 4
         wide = "float64" if row.dtype == "f64" else "float32"

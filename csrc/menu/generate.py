@@ -2,7 +2,10 @@
 
 from collections.abc import Iterable, Sequence
 
-from .row import ELEMENT_BYTES, FAMILIES, SHALLOW, SLICED, V2, WGMMA, Row
+from . import specs
+from .epilogues import EPILOGUES
+from .row import CUTLASS_2X, ELEMENT_BYTES, FAMILIES, SHALLOW, SLICED, WGMMA, Row
+from .specs import braces, spell
 
 _NOTICE = "// Generated from csrc/menu/rows.py.\n"
 
@@ -15,14 +18,14 @@ def batches(rows: Iterable[Row]) -> dict[str, list[Row]]:
     """
     files: dict[str, list[Row]] = {}
     for row in rows:
-        words = [f"sm{row.arch}", row.kind]
-        if row.variant:
-            words.append(row.variant)
-        elif row.family is WGMMA and ELEMENT_BYTES[row.dtype] == 2:
-            words.append("x".join(map(str, row.tile)))
-        elif row.family in (WGMMA, V2, SLICED):
-            words.append(row.math)
-        files.setdefault("_".join(words), []).append(row)
+        size = ELEMENT_BYTES[row.dtype]
+        if row.family is not WGMMA:
+            words = [row.kind, f"{8 * size}bit" if row.family in (CUTLASS_2X, SLICED) else ""]
+        elif size == 2:
+            words = [row.kind, row.variant or "x".join(map(str, row.tile))]
+        else:
+            words = ["wgmma", row.dtype]
+        files.setdefault("_".join(filter(None, [f"sm{row.arch}", *words])), []).append(row)
     return files
 
 
@@ -37,8 +40,10 @@ def instantiations(rows: Sequence[Row]) -> str:
     has_rare_width = any(row.has_rare_width for row in rows)
     # These take long to parse, so only the files that need them ask.
     more_shapes = "#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED\n" * has_rare_width
-    scaled_math = '#include "kernels/sm90/scaled_math.cuh"\n' * rows[0].is_scaled
-    return more_shapes + scaled_math + _source(f"kernels/{rows[0].family.header}", body)
+    headers = ["math/scaled_math"] * rows[0].is_scaled
+    headers += sorted({f"epilogues/{row.epilogue.name}" for row in rows if row.family is WGMMA})
+    includes = "".join(f'#include "kernels/sm90/{name}.cuh"\n' for name in headers)
+    return more_shapes + includes + _source(f"kernels/{rows[0].family.header}", body)
 
 
 def table(
@@ -47,22 +52,22 @@ def table(
     binary_archs: Sequence[int],
     ptx_archs: Sequence[int],
 ) -> str:
-    """The definition of compiled_menu(), which needs no CUDA."""
+    """The definitions of compiled_menu() and epilogue_specs(), which need no CUDA."""
     entries = "".join(f"    {_entry(row, row in built)},\n" for row in rows)
     kinds = "".join(f"const Family& {kind}();\n" for kind in FAMILIES)
     return _source(
         "core/kernel.h",
-        f"namespace families {{\n{kinds}}}\n"
+        f"namespace families {{\n{kinds}}}\n{specs.table()}"
         "const Menu& compiled_menu() {\n"
         f"  static const Menu menu{{{{\n{entries}  }}, "
-        f"{_braces(binary_archs)}, {_braces(ptx_archs)}}};\n  return menu;\n}}\n",
+        f"{braces(binary_archs)}, {braces(ptx_archs)}}};\n  return menu;\n}}\n",
     )
 
 
 def launchers(rows: Sequence[Row], built: Sequence[Row]) -> str:
     """The definition of launcher_at(), in the order of the table."""
     declarations = "".join(f"cudaError_t launch_{row.name}(const Launch&);\n" for row in built)
-    pointers = _braces(f"launch_{row.name}" if row in built else "nullptr" for row in rows)
+    pointers = braces(f"launch_{row.name}" if row in built else "nullptr" for row in rows)
     return _source(
         "kernels/common/launch.h",
         f"{declarations}Launcher launcher_at(int index) {{\n"
@@ -72,7 +77,7 @@ def launchers(rows: Sequence[Row], built: Sequence[Row]) -> str:
 
 
 def _traits(row: Row) -> str:
-    types = {"Element": row.dtype}
+    types, functor = {"Element": row.dtype}, ""
     values: dict[str, object] = {
         "LayoutA": _layout(row, 0),
         "LayoutB": _layout(row, 1),
@@ -83,24 +88,30 @@ def _traits(row: Row) -> str:
         **_axes("Tile", row.tile),
     }
     if row.family is WGMMA:
-        values |= {"Width": row.instruction[1], "ThreeProducts": str(row.math == "tf32x3").lower()}
-        values |= {"Pingpong": str(row.kind == "pingpong").lower(), "Ring": row.ring}
+        values |= {"Width": row.instruction[1], "ThreeProducts": spell(row.math == "tf32x3")}
+        values |= {"Pingpong": spell(row.kind == "pingpong"), "Ring": row.ring}
         values |= {"LeastN": row.widths.start, "StepN": row.widths.step}
-        values |= {"StageRoom": row.stage_room, "Joins": str(row.most_joined > 1).lower()}
-        values |= {"StreamK": str(row.kind == "streamk").lower()}
-        values |= {"FusedOp": f"Epilogue::Op::{row.fused_op}"}
-        values |= {"Variant": str(bool(row.variant)).lower()}
+        values |= {"StageRoom": row.stage_room, "Joins": spell(row.most_joined > 1)}
+        values |= {"StreamK": spell(row.kind == "streamk")}
+        values |= {"Variant": spell(bool(row.variant)), "Gathers": spell(row.gathers)}
+        values |= {"Grouped": f"Grouped::{row.grouped}", "Segments": row.most_segments}
+        name = row.epilogue.type_name
+        types["Spec"] = f"spec::{name}"
+        arguments = "<kActivation>" * (len(row.epilogue.activations) > 1)
+        functor = (
+            f"  template <Activation kActivation> using Functor = epilogues::{name}{arguments};\n"
+        )
     if row.is_scaled:
         values |= dict(zip(("ScaleStages", "ScalesInStage"), row.staged_scales, strict=True))
     if row.family in (SLICED, SHALLOW):
         values |= _axes("Warp", row.warp or row.tile)
-        values |= {"Threads": row.threads, "Tensor": str(row.kind == "dmma").lower()}
-    if row.family is V2:
+        values |= {"Threads": row.threads, "Tensor": spell(row.kind == "dmma")}
+    if row.family is CUTLASS_2X:
         values |= _axes("Warp", row.warp or row.tile) | _axes("Instruction", row.instruction)
         fast = "FastF32" if row.math == "tf32x3" else ""
         types["Operator"] = f"cutlass::arch::OpMultiplyAdd{fast}"
         types["Arch"] = f"cutlass::arch::Sm{row.arch}"
-    return "".join(
+    return functor + "".join(
         [f"  using {name} = {value};\n" for name, value in types.items()]
         + [f"  static constexpr auto k{name} = {value};\n" for name, value in values.items()]
     )
@@ -108,7 +119,7 @@ def _traits(row: Row) -> str:
 
 def _entry(row: Row, built: bool) -> str:
     precision = row.math if row.math.startswith("tf32") else "ieee"
-    return _braces(
+    return braces(
         [
             f'"{row.name}"',
             row.arch,
@@ -118,18 +129,22 @@ def _entry(row: Row, built: bool) -> str:
             f"Precision::{precision}",
             _layout(row, 0),
             _layout(row, 1),
-            _braces(row.tile),
+            braces(row.tile),
             row.widths.start,
             row.widths.step,
-            _braces(row.share),
+            braces(row.share),
             row.alignment,
             row.stages,
             row.stage_room,
             row.most_joined,
             row.shared_bytes,
             row.blocks_per_sm,
-            f"Epilogue::Op::{row.fused_op}",
-            str(built).lower(),
+            list(EPILOGUES).index(row.epilogue.name),
+            f"Grouped::{row.grouped}",
+            row.most_segments,
+            spell(row.gathers),
+            spell(bool(row.variant)),
+            spell(built),
         ]
     )
 
@@ -142,10 +157,6 @@ def _layout(row: Row, operand: int) -> str:
 
 def _axes(prefix: str, shape: Sequence[int]) -> dict[str, object]:
     return {prefix + axis: extent for axis, extent in zip("MNK", shape, strict=False)}
-
-
-def _braces(items: Iterable[object]) -> str:
-    return "{" + ", ".join(map(str, items)) + "}"
 
 
 def _source(header: str, body: str) -> str:

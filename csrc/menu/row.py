@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from math import prod
 from pathlib import Path
 
+from .epilogues import EPILOGUES, Epilogue
+
 Shape = tuple[int, int, int]
 
 _DTYPES = re.findall(
@@ -19,9 +21,8 @@ _DTYPE_OF_MATH = {"tf32": "f32", "tf32x3": "f32", "fp8": "e4m3", "int8": "i8"}
 _SUBTILE_BYTES = 2048
 _STAGED_BYTES = 48 * 1024
 _USUAL_WIDTHS = (8, 16, 32, 64, 96, 128, 192, 256)
-VARIANTS = {"gate": "gate", "dgate": "backpropagate_gate", "exp": "exponentiate"}
-"""The epilogue of each."""
 _FUSING_TILES = ((128, 192), (128, 128), (64, 128))
+_MOST_SEGMENTS = 3
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Family:
 
 WGMMA = Family("sm90", "sm90/gemm.cuh")
 STOCK = Family("stock", "stock/gemm.cuh")
-V2 = Family("v2", "v2/gemm.cuh")
+CUTLASS_2X = Family("cutlass2x", "cutlass2x/gemm.cuh")
 SLICED = Family("sliced", "sliced/gemm.cuh")
 SHALLOW = Family("shallow", "shallow/gemm.cuh")
 FAMILIES = {
@@ -42,8 +43,8 @@ FAMILIES = {
     "cooperative": WGMMA,
     "streamk": WGMMA,
     "stock": STOCK,
-    "mma": V2,
-    "simt": V2,
+    "mma": CUTLASS_2X,
+    "simt": CUTLASS_2X,
     "simt3x": Family("simt3x", "simt3x/gemm.cuh"),
     "sliced": SLICED,
     "dmma": SLICED,
@@ -77,7 +78,9 @@ class Row:
     narrowest: int | None = None
     """Our wgmma rows also serve the tiles that are narrower along N, down to this."""
     variant: str = ""
-    """A key of VARIANTS, for a ping-pong row that is there for that epilogue."""
+    """A key of EPILOGUES, for a ping-pong row that is there for that epilogue."""
+    spare: bool = False
+    """Selection never chooses it on Hopper, so a build for Hopper alone leaves it out."""
 
     @property
     def family(self) -> Family:
@@ -114,13 +117,33 @@ class Row:
         return 16 // ELEMENT_BYTES[self.dtype] if vectorized else 1
 
     @property
-    def fused_op(self) -> str:
-        """The epilogue that it has besides "linear". A layer is rc forward, and rr backward."""
-        if self.variant:
-            return VARIANTS[self.variant]
-        halves, wide = ELEMENT_BYTES[self.dtype] == 2, self.tile[:2] in _FUSING_TILES
-        ops = {"rc": "activate", "rr": "backpropagate"} if halves and wide else {}
-        return ops.get(self.layouts, "linear") if self.kind == "pingpong" else "linear"
+    def epilogue(self) -> Epilogue:
+        """The one that it has besides "linear". A layer is rc forward, and rr backward."""
+        fuses = self.kind == "pingpong" and self._is_16_bit and self.tile[:2] in _FUSING_TILES
+        of_layers = {"rc": "activate", "rr": "dactivate"} if fuses else {}
+        return EPILOGUES[self.variant or of_layers.get(self.layouts, "linear")]
+
+    @property
+    def grouped(self) -> str:
+        """The groups that a Hopper row serves. They cannot lie along a contiguous dimension."""
+        if self.kind not in ("pingpong", "cooperative") or not self._is_16_bit:
+            return "no"
+        return {"rc": "in_m", "rr": "in_m", "cr": "in_k"}.get(self.layouts, "no")
+
+    @property
+    def gathers(self) -> bool:
+        """Whether a list can name the rows of a. A larger tile leaves too few registers."""
+        takes_groups = bool(self.variant) and self.epilogue.takes_groups
+        return takes_groups and self.tile[0] * self.tile[1] <= 128 * 128
+
+    @property
+    def most_segments(self) -> int:
+        """Each has its own TMA descriptors, which lengthen a launch. So only a layer's large tiles
+        take several."""
+        least_tile = 128 * (128 if self.kind == "pingpong" else 192)
+        is_large = self.family is WGMMA and self.tile[0] * self.tile[1] >= least_tile
+        takes = is_large and self._is_16_bit and self.layouts[0] == "r" and not self.variant
+        return _MOST_SEGMENTS if takes else 1
 
     @property
     def widths(self) -> range:
@@ -186,10 +209,13 @@ class Row:
     @property
     def ring(self) -> int:
         """How many subtiles of the result each warp of a wgmma kernel can stage."""
-        if self.variant == "dgate":
-            return 8  # four pairs of inputs
-        spare = self._hopper_room(2 * self._ring_step) % self._stage_bytes
-        return min(4, 2 + spare // self._ring_step) if self.kind == "pingpong" else 2
+        if self.kind != "pingpong":
+            return 2
+        # Inputs are fetched two subtiles ahead, or three if that costs no stage.
+        inputs, outputs = self.epilogue.staged_inputs, self.epilogue.staged_outputs
+        least, most = max(2, 2 * inputs + outputs), max(4, 3 * inputs + outputs)
+        spare = self._hopper_room(least * self._ring_step) % self._stage_bytes
+        return min(most, least + spare // self._ring_step)
 
     @property
     def staged_scales(self) -> tuple[int, int]:
@@ -219,6 +245,10 @@ class Row:
             return size * max(self.stages * stage, k // (self.warp or self.tile)[2] * m * (n + 4))
         padding = 0 if self.kind == "mma" else 2 * 8 * self.tile[2] * ELEMENT_BYTES[self.dtype]
         return self.stages * (self._stage_bytes + padding)
+
+    @property
+    def _is_16_bit(self) -> bool:
+        return ELEMENT_BYTES[self.dtype] == 2
 
     @property
     def _stage_bytes(self) -> int:

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from .._case import Case, Operands
+from .._measure.case import Case, Operands
 
 TOLERANCE = 0.02
 """Of two results, relative to their norm: a few roundings of bfloat16."""

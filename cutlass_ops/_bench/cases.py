@@ -4,8 +4,8 @@ import math
 import random
 from importlib import resources
 
-from .._case import DTYPES, Case
-from .._shapes import read_table
+from .._measure.case import DTYPES, Case
+from .._measure.shapes import read_table
 
 
 def suite() -> list[Case]:

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _timing as timing
-from .._case import DTYPES, matmul_precision, rotation_length
+from .._measure import timing
+from .._measure.case import DTYPES, matmul_precision, rotation_length
 from .._ops.gemm import gemm
 from .accuracy import is_near
 from .report import compared

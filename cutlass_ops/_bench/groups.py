@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._case import Case, Operands
+from .._measure.case import Case, Operands
+from .._measure.timing import Contender
 from .._ops.grouped_gemm import grouped_gemm
-from .._timing import Contender
 from .extras import needed
 
 _SPREAD, _EMPTY_EVERY = 0.5, 16

@@ -1,4 +1,4 @@
-"""Times what a call costs the host, which the GPU must wait for when kernels are short."""
+"""Times what a call or a layer costs the host, which a GPU with short kernels waits for."""
 
 import statistics
 import time
@@ -9,29 +9,53 @@ from typing import Any
 
 import torch
 
-from .._case import ALPHA, BETA, Case
+from .._measure.case import ALPHA, BETA, Case
+from .._measure.timing import Inputs
 from .._planning.explain import Plan, explain
-from .._timing import Inputs
+from . import layers
 from .accuracy import Yardstick
 from .report import compared
+from .works import Work, verdicts
 
-CASES = [
+CASES: list[Case | Work] = [
     Case("host", "tiny", "fp16", "fp16", 1, 64, 123, 6, "row", "row", "full"),
     Case("host", "tma", "fp16", "fp16", 1, 512, 512, 512, "row", "col", "full"),
     Case("host", "20000-shapes", "fp16", "fp16", 1, 256, 800, 64, "row", "col", "full"),
+    *layers.FEW_TOKENS,
 ]
 _ROTATED = {"20000-shapes": (200, 100)}
 """How many values of M, and of N in steps of 8, a case takes in turn."""
 # Few enough that the launch queue never fills, which would make the host wait for the GPU.
 _CALLS = 200
 _LEAST_CALLS = 10_000
+_LAYER_CALLS, _LAYER_ROUNDS = 10, 25
 
 
 def is_addmm(case: Case) -> bool:
     return case.c == "full" and case.batch == 1 and "out_dtype" not in case.scalars
 
 
-def measure(case: Case) -> dict[str, Any]:
+def measure(case: Case | Work) -> dict[str, Any]:
+    return _measure_layer(case) if isinstance(case, Work) else _measure_gemm(case)
+
+
+def _measure_layer(work: Work) -> dict[str, Any]:
+    sides = work.sides([])
+    correct = verdicts(sides, work.tolerance)["ours"]
+    order = ("torch", "ours", "ours", "torch") * _LAYER_ROUNDS
+    times = [(side, _microseconds(sides[side], [()] * _LAYER_CALLS)) for side in order]
+    medians = (statistics.median(us for who, us in times if who == side) for side in order[:2])
+    return {
+        "group": work.group,
+        "name": work.name,
+        "dtype": "bf16",
+        "shape": "",
+        **compared(*medians),
+        "correct": correct,
+    }
+
+
+def _measure_gemm(case: Case) -> dict[str, Any]:
     a, b, c = operands = case.operands()
     assert c is not None
     rows, cols = _ROTATED.get(case.name, (1, 1))

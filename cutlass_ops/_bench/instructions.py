@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from .. import _timing as timing
-from .._case import Case, Operands
+from .._measure import timing
+from .._measure.case import Case, Operands
 from .._ops.call import call_of
 from .._ops.gemm import gemm
 from .._planning.menu import kernels
@@ -46,9 +46,11 @@ def measure(case: Case, quick: bool) -> dict[str, Any]:
 
 
 def _kernel_for(case: Case) -> str | None:
-    """The first of its family on the menu, which is the one for large problems."""
+    """The first of its family in this build. A whole build has the one for large problems."""
     wanted = {"mma": ("sm80_f16_mma", "_rr"), "wgmma": ("sm90_f16_cooperative", "_cc")}
     if case.name not in wanted:
         return None
     start, end = wanted[case.name]
-    return next(k.name for k in kernels() if k.name.startswith(start) and k.name.endswith(end))
+    return next(
+        k.name for k in kernels() if k.built and k.name.startswith(start) and k.name.endswith(end)
+    )

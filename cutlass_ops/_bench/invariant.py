@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from .._case import Case
 from .._configure import configure
+from .._measure.case import Case
 
 _WIDTHS = ((4096, 4096), (4096, 14336), (14336, 4096))
 _ROWS = (1, 16, 64, 256, 1024, 8192)

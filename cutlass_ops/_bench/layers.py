@@ -9,11 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._ops.cross_entropy import linear_cross_entropy
-from .._ops.experts import experts
-from .._ops.gated_mlp import gated_mlp
-from .._ops.linear import linear
-from .._ops.mlp import mlp
+from .._layers.cross_entropy import linear_cross_entropy
+from .._layers.experts import experts
+from .._layers.linear import linear
+from .._layers.mlp import gated_mlp, mlp
+from .._ops.activations import ACTIVATIONS
 from .accuracy import fp8_tolerance
 from .extras import needed
 from .groups import popularity
@@ -59,13 +59,21 @@ def _linear(fused_peer: bool, peers: Sequence[str]) -> Sides:
     return {"torch": theirs, "ours": lambda: [linear(x, weight, bias, activation="gelu_tanh")]}
 
 
-def _mlp(peers: Sequence[str]) -> Sides:
+def _trained_linear(activation: Any, tokens: int, peers: Sequence[str]) -> Sides:
+    layers: dict[str, Layer] = {"torch": F.linear, "ours": partial(linear, activation=activation)}
+    if activation:
+        layers["torch"] = lambda *inputs: ACTIVATIONS[activation](F.linear(*inputs))
+    inputs = [_random(tokens, _WIDTH), _weight(_HIDDEN, _WIDTH), _random(_HIDDEN)]
+    return _training(layers, peers, inputs, _random(tokens, _HIDDEN))
+
+
+def _mlp(tokens: int, peers: Sequence[str]) -> Sides:
     def theirs(x: Tensor, w1: Tensor, b1: Tensor, w2: Tensor, b2: Tensor) -> Tensor:
         return F.linear(F.gelu(F.linear(x, w1, b1)), w2, b2)
 
-    inputs = [_random(_TOKENS, _WIDTH), _weight(_HIDDEN, _WIDTH), _random(_HIDDEN)]
+    inputs = [_random(tokens, _WIDTH), _weight(_HIDDEN, _WIDTH), _random(_HIDDEN)]
     inputs += [_weight(_WIDTH, _HIDDEN), _random(_WIDTH)]
-    return _training({"torch": theirs, "ours": mlp}, peers, inputs, _random(_TOKENS, _WIDTH))
+    return _training({"torch": theirs, "ours": mlp}, peers, inputs, _random(tokens, _WIDTH))
 
 
 def _fp8_linear(tokens: int, width: int, outputs: int, peers: Sequence[str]) -> Sides:
@@ -101,7 +109,13 @@ def _loss(tokens: int, width: int, vocabulary: int, peers: Sequence[str]) -> Sid
 
 
 def _experts(
-    tokens: int, count: int, width: int, hidden: int, top: int, peers: Sequence[str]
+    tokens: int,
+    count: int,
+    width: int,
+    hidden: int,
+    top: int,
+    peers: Sequence[str],
+    decodes: bool = False,
 ) -> Sides:
     family = needed("transformers.models.mixtral.modeling_mixtral", "transformers")
     config = family.MixtralConfig(
@@ -118,7 +132,12 @@ def _experts(
     weights = module.gate_up_proj, module.down_proj
     inputs = [_random(tokens, width), *weights, ids, _random(tokens, top).softmax(1)]
     layers: dict[str, Layer] = {"torch": lambda x, _, __, *routing: module(x, *routing)}
-    return _training(layers | {"ours": experts}, peers, inputs, _random(tokens, width))
+    layers["ours"] = experts
+    if decodes:
+        return {
+            name: torch.no_grad()(lambda own=own: [own(*inputs)]) for name, own in layers.items()
+        }
+    return _training(layers, peers, inputs, _random(tokens, width))
 
 
 def _with_options(function: type[torch.autograd.Function], options: dict[str, int]) -> Layer:
@@ -145,10 +164,20 @@ _EXPERTS = [
 WORK = [
     Work("models", "linear", partial(_linear, False)),
     Work("models", "linear-vs-fused", partial(_linear, True)),
-    Work("models", "mlp", _mlp),
+    Work("models", "mlp", partial(_mlp, _TOKENS)),
     *_each("gated", _gated, _GATED),
     *_each("loss", _loss, _HEADS),
     *_each("experts", _experts, _EXPERTS),
     *_each("fp8-linear", _fp8_linear, _GATED[:2], tolerance=fp8_tolerance(1)),
     *_each("fp8-gated", partial(_gated, fp8=True), _GATED[:2], tolerance=fp8_tolerance(3)),
 ]
+FEW_TOKENS = [
+    Work("layers", "linear", partial(_trained_linear, None, 64)),
+    Work("layers", "linear-gelu", partial(_trained_linear, "gelu", 64)),
+    Work("layers", "mlp", partial(_mlp, 64)),
+    Work("layers", "gated", partial(_gated, 64, 1024, 3072)),
+    Work("layers", "loss", partial(_loss, 64, 1024, 32000)),
+    Work("layers", "experts", partial(_experts, 64, 16, 1024, 512, 4)),
+    Work("layers", "experts-decode", partial(_experts, 1, 16, 1024, 512, 4, decodes=True)),
+]
+"""So few that the host binds them."""

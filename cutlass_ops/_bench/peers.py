@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._case import Case
-from .._timing import Contender
+from .._measure.case import Case
+from .._measure.timing import Contender
 from . import groups, scaled
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from .._timing import CONDITIONS
+from .._measure.timing import CONDITIONS
 from .gpu_time import KINDS
 
 Record = dict[str, Any]

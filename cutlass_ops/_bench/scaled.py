@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._case import Case, Operands
+from .._measure.case import Case, Operands
+from .._measure.timing import Contender
 from .._ops.quantize import BLOCK, Scaling, quantize
 from .._ops.scaled_gemm import scaled_gemm
-from .._timing import Contender
 from .extras import needed
 
 _RECIPES: dict[str, tuple[Scaling, Scaling]] = {

@@ -3,10 +3,10 @@
 from dataclasses import asdict
 from typing import Any
 
-from .._case import Case
+from .._measure.case import Case
+from .._measure.timing import GRAPH_US
 from .._planning.explain import Plan
 from .._planning.search import MOST_INPUTS, Search
-from .._timing import GRAPH_US
 from .accuracy import Yardstick
 
 _FINALISTS = 3
@@ -15,7 +15,10 @@ _FINALISTS = 3
 def measure(case: Case, quick: bool) -> dict[str, Any]:
     """The ratio is the chosen plan's time over the best one's, as `tune` would find them."""
     inputs = case.rotation(MOST_INPUTS)
-    search, yardstick = Search(inputs, case.options), Yardstick(case, inputs[0])
+    search, yardstick = (
+        Search([own._asdict() | case.options for own in inputs]),
+        Yardstick(case, inputs[0]),
+    )
     search.screen(search.shortlist(search.by_single_runs()))
     chosen = search.entrants[0]
     best, best_us, chosen_us = search.final(_FINALISTS, GRAPH_US, quick)

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from .. import _timing as timing
-from .._case import Case
+from .._measure import timing
+from .._measure.case import Case
 from .._planning.explain import Plan, explain
 from .accuracy import Yardstick
 from .peers import PEERS

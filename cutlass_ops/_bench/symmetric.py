@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from .._case import Case, Operands
+from .._measure.case import Case, Operands
 from .._ops.gram import gram
 
 _FACTORS = ((4096, 4096), (4096, 14336), (8192, 8192), (2048, 8192))

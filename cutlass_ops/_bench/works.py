@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _timing as timing
+from .._measure import timing
 from .accuracy import TOLERANCE, is_near
 from .report import compared
 

@@ -34,9 +34,9 @@ from .._bench import (
 )
 from .._bench.peers import PEERS
 from .._bench.training import STACKS, Recipe
-from .._case import Case
-from .._shapes import cases_from, is_shape
-from .._timing import CONDITIONS
+from .._measure.case import Case
+from .._measure.shapes import cases_from, is_shape
+from .._measure.timing import CONDITIONS
 from . import common
 
 Subject = Case | works.Work | Recipe | cliffs.Cliff

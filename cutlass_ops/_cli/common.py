@@ -7,8 +7,9 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TextIO
 
-from .. import _shapes
-from .._case import Case
+from .._measure.case import Case
+from .._measure.layer_case import KINDS
+from .._measure.shapes import cases_from
 from .._ops.activations import ACTIVATIONS
 
 
@@ -43,18 +44,22 @@ def add_shapes(parser: argparse.ArgumentParser, required: bool = True) -> None:
     add("--c", action="store_const", const="full", help="add a whole matrix c")
 
 
-def add_activation(parser: argparse.ArgumentParser) -> None:
+def add_layer_product(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
+    add("--kind", choices=KINDS, default="plain", help="of product; with groups, BATCH counts them")
     add("--activation", choices=ACTIVATIONS, help="a layer's product, with a bias and b as col")
     add("--backward", action="store_true", help="the product that takes its derivative instead")
 
 
-def cases_of(
-    arguments: argparse.Namespace, activation: str | None = None, backward: bool = False
-) -> list[Case]:
+def cases_of(arguments: argparse.Namespace) -> list[Case]:
     given = {name: getattr(arguments, name) for name in ("dtype", "out", "a", "b", "c")}
     defaults = {name: value for name, value in given.items() if value}
-    return _shapes.cases_from(arguments.shapes, defaults, activation, backward)
+    product = {
+        name: own
+        for name, own in vars(arguments).items()
+        if name in ("kind", "activation", "backward")
+    }
+    return cases_from(arguments.shapes, defaults, **product)
 
 
 def say(text: str, stream: TextIO | None = None) -> None:

@@ -5,12 +5,12 @@ from dataclasses import asdict
 
 from .._planning.explain import explain
 from .._planning.tuning import load_tuning
-from .common import add_activation, add_json, add_shapes, cases_of, say, say_json
+from .common import add_json, add_layer_product, add_shapes, cases_of, say, say_json
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_shapes(parser)
-    add_activation(parser)
+    add_layer_product(parser)
     add = parser.add_argument
     add("--arch", type=int, help="as in 80 for an A100 (default: this GPU, or else an H100)")
     add("--kernel", metavar="NAME", help="force a kernel")
@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    cases = cases_of(arguments, arguments.activation, arguments.backward)
+    cases = cases_of(arguments)
     if arguments.tuning and arguments.arch:
         raise ValueError("--tuning applies to a real GPU, so it cannot go with --arch")
     if arguments.tuning:
@@ -29,8 +29,7 @@ def run(arguments: argparse.Namespace) -> int:
     explained = []
     for case in cases:
         with case.precision():
-            a, b, c = case.operands("meta")
-            explained.append((case, explain(a, b, c, **case.options, **forced)))
+            explained.append((case, explain(**case.arguments("meta") | forced)))
     if arguments.json:
         say_json([{"problem": asdict(case), **asdict(plan)} for case, plan in explained])
     else:

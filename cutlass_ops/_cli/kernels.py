@@ -5,9 +5,9 @@ from dataclasses import asdict
 
 import torch
 
-from .._case import DTYPES
+from .._measure.case import DTYPES
+from .._measure.shapes import dtype_named
 from .._planning.menu import kernels
-from .._shapes import dtype_named
 from .common import add_json, say_json, say_table
 
 _COLUMNS = ("name", "dtype", "layouts", "tile", "stages", "alignment", "fuses", "built")

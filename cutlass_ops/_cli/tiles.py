@@ -5,8 +5,8 @@ import re
 from typing import Any
 
 from .. import _tiles, tiles
-from .._case import DTYPES, spell_dtype
-from .._shapes import dtype_named, is_shape
+from .._measure.case import DTYPES, spell_dtype
+from .._measure.shapes import dtype_named, is_shape
 from .common import add_json, say, say_json, say_table
 
 _OPTIONS = (

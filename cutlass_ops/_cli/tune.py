@@ -5,12 +5,12 @@ from dataclasses import asdict
 from pathlib import Path
 
 from .._planning.tune import tune_each
-from .common import add_activation, add_json, add_shapes, cases_of, say, say_json, say_table
+from .common import add_json, add_layer_product, add_shapes, cases_of, say, say_json, say_table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_shapes(parser)
-    add_activation(parser)
+    add_layer_product(parser)
     parser.add_argument(
         "-o",
         "--output",
@@ -29,8 +29,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    cases = cases_of(arguments, arguments.activation, arguments.backward)
-    results = tune_each(cases, arguments.output, {}, True, arguments.budget_s)
+    cases = cases_of(arguments)
+    results = tune_each(cases, arguments.output, True, arguments.budget_s)
     if arguments.json:
         say_json([asdict(result) for _, result in results])
         return 0

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo
 
-from .._ops import gradients, layer
+from .._layers import gradients
+from .._ops import prologue
 from .call import Call, Operands
 from .gradient import Gradient
 from .loss import fused_loss
@@ -39,12 +40,12 @@ def defer(
     """`F.linear(x, weight, bias)`, which is not multiplied until it is read."""
     hide_from_dynamo()
     given = x, weight, bias
-    cast = layer.autocast(*given)
-    call = Call(token, is_training, by_torch, cast[0].dtype, tuple(map(layer.needs_graph, cast)))
+    cast = prologue.autocast(*given)
+    call = Call(token, is_training, by_torch, cast[0].dtype, tuple(map(prologue.needs_graph, cast)))
     copies = vars(token).setdefault("copies", weakref.WeakValueDictionary())
     # Both passes of a checkpoint must take the same way.
     is_hoarded = len(copies) >= _MOST_COPIES and not _has_saved_tensor_hooks()
-    if layer.is_transformed(*cast) or not (x.numel() and weight.numel()):
+    if prologue.is_transformed(*cast) or not (x.numel() and weight.numel()):
         call.count("it has no tokens, or runs under torch.func")
     elif x.numel() < x.size(-1) ** 2 and (is_hoarded or not any(call.wanted)):
         call.count("its logits are smaller than its weight")
@@ -137,10 +138,10 @@ class _Head(torch.autograd.Function):
             if isinstance(grad, Gradient) and (shortcut := grad.shortcut_to(call)):
                 return *shortcut.gradients(wanted), None
             call.count("its logits have a gradient that is not the loss's alone")
-            rows = layer.rows_of(grad)
+            rows = prologue.rows_of(grad)
             return (
                 grad @ weight if wanted[0] else None,
-                rows.T @ layer.rows_of(x) if wanted[1] else None,
+                rows.T @ prologue.rows_of(x) if wanted[1] else None,
                 rows.sum(0) if wanted[2] else None,
                 None,
             )

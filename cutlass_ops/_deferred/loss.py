@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch._compile import _disable_dynamo
 
-from .._ops import cross_entropy, layer
+from .._layers import cross_entropy
+from .._ops import prologue
 from .._plain import is_plain_tensor
 from .call import Operands
 from .gradient import Gradient, Shortcut
@@ -33,12 +34,12 @@ def fused_loss(function: Any, arguments: Any, options: dict[str, Any]) -> Tensor
         call.count(fault)
         return None
     if torch.is_autocast_enabled(logits.device.type):
-        dtype = layer.wide(logits)
+        dtype = prologue.wide(logits)
     scale, cap = recipe.scale * (recipe.outer or 1), abs(recipe.outer or 0)
     objective = [float(own) for own in (given.get("label_smoothing", 0), scale, cap, 0)]
     settings = cross_entropy.Settings(given["reduction"], objective, None, None, call.by_torch)
     stock = partial(_stock_loss, function, target, given, dtype)
-    wanted = call.wanted if layer.needs_graph(logits) else (False,) * 3
+    wanted = call.wanted if prologue.needs_graph(logits) else (False,) * 3
     others = logits._origin.now, given["ignore_index"], settings, wanted, stock
     loss: Tensor = _Loss.apply(logits._for_backward(), target, *others)
     call.count("")
@@ -63,7 +64,7 @@ def _fault_of(name: str, logits: Any, target: Any, given: dict[str, Any]) -> str
         and 0 <= smoothing <= 1
         and (target.shape, target.device) == ((shape[0], *shape[2:]), logits.device)
         and target.numel() > 0
-        and not layer.is_transformed(logits)
+        and not prologue.is_transformed(logits)
     )
     return "" if is_usual else "its loss has unusual arguments"
 
@@ -129,11 +130,13 @@ class _Loss(torch.autograd.Function):
 def _selected(operands: Operands, recipe: Recipe) -> tuple[Tensor, Tensor, Tensor | None]:
     """The rows and the classes that the loss takes."""
     x, weight, bias = operands
-    x, columns = layer.rows_of(x), slice(recipe.columns.start, recipe.columns.stop)
+    x, columns = prologue.rows_of(x), slice(recipe.columns.start, recipe.columns.stop)
     if recipe.shift is not None:
         bias = recipe.shift if bias is None else bias + recipe.shift
     if recipe.rows is not None:
         x = x.index_select(0, recipe.rows.flatten())
+    if len(recipe.columns) == len(weight):
+        return x, weight, bias
     return x, weight[columns], bias if bias is None else bias[columns]
 
 

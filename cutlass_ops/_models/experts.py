@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import Module
 
-from .._ops.experts import experts
+from .._layers.experts import experts
 from .._patterns.gate import Operand, gate_at
 from .._patterns.hardware import fault_of
 from .._patterns.nodes import Mismatch, check_members, value_of

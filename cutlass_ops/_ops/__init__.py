@@ -1,1 +1,1 @@
-"""A module for each op: its function, its fake kernel and its derivative."""
+"""The products, each with its function and its fake kernel."""

@@ -1,21 +1,21 @@
 """A call as the compiled module sees it, to check, plan or run."""
 
 import sys
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from .._native import native
-from .activations import needs_inputs
 
 Precision = Literal["ieee", "tf32", "tf32x3"]
 ops = torch.ops.cutlass_ops
 
 
 def call_of(
-    a: Tensor,
-    b: Tensor,
+    a: Tensor | Sequence[Tensor],
+    b: Tensor | Sequence[Tensor],
     c: Tensor | None = None,
     alpha: float = 1,
     beta: float = 1,
@@ -25,20 +25,20 @@ def call_of(
     kernel: str | None = None,
     split_k: int | None = None,
     stream: torch.Stream | None = None,
+    epilogue: str = "linear",
     activation: str | None = None,
-    backward: bool = False,
-    up: Tensor | None = None,
+    saves: bool = False,
+    inputs: Sequence[Tensor] = (),
+    scalars: Sequence[float] = (),
     offsets: Tensor | None = None,
     rows: Tensor | None = None,
     scaled: Any = None,
 ) -> Any:
-    """A forward call with an activation is as in training. `rows` are gathered from `a`.
-
-    8-bit operands need a `native.Scaled`.
-    """
+    """With the arguments of `gemm` and of the op `_product`, and a `native.Scaled` for 8 bits."""
+    a, b = ([own] if isinstance(own, Tensor) else own for own in (a, b))
     return native.Call(
         a, b, c, alpha, beta, out_dtype, precision, kernel, split_k,
-        activation, backward, up is not None or needs_inputs(activation), up, offsets, rows, scaled,
+        native.Epilogue(epilogue, activation, saves), inputs, scalars, offsets, rows, scaled,
     )  # fmt: skip
 
 

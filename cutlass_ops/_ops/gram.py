@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.fx import Proxy
 
-from . import layer
+from . import prologue
 from .call import Precision, call_of, ops
 
 
@@ -29,11 +29,11 @@ def gram(
     """
     if isinstance(x, Proxy) or isinstance(c, Proxy):
         options: dict[str, Any] = {"out_dtype": out_dtype, "precision": precision, "kernel": kernel}
-        return layer.recorded(gram, x, c, alpha, beta, **options)
-    layer.check_tensors("gram", {"c": c}, x=x)
+        return prologue.recorded(gram, x, c, alpha, beta, **options)
+    prologue.check_tensors("gram", {"c": c}, x=x)
     if x.dim() < 2:
         raise RuntimeError(f"gram: x needs at least 2 dimensions, but has shape {list(x.shape)}")
-    cast, cast_c = layer.autocast(x, None if c is None or c.dtype == out_dtype else c)
+    cast, cast_c = prologue.autocast(x, None if c is None or c.dtype == out_dtype else c)
     if cast.dtype != x.dtype:
         precision = None
     c = c if cast_c is None else cast_c

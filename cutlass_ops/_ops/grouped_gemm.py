@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.fx import Proxy
 
-from . import layer
+from . import prologue
 from .call import call_of, ops
 
 
@@ -33,9 +33,9 @@ def grouped_gemm(
     """
     options: dict[str, Any] = {"bias": bias, "out_dtype": out_dtype, "kernel": kernel}
     if any(isinstance(own, Proxy) for own in (a, b, offsets)):
-        return layer.recorded(grouped_gemm, a, b, offsets, **options)
-    layer.check_tensors("grouped_gemm", {"bias": bias}, a=a, b=b, offsets=offsets)
-    a, b, bias = layer.autocast(a, b, bias)
+        return prologue.recorded(grouped_gemm, a, b, offsets, **options)
+    prologue.check_tensors("grouped_gemm", {"bias": bias}, a=a, b=b, offsets=offsets)
+    a, b, bias = prologue.autocast(a, b, bias)
     result: Tensor = ops._grouped.default(a, b, offsets, bias, out_dtype, kernel)
     return result
 

@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.fx import Proxy
 
 from .._native import native
-from . import layer, registry
-from .activations import ACTIVATIONS, backpropagate
+from . import prologue, registry
 from .call import ops
+from .prologue import FLOATS
 
 Scaling = Literal["tensor", "row", "1x128", "128x128"]
 _SCALINGS = get_args(Scaling)
@@ -20,7 +20,6 @@ _STEP = 16
 """The kernels take rows of a multiple of so many values."""
 _LONG_ROW = 1 << 14
 _LARGEST = {torch.float8_e4m3fn: 448, torch.float8_e5m2: 57344, torch.int8: 127}
-FLOATS = torch.float16, torch.bfloat16, torch.float32
 
 
 def quantize(
@@ -43,9 +42,9 @@ def quantize(
         scale: For "tensor", one float32 value to use instead. What then does not fit saturates.
     """
     if isinstance(x, Proxy):
-        both = layer.recorded(quantize, x, dtype, scaling=scaling, scale=scale)
+        both = prologue.recorded(quantize, x, dtype, scaling=scaling, scale=scale)
         return both[0], both[1]
-    layer.check_tensors("quantize", {"scale": scale}, x=x)
+    prologue.check_tensors("quantize", {"scale": scale}, x=x)
     if x.dtype not in (*FLOATS, torch.float64):
         raise TypeError(f"quantize: x must be float16, bfloat16, float32 or float64, not {x.dtype}")
     if dtype not in _LARGEST:
@@ -58,7 +57,7 @@ def quantize(
         if scaling != "tensor" or scale.numel() != 1 or scale.dtype != torch.float32:
             raise ValueError("quantize: a given scale is one float32 value, with scaling='tensor'")
         scale = scale.detach()
-    values, scales = ops._quantized.default(layer.rows_of(x.detach()), dtype, scaling, scale)
+    values, scales = ops._quantized.default(prologue.rows_of(x.detach()), dtype, scaling, scale)
     if x.dim() == 2:
         return values, scales
     outer = [1] * (x.dim() - 1) if scaling == "tensor" else x.shape[:-1]
@@ -178,11 +177,11 @@ def _readable(x: Tensor) -> Tensor:
 def _gated(sources: Sequence[Tensor], activation: str | None) -> Sequence[Tensor]:
     if activation is None:
         return sources
-    gate, up, *grad = (own.float() for own in sources)
-    active = ACTIVATIONS[activation](gate)
+    wide = [own.float() for own in sources]
+    name, accumulators, inputs = ("dgate", wide[2:], wide[:2]) if wide[2:] else ("gate", wide, [])
     with torch.no_grad():
-        results = [backpropagate(own * up, gate, activation) for own in grad]
-    return [own.to(sources[0].dtype) for own in (*results, active * (grad or [up])[0])]
+        results = ops._epilogue.default(name, accumulators, inputs, activation)
+    return [own.to(sources[0].dtype) for own in results]
 
 
 def _scale_for(largest: Tensor, dtype: torch.dtype) -> Tensor:

@@ -6,28 +6,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import layer
+from . import prologue
 from .call import ops
 
 _library = torch.library.Library("cutlass_ops", "FRAGMENT")
 
 
-def define_composite(name: str, function: Callable[..., Tensor]) -> None:
-    """Dynamo records such an op whole, and autograd then runs it.
+def recorded_whole(name: str, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """`function`, which compiling and exporting see as one composite op that autograd then runs.
 
-    Its own tracing of an autograd function loses a gradient when two arguments are one tensor,
+    Dynamo's own tracing of an autograd function loses a gradient when two arguments are one tensor,
     and all gradients in a strict export.
     """
     _define(name, function, "CompositeImplicitAutograd")
-
-
-def recorded_whole(name: str, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """`function`, which compiling and exporting see as one composite op."""
-    define_composite(name, function)
     op = getattr(ops, name).default
 
     def run(*arguments: Any) -> Tensor:
-        is_traced = torch.compiler.is_compiling() and not layer.is_transformed()
+        is_traced = torch.compiler.is_compiling() and not prologue.is_transformed()
         result: Tensor = (op if is_traced else function)(*arguments)
         return result
 
@@ -48,6 +43,6 @@ def _define(name: str, function: Callable[..., Any], key: str) -> None:
 
 def ops_to_save() -> list[Any]:
     """The ops in which `gemm` and the layers multiply, for a selective checkpointing policy."""
-    names = "gemm", "_gemm", "_activated", "_gated", "_logit_terms", "_chunked_loss"
-    others = "_gram", "_grouped", "_grouped_gate", "_scaled_gemm"
+    names = "gemm", "_gemm", "_product", "_gram", "_grouped", "_scaled_gemm"
+    others = "_logit_terms", "_chunked_loss"
     return [getattr(ops, name).default for name in (*names, *others)]

@@ -31,13 +31,16 @@ def summed_in_steps(matrix: Tensor, places: Tensor, factors: Tensor) -> Tensor:
     return sum(terms.unbind(1), terms[:, :0].sum(1)).to(matrix.dtype)
 
 
-def _summed(matrix: Tensor, places: Tensor, factors: Tensor) -> Tensor:
+def _summed(matrix: Tensor, places: Tensor, factors: Tensor | None) -> Tensor:
+    """With no factors, each row of `places` names one row, which is copied."""
     result: Tensor = _fake_summed(matrix, places, factors)
     if matrix.is_cuda and native.sum_rows(matrix, factors, places, result):
         return result
+    if factors is None:
+        return matrix.index_select(0, places.flatten())
     return result.copy_(summed_in_steps(matrix, places, factors))
 
 
 @registry.fake_of("_summed", _summed)
-def _fake_summed(matrix: Tensor, places: Tensor, factors: Tensor) -> Tensor:
+def _fake_summed(matrix: Tensor, places: Tensor, factors: Tensor | None) -> Tensor:
     return matrix.new_empty(places.size(0), matrix.size(1))

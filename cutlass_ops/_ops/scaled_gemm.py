@@ -7,9 +7,9 @@ from torch import Tensor
 from torch.fx import Proxy
 
 from .._native import native
-from . import layer
+from . import prologue
 from .call import call_of, ops, within_int64
-from .quantize import FLOATS
+from .prologue import FLOATS
 
 
 def scaled_gemm(
@@ -38,11 +38,11 @@ def scaled_gemm(
     """
     if isinstance(a, Proxy) or isinstance(b, Proxy):
         options: dict[str, Any] = {"fast_sums": fast_sums, "kernel": kernel, "split_k": split_k}
-        return layer.recorded(
+        return prologue.recorded(
             scaled_gemm, a, b, a_scale, b_scale, c, out_dtype=out_dtype, **options
         )
     given = {"a_scale": a_scale, "b_scale": b_scale, "c": c}
-    layer.check_tensors("scaled_gemm", given, a=a, b=b)
+    prologue.check_tensors("scaled_gemm", given, a=a, b=b)
     a, b = _detached(a), _detached(b)
     a_scale, b_scale, c = map(_detached, given.values())
     dtype = out_dtype

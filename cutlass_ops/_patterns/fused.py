@@ -1,4 +1,4 @@
-"""The calls that take the patterns' place in a graph."""
+"""The calls that take the patterns' place in a graph. The trace has checked their shapes."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,13 +7,11 @@ import torch
 from torch import Tensor
 
 from .._configure import BATCH_INVARIANT
-from .._ops import layer, registry
-from .._ops.activations import ACTIVATIONS
+from .._layers.linear import linear_unchecked
+from .._layers.mlp import mlp_unchecked
+from .._ops import prologue, registry
+from .._ops.activations import gated
 from .._ops.call import ops
-from .._ops.gated_mlp import gated_mlp as fused_gated_mlp
-from .._ops.gated_mlp import gated_mlp_unchecked
-from .._ops.linear import linear
-from .._ops.mlp import mlp as fused_mlp
 
 Operands = Sequence[Any]
 """A layer's weight, its bias, and whether the weight is transposed."""
@@ -23,10 +21,11 @@ _LEAST_TOKENS_FOR_FP8 = 1024
 
 def mlp(x: Tensor, layers: Sequence[Operands], activation: Any, as_rows: bool) -> Tensor:
     """One layer gives the first half."""
-    tensors = [tensor for own in layers for tensor in _weight_and_bias(own)]
-    run: Any = fused_mlp if len(layers) == 2 else linear
-    result: Tensor = run(layer.rows_of(x) if as_rows else x, *tensors, activation=activation)
-    return result
+    x = prologue.rows_of(x) if as_rows else x
+    weights, biases = zip(*map(_weight_and_bias, layers), strict=True)
+    if len(layers) == 1:
+        return linear_unchecked(x, *weights, *biases, activation, False)
+    return mlp_unchecked(x, weights, biases, activation, False)
 
 
 def gated_mlp(
@@ -38,7 +37,7 @@ def gated_mlp(
     fp8: bool,
 ) -> Tensor:
     """With `gate_half`, the first layer is both gate and up."""
-    x = layer.rows_of(x) if as_rows else x
+    x = prologue.rows_of(x) if as_rows else x
     pairs = [_weight_and_bias(own, gate_half is not None, fp8) for own in layers]
     if gate_half is not None:
         weight, bias = pairs[0]
@@ -49,31 +48,28 @@ def gated_mlp(
     weights, biases = zip(*pairs, strict=True)
     if fp8 and _may_be_decoding(x, *weights):
         if not isinstance(x.numel(), int):
-            gate, up = (fp8_linear(x, own, None, False) for own in weights[:2])
-            return fp8_linear(ACTIVATIONS[activation](gate) * up, weights[2], None, False)
+            inner = [fp8_linear(x, own, None, False) for own in weights[:2]]
+            return fp8_linear(gated(inner, activation), weights[2], None, False)
         fp8 = _has_many_tokens(x)
-    fp8 = fp8 and not layer.is_transformed(x, *weights)
-    if fp8:
-        return fused_gated_mlp(x, *weights, activation=activation, fp8=True)
-    # The trace has checked the shapes.
-    return gated_mlp_unchecked(x, weights, biases, activation, None, None)
+    fp8 = fp8 and not prologue.is_transformed(x, *weights)
+    return mlp_unchecked(x, weights, biases, activation, fp8)
 
 
 def fp8_linear(x: Tensor, weight: Tensor, bias: Tensor | None, is_transposed: bool) -> Tensor:
     weight = weight.T if is_transposed else weight
-    if layer.is_transformed(x, weight, bias):
-        return linear(x, weight, bias)
+    if prologue.is_transformed(x, weight, bias):
+        return linear_unchecked(x, weight, bias, None, False)
     if not _may_be_decoding(x, weight, bias):
-        return linear(x, weight, bias, fp8=True)
+        return linear_unchecked(x, weight, bias, None, True)
     if isinstance(x.numel(), int):
         return _by_tokens(x, weight, bias)
     # As an op, so that one compiled graph serves every number of tokens.
-    result: Tensor = ops._by_tokens.default(*layer.autocast(x, weight, bias))
+    result: Tensor = ops._by_tokens.default(*prologue.autocast(x, weight, bias))
     return result
 
 
 def _may_be_decoding(*tensors: Tensor | None) -> bool:
-    return not layer.needs_graph(*tensors)
+    return not prologue.needs_graph(*tensors)
 
 
 def _has_many_tokens(x: Tensor) -> bool:
@@ -81,7 +77,7 @@ def _has_many_tokens(x: Tensor) -> bool:
 
 
 def _by_tokens(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return linear(x, weight, bias, fp8=_has_many_tokens(x))
+    return linear_unchecked(x, weight, bias, None, _has_many_tokens(x))
 
 
 @registry.fake_of("_by_tokens", _by_tokens)
@@ -95,14 +91,14 @@ def _weight_and_bias(
     weight, bias, is_transposed = operands
     # Before any view, since autocast keeps only the cast of a parameter itself. FP8 needs no cast.
     if (is_split or is_transposed) and not fp8:
-        weight, bias = layer.autocast(weight, bias)
+        weight, bias = prologue.autocast(weight, bias)
     return weight.T if is_transposed else weight, bias
 
 
 def rms_norm(x: Tensor, gain: Tensor | None, eps: float, dtype: torch.dtype) -> Tensor:
     if x.dtype != dtype or (gain is not None and gain.dtype != dtype):
         # torch's kernel takes one dtype, and Gemma's 1 + weight needs the bits of float32.
-        wide = torch.promote_types(layer.wide(x), dtype)
+        wide = torch.promote_types(prologue.wide(x), dtype)
         return rms_norm(x.to(wide), gain if gain is None else gain.to(wide), eps, wide).to(dtype)
     with torch._C._DisableAutocast():
         if x.is_contiguous():

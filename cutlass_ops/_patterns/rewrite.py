@@ -9,7 +9,7 @@ from torch import Tensor, fx
 from torch.fx import Node
 
 from .._deferred.logits import defer
-from .._ops.quantize import FLOATS
+from .._ops.prologue import FLOATS
 from . import fused
 from .affine import affine_at
 from .hardware import fault_of

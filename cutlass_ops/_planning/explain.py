@@ -1,16 +1,19 @@
 """Says what `gemm` or a layer would do with a problem, and why."""
 
+import math
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._layers.cross_entropy import MOST_UNFUSED_LOGITS
 from .._native import BUILD, native
 from .._ops.activations import Activation
-from .._ops.call import Precision, call_of, within_int64
-from .._ops.layer import check_types
+from .._ops.call import Precision
+from .arguments import planned_call, segments_of
 
 _DEFAULT_ARCH = 90
 _RUNNERS_UP = 4
@@ -44,7 +47,7 @@ class Plan:
     drawn: bool = False
     """Whether blocks draw their tiles from a counter, so that none waits for a busy SM."""
     fused: bool = False
-    """Whether the activation, or its derivative, runs in the kernel's epilogue."""
+    """Whether one kernel also does the activation, gate or softmax, or takes all segments."""
     triangular: bool = False
     """Whether it computes one triangle of a symmetric product, and mirrors it."""
     workspace_bytes: int = 0
@@ -71,7 +74,7 @@ class Plan:
             f"K in {self.split_k} slices" * (self.split_k > 1),
             "joined in clusters" * self.joined,
             f"last wave shared by {self.stream_k} blocks" * (self.stream_k > 0),
-            "activation fused" * self.fused,
+            "fused" * self.fused,
             "one triangle mirrored" * self.triangular,
         ]
         return ", ".join(filter(None, words))
@@ -122,8 +125,8 @@ class Explanation(Plan):
 
 
 def explain(
-    a: Tensor,
-    b: Tensor,
+    a: Tensor | Sequence[Tensor],
+    b: Tensor | Sequence[Tensor],
     c: Tensor | None = None,
     *,
     arch: int | None = None,
@@ -136,6 +139,8 @@ def explain(
     activation: Activation | None = None,
     backward: bool = False,
     up: Tensor | None = None,
+    target: Tensor | None = None,
+    softcap: float | None = None,
     offsets: Tensor | None = None,
     a_scale: Tensor | None = None,
     b_scale: Tensor | None = None,
@@ -143,6 +148,8 @@ def explain(
     """The plan for `gemm` with these arguments, outside autocast. Runs nothing.
 
     Args:
+        a: Or up to three segments along K, whose products with those of `b` are added, as for the
+            input's gradient in `gated_mlp`. Segments of `b` alone lie side by side.
         arch: Plans for the typical GPU of an architecture with all its kernels built, as in 80
             for an A100. Without it, CUDA tensors get their own GPU, and meta tensors the current
             GPU or, if there is none, an H100.
@@ -150,19 +157,17 @@ def explain(
         backward: Plans `(a @ b) * activation'(c)` instead, as in the backward pass of `mlp`.
         up: Plans a product of `gated_mlp`: `activation(a @ b) * (a @ up)` or, backward, the
             gradients of the gate's inputs `c` and `up`.
-        offsets: Plans `grouped_gemm`, with `c` as its bias. Only their number matters.
+        target: Plans the logits of `linear_cross_entropy`, with `c` as its bias, and any `softcap`.
+        offsets: Plans `grouped_gemm`, with `c` as its bias, or with `up` a product of `experts`.
+            Only their number matters.
         a_scale: With `b_scale`, for 8-bit `a` and `b`, which plan `scaled_gemm`.
     """
-    optional = {"c": c, "up": up, "offsets": offsets, "a_scale": a_scale, "b_scale": b_scale}
-    check_types("explain", optional, a=a, b=b)
-    scaled = None
-    if a.element_size() == 1 or a_scale is not None or b_scale is not None:
-        scaled, out_dtype = native.Scaled(a_scale, b_scale, False), out_dtype or torch.bfloat16
-    call = call_of(
-        a, b, c, alpha, beta,
-        out_dtype=out_dtype, precision=precision, kernel=kernel, split_k=within_int64(split_k),
-        activation=activation, backward=backward, up=up, offsets=offsets, scaled=scaled,
+    call = planned_call(
+        a, b, c, alpha=alpha, beta=beta, out_dtype=out_dtype, precision=precision, kernel=kernel,
+        split_k=split_k, activation=activation, backward=backward, up=up, target=target,
+        softcap=softcap, offsets=offsets, a_scale=a_scale, b_scale=b_scale,
     )  # fmt: skip
+    a = segments_of(a)[0]
     if arch is None and a.is_cpu:
         call.result_shape()
         return Explanation(kernel=None, device="CPU", reason="CPU tensors go through ATen")
@@ -177,14 +182,27 @@ def explain(
     else:
         among = " with the forced kernel or split" if kernel or split_k else ""
         reason = f"the cost model's choice of the {len(candidates)} plans that can run{among}"
-    if scaled and best.kernel and not first.is_scaled:
+    if a.element_size() == 1 and best.kernel and not first.is_scaled:
         reason = f"no 8-bit kernel runs this here, so wider copies are multiplied by {reason}"
-    reason += "; a pointwise step follows for the activation" * bool(activation and not best.fused)
+    has_epilogue = bool(activation) or target is not None
+    reason += "; each segment is a product of its own" * (
+        len(segments_of(b)) > 1 and not best.fused
+    )
+    reason += f"; a pointwise step follows for the {'activation' if activation else 'softmax'}" * (
+        has_epilogue and not best.fused
+    )
+    if target is not None and not kernel and math.prod(call.result_shape()) <= MOST_UNFUSED_LOGITS:
+        reason += "; so few logits take it only after optimize(), compiled or with chunk_size"
     runners_up: list[Plan] = []
     for candidate in candidates[1:]:
         plan = Plan(**candidate.fields())
         if kernel or plan.kernel not in (other.kernel for other in [best, *runners_up]):
-            why = _why_it_lost(plan, best, first.tuned, widens=out_dtype not in (None, a.dtype))
+            why = _why_it_lost(
+                plan,
+                best,
+                first.tuned,
+                widens=a.element_size() == 1 or out_dtype not in (None, a.dtype),
+            )
             runners_up.append(replace(plan, lost_because=why))
         if len(runners_up) == _RUNNERS_UP:
             break
@@ -212,7 +230,7 @@ def _why_it_lost(plan: Plan, best: Plan, tuned: bool, widens: bool) -> str:
         f"uses {plan.tile_share:.0%} of each tile" * (plan.tile_share < 0.97 * best.tile_share),
         f"uses {plan.sm_share:.0%} of the SMs" * (plan.sm_share < 0.97 * best.sm_share),
         "needs a pass to add its slices" * (_has_pass(plan) and not _has_pass(best)),
-        "needs a pass for the activation" * (best.fused and not plan.fused),
+        "is not fused" * (best.fused and not plan.fused),
         "computes both triangles" * (best.triangular and not plan.triangular),
         "writes its result by columns" * (plan.swap and not best.swap),
     ]

@@ -10,7 +10,7 @@ import torch
 from .._native import native
 
 _NAME = re.compile(
-    r"(sm\d+_[a-z\d]+_)([a-z\d]+)(?:_([1-9]\d*)x([1-9]\d*)x([1-9]\d*)\w*?)?(?:_([rc]{2}))?"
+    r"sm(\d+)(_[a-z\d]+_)([a-z\d]+)(?:_([1-9]\d*)x([1-9]\d*)x([1-9]\d*)\w*?)?(?:_([rc]{2})(?:_(\w+))?)?"
 )
 
 
@@ -39,7 +39,7 @@ class Kernel:
     widths: tuple[int, ...] = ()
     """Along N, of the tiles that it serves. The last is that of `tile`."""
     variant: str = ""
-    """The epilogue that it is there for: "gate" or "dgate" of `gated_mlp`, or the loss's "exp"."""
+    """The epilogue that it is there for, such as "gate" or "dgate" of `gated_mlp`."""
 
 
 def kernels() -> list[Kernel]:
@@ -48,19 +48,29 @@ def kernels() -> list[Kernel]:
 
 
 def nearest(name: str, menu: Sequence[Kernel]) -> Kernel | None:
-    """To a name that is not on the menu, among the rows for its GPUs and math.
+    """Among the rows for its math and variant.
 
-    It keeps the layouts if it can, then the kind, then the tile.
+    It keeps the layouts if it can. Other GPUs, or another kind, each count as twice the tile.
     """
     if not (match := _NAME.fullmatch(name)):
         return None
-    prefix, kind, *sides, layouts = match.groups()
+    arch, math, kind, *sides, layouts, variant = match.groups()
 
     def distance(row: Kernel) -> tuple[bool, bool, float]:
         own = "".join(layout[0] for layout in row.layouts if layout in ("row", "col"))
         pairs = zip(row.tile, sides, strict=True)
         apart = sum(abs(log2(side) - log2(int(other or 1))) for side, other in pairs)
-        return own != (layouts or ""), row.kind != kind, apart
+        apart += (row.arch != int(arch)) + (row.kind != kind)
+        return row.name != name, own != (layouts or ""), apart
 
-    alike = (row for row in menu if row.name.startswith(prefix) and not row.variant)
-    return min(alike, key=distance, default=None)
+    alike = (
+        row
+        for row in menu
+        if row.name.startswith(f"sm{row.arch}{math}") and row.variant == (variant or "")
+    )
+    # The stock row runs only when it is forced.
+    return min(
+        (row for row in alike if row.kind != "stock" or row.name == name),
+        key=distance,
+        default=None,
+    )

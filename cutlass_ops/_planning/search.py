@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _timing as timing
-from .._case import Operands
-from .._ops.call import call_of
+from .._layers.logits import empty_terms
+from .._measure import timing
+from .arguments import Arguments, planned_call, segments_of
 
 MOST_INPUTS = 40
 _FASTEST, _LIKELIEST = 64, 32
@@ -47,14 +47,22 @@ class Entrant:
 
 
 class Search:
-    """`inputs` are sets of operands that differ only in their addresses."""
+    """`inputs` differ only in their addresses."""
 
-    def __init__(self, inputs: Sequence[Operands], options: dict[str, Any]) -> None:
+    def __init__(self, inputs: Sequence[Arguments]) -> None:
         self.inputs = inputs
-        self._calls = [(call_of(*operands, **options),) for operands in inputs]
+        self._calls = [(planned_call(**own),) for own in inputs]
         (call,) = self._calls[0]
-        self._out = inputs[0][0].new_empty(call.result_shape(), dtype=options.get("out_dtype"))
-        candidates = call.candidates_on_gpu(self._out.device.index)
+        a, shape = segments_of(inputs[0]["a"])[0], call.result_shape()
+        candidates = call.candidates_on_gpu(a.device.index)
+        if inputs[0].get("target") is None:
+            self._out = a.new_empty(shape, dtype=call.result_dtype())
+        else:
+            # What else the loss does with a bare product is no part of a plan.
+            candidates = [own for own in candidates if own.fields()["fused"]]
+            self._out = empty_terms(a, shape[1])[:, : shape[1]]
+        if not candidates or (a.element_size() == 1 and not candidates[0].is_scaled):
+            raise ValueError("tune: no kernel of this build runs this product on this GPU as it is")
         self.entrants = [Entrant(candidate) for candidate in candidates]
         """The plan that `gemm` runs, and then the others by their estimates."""
         self._lowest_estimate = min(entrant.fields["estimated_us"] for entrant in self.entrants[:2])
@@ -163,4 +171,4 @@ class Search:
         )
 
     def _runner(self, entrant: Entrant) -> Callable[..., Tensor]:
-        return lambda call: call.run(entrant.candidate, self._out)
+        return lambda call: call.run(entrant.candidate, self._out)[0]

@@ -5,7 +5,7 @@ import os
 import sys
 import time
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, get_args
@@ -13,18 +13,21 @@ from typing import Any, get_args
 import torch
 from torch import Tensor
 
-from .. import _timing as timing
-from .._case import Case, spell_shape
+from .._measure import timing
+from .._measure.case import Case, spell_shape
 from .._ops.activations import Activation
-from .._ops.call import Precision, call_of
+from .._ops.call import Precision
 from .._routing import Route, timed_by
 from . import tuning_file, workload
+from .arguments import planned_call
 from .explain import Plan
 from .search import Search
-from .subjects import Subject, search_of, subjects_in
+from .subjects import Subject, precision_of, search_of, subjects_in
 from .workload import RoutedCase
 
-Problem = str | os.PathLike[str] | Sequence[int] | Sequence[Tensor | None] | Route
+Problem = (
+    str | os.PathLike[str] | Sequence[int] | Sequence[Tensor | None] | Mapping[str, Any] | Route
+)
 
 _FINALISTS = 4
 _LEAST_SECONDS = {"burst": 0.5, "sustained": 3.0}
@@ -58,11 +61,12 @@ def tune(
     path: str | os.PathLike[str],
     *,
     dtype: torch.dtype = torch.bfloat16,
-    a: str = "row",
+    a: str | None = None,
     b: str | None = None,
     c: bool = False,
     out_dtype: torch.dtype | None = None,
     precision: Precision | None = None,
+    kind: str = "plain",
     activation: Activation | None = None,
     backward: bool = False,
     budget_s: float | None = None,
@@ -74,21 +78,23 @@ def tune(
 
     Args:
         shapes: Each is (M, N, K), (batch, M, N, K), "64x123x6", the path of a CSV file, or the
-            tensors (a, b) or (a, b, c) of a call. Only the tensors' dtypes and layouts are used.
+            tensors (a, b) or (a, b, c) of a call, or a dict of any arguments of `explain`. Only the
+            tensors' dtypes and layouts are used, and the values of `offsets` and `target`.
             Or it is a `Route`, from `routed(kept=True)`, which is also timed against torch, and
             whose entry serves a range of M.
         dtype: For shapes that do not say, as are `a`, `b` ("row" or "col") and `c` (whether a
-            whole matrix is added). `b` is "row", or "col" for a layer's forward product.
+            whole matrix is added). The orders are "row", or those of a layer's product.
         out_dtype: As in `gemm`, and so is `precision`.
+        kind: Of the product that each shape stands for, as in "gate", "loss", "groups-m" or
+            "fp8-block". docs/tuning.md lists them.
         activation: As in `explain`, and so is `backward`. A shape then gets a bias or, backward,
             the activation's inputs.
         budget_s: About how many seconds to take. The shapes that take the most time, counting a
             route's calls, go first and get the most. Those left at the end stay untuned.
         progress: Whether to report on standard error.
     """
-    defaults = {"dtype": str(dtype), "a": a, "c": str(c)}
-    if b is not None:
-        defaults["b"] = b
+    defaults = {"dtype": str(dtype), "c": str(c)}
+    defaults |= {name: order for name, order in (("a", a), ("b", b)) if order is not None}
     if out_dtype:
         defaults["out"] = str(out_dtype)
     if precision not in (None, *get_args(Precision)):
@@ -100,7 +106,7 @@ def tune(
         "backward": backward,
     }
     allowed = precision or torch.backends.cuda.matmul.fp32_precision
-    given = list(subjects_in(shapes, defaults, options))
+    given = list(subjects_in(shapes, defaults, kind, options))
     subjects = [
         replace(subject, dtype=allowed)
         if isinstance(subject, Case) and subject.dtype == "fp32" and allowed.startswith("tf32")
@@ -109,22 +115,20 @@ def tune(
         if not isinstance(subject, Route)
     ]
     subjects += workload.cases_of(route for route in given if isinstance(route, Route))
-    return [result for _, result in tune_each(subjects, Path(path), options, progress, budget_s)]
+    return [result for _, result in tune_each(subjects, Path(path), progress, budget_s)]
 
 
 def tune_each(
     subjects: Sequence[Subject],
     path: Path,
-    options: dict[str, Any],
     progress: bool,
     budget_s: float | None = None,
 ) -> list[tuple[Any, Tuned]]:
-    """`options` are those of `call_of`, for the subjects that are tensors."""
     if budget_s is not None and not budget_s > 0:
         raise ValueError(f"budget_s must be a positive number of seconds, not {budget_s!r}")
     for case in subjects:
         if isinstance(case, Case):
-            call_of(*case.operands("meta"), **case.options).result_shape()
+            planned_call(**case.arguments("meta")).result_shape()
     if path.is_dir() or not os.access(path.resolve().parent, os.W_OK):
         raise ValueError(f"{path} is not a file in a folder that can be written to")
     if path.exists():
@@ -133,7 +137,7 @@ def tune_each(
         raise RuntimeError("tune: there is no CUDA GPU to time")
 
     deadline = time.monotonic() + (budget_s or math.inf)
-    loads = [_load(subject, options) if budget_s else 1.0 for subject in subjects]
+    loads = [_load(subject) if budget_s else 1.0 for subject in subjects]
     order = sorted(range(len(subjects)), key=lambda index: -loads[index])
     results: list[tuple[Any, Tuned]] = []
     load_left = sum(loads)
@@ -145,8 +149,9 @@ def tune_each(
             torch.no_grad(),
             torch.autocast("cuda", enabled=False),
             timed_by("tuner"),
-            search_of(subjects[index], options) as search,
+            precision_of(subjects[index]),
         ):
+            search = search_of(subjects[index])
             share = max(seconds_left * loads[index] / load_left, _LEAST_SECONDS[search.condition])
             label = f"tune {number}/{len(subjects)}" if progress else ""
             result = _tune(subjects[index], search, min(share, seconds_left), path, label)
@@ -159,23 +164,23 @@ def tune_each(
     return results
 
 
-def _load(subject: Subject, options: dict[str, Any]) -> float:
+def _load(subject: Subject) -> float:
     """The estimated microseconds of all its calls."""
-    if not isinstance(subject, Case):
-        return float(call_of(*subject, **options).estimate_on_gpu(torch.cuda.current_device()))
-    with subject.precision():
-        each = _load(subject.operands("meta"), subject.options)
+    with precision_of(subject):
+        call = planned_call(**subject.arguments("meta") if isinstance(subject, Case) else subject)
+        each = float(call.estimate_on_gpu(torch.cuda.current_device()))
     return each * (subject.calls if isinstance(subject, RoutedCase) else 1)
 
 
 def _tune(subject: Subject, search: Search, seconds: float, path: Path, label: str) -> Tuned:
     _warn_of_limits(search.entrants[0].candidate, path)
-    key = search.entrants[0].candidate.tuning_key()
-    problem = dict(zip(tuning_file.PROBLEM, key, strict=True))
+    problem = search.entrants[0].candidate.tuning_key()
     rival, m_range = None, None
     if isinstance(subject, RoutedCase):
-        problem, m_range = problem | subject.problem, subject.m_range
-        rival = timing.captured_for(timing.GRAPH_US, subject.with_torch, search.inputs)
+        problem, m_range = subject.problem, subject.m_range
+        if not (subject.groups or subject.scales):
+            operands = [(own["a"], own["b"], own["c"]) for own in search.inputs]
+            rival = timing.captured_for(timing.GRAPH_US, subject.with_torch, operands)
     batch, m, n, k = (problem[name] for name in ("batch", "m", "n", "k"))
 
     def say(text: str, end: str) -> None:

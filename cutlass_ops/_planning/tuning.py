@@ -14,38 +14,34 @@ from . import tuning_file
 from .menu import kernels, nearest
 
 _lock = threading.Lock()
-_loaded: dict[int, dict[tuple[Any, ...], tuple[Any, ...]]] = {}
+_loaded: dict[int, dict[tuple[Any, ...], tuning_file.Entry]] = {}
 
 
 def load_tuning(path: str | os.PathLike[str]) -> int:
     """From now on, `gemm` runs the plans of a file that `tune` wrote. Returns how many it took.
 
-    They add to those loaded before. A kernel that is not on the menu gives its entries to the
-    nearest one. Entries for another GPU, or for a kernel that this build lacks, are skipped with
-    one warning. A damaged file raises ValueError, and changes nothing.
+    They add to those loaded before. A kernel that this build lacks gives its entries to the nearest
+    one. Entries for another GPU, or with no such stand-in, are skipped with one warning. A damaged
+    file raises ValueError, and changes nothing.
     """
     entries = tuning_file.read_entries(Path(path))
-    gpus, menu = _gpu_names(), kernels()
-    rows = {row.name: row for row in menu}
-    stand_ins = {name: nearest(name, menu) for name in {e["kernel"] for e in entries} - rows.keys()}
+    gpus, built = _gpu_names(), [row for row in kernels() if row.built]
+    stand_ins = {name: nearest(name, built) for name in {entry["kernel"] for entry in entries}}
     skipped: Counter[str] = Counter()
     with _lock:
         for entry in entries:
-            row = rows.get(entry["kernel"]) or stand_ins[entry["kernel"]]
+            row = stand_ins[entry["kernel"]]
             slots = [slot for slot, name in gpus.items() if name == entry["gpu"]]
             if not slots:
                 skipped[f"for another GPU ({entry['gpu']})"] += 1
             elif row is None:
-                skipped["for a kernel that this release does not know"] += 1
-            elif not row.built:
-                skipped["for a kernel that this build lacks"] += 1
+                skipped["for a kernel that is like none of this build"] += 1
             else:
-                entry["kernel"] = row.name
-                key = tuple(entry[name] for name in tuning_file.PROBLEM), bool(entry["m_range"])
-                choice = tuple(entry[name] for name in tuning_file.PLAN | tuning_file.REACH)
                 for slot in slots:
-                    _loaded.setdefault(slot, {})[key] = choice
-        native.set_tuning(_loaded)
+                    _loaded.setdefault(slot, {})[tuning_file.key_of(entry)] = entry | {
+                        "kernel": row.name
+                    }
+        native.set_tuning({slot: list(own.values()) for slot, own in _loaded.items()})
     if skipped:
         reasons = ", ".join(f"{count} {reason}" for reason, count in skipped.items())
         warnings.warn(
@@ -60,7 +56,7 @@ def unload_tuning() -> None:
     """Returns every shape to the cost model's choice."""
     with _lock:
         _loaded.clear()
-        native.set_tuning(_loaded)
+        native.set_tuning({})
 
 
 def _gpu_names() -> dict[int, str]:

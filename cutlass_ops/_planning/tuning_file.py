@@ -5,19 +5,18 @@ import json
 import os
 import shutil
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from operator import itemgetter
 from pathlib import Path
 from typing import Any, get_args
 
-from .._files import read_at_most
+from .._measure.files import read_at_most
 from .._ops.activations import ACTIVATIONS
 from .._ops.call import Precision
 
 Entry = dict[str, Any]
 
-FORMAT, VERSION = "cutlass_ops tuning", 1
+FORMAT, VERSION = "cutlass_ops tuning", 2
 MOST_MEBIBYTES = 64
 """Room for about 200,000 entries."""
 MOST_COUNT = 2**31 - 1
@@ -38,9 +37,8 @@ def _one_of(*choices: str) -> tuple[Callable[[Any], bool], str]:
 _TEXT = (lambda value: type(value) is str), "a string"
 _FLAG = (lambda value: type(value) is bool), "true or false"
 _COUNT = _is_count, "a positive integer"
-_DTYPE = _one_of("float16", "bfloat16", "float32", "float64")
+_DTYPE = _one_of("float16", "bfloat16", "float32", "float64", "float8_e4m3fn", "int8", "int32")
 _FORM = _one_of("row", "col", "row-unaligned", "col-unaligned", "strided")
-# Each in the order of its tuple in the compiled module.
 PROBLEM = {
     "dtype": _DTYPE,
     "out_dtype": _DTYPE,
@@ -52,8 +50,12 @@ PROBLEM = {
     "a": _FORM,
     "b": _FORM,
     "c": _FLAG,
-    "activation": _one_of(*ACTIVATIONS),
-    "backward": _FLAG,
+    "epilogue": _TEXT,
+    "activation": _one_of(*ACTIVATIONS, "tanh"),
+    "groups": _one_of("m", "k"),
+    "segments": _TEXT,
+    "a_scale": _TEXT,
+    "b_scale": _TEXT,
 }
 PLAN = {
     "kernel": _TEXT,
@@ -72,19 +74,24 @@ REACH = {
     ),
     "torch_wins": _FLAG,
 }
-_UNFUSED: Entry = {"activation": "", "backward": False, "fused": False}
-_EXACT: Entry = {"m_range": None, "torch_wins": False}
-# Each list of entries, with the fields that go without saying in it. A reader that knows only the
-# first list keeps the others, and does not take their plans for those of plain products.
-_LISTS: dict[str, Entry] = {
-    "entries": _UNFUSED | _EXACT,
-    "fused_entries": _EXACT,
-    "range_entries": _UNFUSED,
+_DEFAULTS: Entry = {
+    "epilogue": "linear",
+    **dict.fromkeys(("activation", "groups", "segments", "a_scale", "b_scale"), ""),
+    "fused": False,
+    "m_range": None,
+    "torch_wins": False,
 }
+"""Of the fields that an entry may leave out."""
+_LISTS_OF_VERSION_1 = {
+    "entries": (),
+    "fused_entries": ("activation", "backward", "fused"),
+    "range_entries": ("m_range", "torch_wins"),
+}
+"""With the fields that each has besides those of a plain product."""
 
 
 def read(path: Path) -> dict[str, Any]:
-    """The whole document, with any fields that this release does not know."""
+    """All of it, in the present version, with any fields that this release does not know."""
     data = read_at_most(path, MOST_MEBIBYTES, "tuning")
     try:
         document = json.loads(data)
@@ -100,52 +107,79 @@ def read(path: Path) -> dict[str, Any]:
             f"{path} has format version {version}, and this cutlass_ops reads up to {VERSION}. "
             "Upgrade cutlass_ops."
         )
-    for title, implied in _LISTS.items():
-        entries = document.get(title, None if title == "entries" else [])
-        if not isinstance(entries, list):
-            raise ValueError(f"{path} is damaged: it has no list of {title}")
-        fields = _without(implied, {"gpu": _TEXT, **PROBLEM, **REACH, **PLAN})
-        for number, entry in enumerate(entries, 1):
-            for name, (accepts, wanted) in fields.items():
-                if not isinstance(entry, dict) or not accepts(entry.get(name)):
-                    place = f"{title.replace('entries', 'entry')} {number}".replace("_", " ")
-                    raise ValueError(f"{path} is damaged: in {place}, {name} must be {wanted}")
+    if version == 1:
+        return _from_version_1(document, path)
+    for place, entry in _entries_in(document, "entries", path):
+        _check(
+            entry,
+            [name for name in _DEFAULTS if entry.get(name, _DEFAULTS[name]) != _DEFAULTS[name]],
+            place,
+        )
     return document
 
 
+def _from_version_1(document: dict[str, Any], path: Path) -> dict[str, Any]:
+    entries = []
+    for title, fields in _LISTS_OF_VERSION_1.items():
+        for place, entry in _entries_in({title: [] if fields else None} | document, title, path):
+            _check(entry, fields, place)
+            own = {
+                name: value
+                for name, value in entry.items()
+                if name in fields or name not in _DEFAULTS
+            }
+            if "backward" in fields:
+                own["epilogue"] = "dactivate" if own.pop("backward") else "activate"
+            entries.append(own)
+        document.pop(title, None)
+    return document | {"version": VERSION, "entries": entries}
+
+
+def _entries_in(document: dict[str, Any], title: str, path: Path) -> Iterator[tuple[str, Entry]]:
+    """Each after the start of a message about it."""
+    if not isinstance(document.get(title), list):
+        raise ValueError(f"{path} is damaged: it has no list of {title}")
+    for number, entry in enumerate(document[title], 1):
+        place = f"{title.replace('entries', 'entry')} {number}".replace("_", " ")
+        yield f"{path} is damaged: in {place}", entry if isinstance(entry, dict) else {}
+
+
+def _check(entry: Entry, optional: Sequence[str], place: str) -> None:
+    """The fields that it must have, and those of the `optional` ones."""
+    rules = {"gpu": _TEXT, **PROBLEM, **REACH, **PLAN}
+    for name in [*(own for own in rules if own not in _DEFAULTS), *optional]:
+        accepts, wanted = rules.get(name, _FLAG)
+        if not accepts(entry.get(name)):
+            raise ValueError(f"{place}, {name} must be {wanted}")
+
+
 def read_entries(path: Path) -> list[Entry]:
-    """Those of every list, each with all the fields."""
-    document = read(path)
-    return [
-        entry | implied for title, implied in _LISTS.items() for entry in document.get(title, [])
-    ]
+    """Each with all the fields."""
+    return [_DEFAULTS | entry for entry in read(path)["entries"]]
+
+
+def key_of(entry: Entry) -> tuple[Any, ...]:
+    """A later entry with the same one replaces it."""
+    whole = _DEFAULTS | entry
+    return *(whole[name] for name in ("gpu", *PROBLEM)), bool(whole["m_range"])
 
 
 def add(path: Path, entries: list[Entry]) -> None:
     """Keeps all that the file holds, but for entries of the same GPU and problem."""
     with _locked(path.resolve().parent):
-        empty: dict[str, Any] = {"format": FORMAT, "version": VERSION, "entries": []}
-        document = read(path) if path.exists() else empty
-        for entry in entries:
-            title = "fused_entries" if entry.get("activation") else "entries"
-            title = "range_entries" if entry.get("m_range") else title
-            document.setdefault(title, []).append(_without(_LISTS[title], entry))
-        lists = [_spelled(title, document.pop(title)) for title in _LISTS if title in document]
-        text = ", ".join([json.dumps(document)[:-1], *lists]) + "}\n"
+        document: dict[str, Any] = (
+            read(path) if path.exists() else {"format": FORMAT, "version": VERSION}
+        )
+        terse = [
+            {name: own for name, own in entry.items() if (name, own) not in _DEFAULTS.items()}
+            for entry in entries
+        ]
+        latest = {key_of(entry): entry for entry in [*document.pop("entries", []), *terse]}
+        lines = ",\n".join(map(json.dumps, latest.values()))
+        text = f'{json.dumps(document)[:-1]}, "entries": [\n{lines}\n]}}\n'
         if len(text) > MOST_MEBIBYTES << 20:
             raise ValueError(f"{path} is full, at {MOST_MEBIBYTES} MiB. Tune into another file.")
         _replace(path.resolve(), text)
-
-
-def _without(names: Entry, fields: Entry) -> Entry:
-    return {name: value for name, value in fields.items() if name not in names}
-
-
-def _spelled(title: str, entries: list[Entry]) -> str:
-    """With one line for each GPU and problem, which holds its latest entry."""
-    key = itemgetter("gpu", *_without(_LISTS[title], PROBLEM))
-    lines = ",\n".join(map(json.dumps, {key(entry): entry for entry in entries}.values()))
-    return f'"{title}": [\n{lines}\n]'
 
 
 @contextmanager

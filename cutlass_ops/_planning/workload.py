@@ -7,7 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
-from .._case import DTYPES, Case, spell_dtype
+from .._measure.case import DTYPES, spell_dtype
+from .._measure.layer_case import LayerCase
 from .._routing import Route
 from . import tuning_file
 
@@ -17,24 +18,15 @@ _VECTOR_BYTES = 16
 _NAMES = {spell_dtype(dtype): name for name, dtype in reversed(DTYPES.items())}
 
 
-@dataclass(frozen=True)
-class RoutedCase(Case):
+@dataclass(frozen=True, kw_only=True)
+class RoutedCase(LayerCase):
     """A product that a model ran. `a` and `b` are forms, as in a tuning file."""
 
+    problem: dict[str, Any]
+    """As a tuning file spells it."""
     calls: int
     """Of every M in its range."""
     m_range: tuple[int, int]
-
-    @property
-    def problem(self) -> dict[str, Any]:
-        """As a tuning file spells it."""
-        return {
-            "dtype": spell_dtype(DTYPES[self.dtype]),
-            "out_dtype": spell_dtype(DTYPES[self.out]),
-            "precision": self.dtype if self.dtype.startswith("tf32") else "ieee",
-            **{name: getattr(self, name) for name in ("batch", "m", "n", "k", "a", "b")},
-            "c": self.c == "full",
-        }
 
     def matrix(self, rows: int, cols: int, order: str, dtype: str, device: str) -> Tensor:
         if order.startswith("col"):
@@ -54,7 +46,7 @@ def cases_of(routes: Iterable[Route]) -> Iterator[RoutedCase]:
     alike: dict[tuple[Any, ...], Counter[int]] = defaultdict(Counter)
     for route in routes:
         for key, count in route._problems:
-            problem = dict(zip(tuning_file.PROBLEM, key, strict=True))
+            problem = dict(key)
             m = problem.pop("m")
             alike[tuple(problem.items())][m] += count
     for fields, calls in alike.items():
@@ -77,7 +69,9 @@ def _case(problem: dict[str, Any], m: int, calls: int, m_range: tuple[int, int])
         out=_NAMES[problem["out_dtype"]],
         m=m,
         c="full" if problem["c"] else "none",
+        scales=(problem["a_scale"], problem["b_scale"]) if problem["a_scale"] else (),
+        problem=problem | {"m": m},
         calls=calls,
         m_range=(m_range[0], min(m_range[1], tuning_file.MOST_COUNT)),
-        **{name: problem[name] for name in ("batch", "n", "k", "a", "b")},
+        **{name: problem[name] for name in ("batch", "n", "k", "a", "b", "groups")},
     )

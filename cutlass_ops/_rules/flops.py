@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import register_flop_formula
 
-from .._ops import experts, head  # noqa: F401
+from .._layers import head  # noqa: F401
 from .._ops.call import ops
 
 
@@ -24,8 +24,11 @@ def _of_gram(x: torch.Size, *others: Any, **options: Any) -> int:
     return 2 * x.numel() * x[-2]
 
 
-def _of_gate(a: torch.Size, gate: torch.Size, *others: Any, **options: Any) -> int:
-    return 2 * _of_product(a, gate)
+def _of_segments(
+    a: list[torch.Size], b: list[torch.Size], *others: Any, out_shape: Any, **options: Any
+) -> int:
+    rows: int = math.prod(out_shape[0][:-1])
+    return sum(2 * rows * own[-2] * own[-1] for own in b)
 
 
 def _of_logits(x: torch.Size, weight: torch.Size, *others: Any, **options: Any) -> int:
@@ -47,21 +50,11 @@ def _of_groups(a: torch.Size, b: torch.Size, *others: Any, **options: Any) -> in
     return 2 * a.numel() * b[-1]
 
 
-def _of_gathered(
-    x: torch.Size, tokens: torch.Size | None, weights: torch.Size, *others: Any, **options: Any
-) -> int:
-    return 2 * (tokens or x)[0] * weights[1] * weights[2]
-
-
 register_flop_formula(ops._gram)(_of_gram)
 register_flop_formula(ops._grouped)(_of_groups)
-register_flop_formula([ops._grouped_gate, ops._grouped_backpropagated_gate])(_of_gathered)
-register_flop_formula(
-    [ops.gemm, ops._gemm, ops._activated, ops._backpropagated, ops._backpropagated_gate]
-)(_of_product)
-register_flop_formula(ops._scaled_gemm)(_of_product)
+register_flop_formula([ops.gemm, ops._gemm, ops._scaled_gemm])(_of_product)
 register_flop_formula(ops._gemm_out)(_of_product_into)
-register_flop_formula(ops._gated)(_of_gate)
+register_flop_formula(ops._product)(_of_segments)
 register_flop_formula(ops._logit_terms)(_of_logits)
 register_flop_formula(ops._chunked_loss)(_of_chunks)
 register_flop_formula(ops._head_gradients)(_of_head_gradients)

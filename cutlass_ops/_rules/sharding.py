@@ -3,12 +3,14 @@
 from typing import Any
 
 import torch
-from torch.distributed.tensor import Partial, Placement, Replicate, Shard
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 from torch.distributed.tensor.experimental import register_sharding
 
 from .._ops.call import ops
 
 Rules = list[tuple[list[Any], list[Any]]]
+_OUTPUTS = {"activate": (1, 2), "dactivate": (1, 1), "gate": (1, 3), "dgate": (2, 2)}
+"""How many an epilogue has, without those that it saves and with them."""
 
 
 def _along(operand: Any, dim: int, size: int) -> Placement:
@@ -50,18 +52,32 @@ def _gram(x: Any, c: Any, *others: Any) -> Rules:
     return rules
 
 
-def _activated(a: Any, b: Any, bias: Any, activation: str, keep_inputs: int, *forced: Any) -> Rules:
+def _product(a: Any, b: Any, bias: Any, name: str, inputs: Any, *others: Any) -> Rules:
+    """For the layers' calls. Segments are placed alike, and so are all inputs and outputs."""
+    if name not in (*_OUTPUTS, "linear") or (name == "linear" and len(a) != len(b)):
+        raise RuntimeError(f"DTensors have no rule for this call of the epilogue {name}")
+    added = inputs or [bias] * (bias is not None)
+    rules = (_gemm if name == "linear" else _independent)(a[0], b[0], added[0] if added else None)
     return [
-        ([result, result if keep_inputs else Replicate()], inputs)
-        for (result,), inputs in _independent(a, b, bias)
+        (result, [of_a] * len(a) + [of_b] * len(b) + of_c * len(added))
+        for result, (of_a, of_b, *of_c) in rules
     ]
-
-
-def _backpropagated(a: Any, b: Any, inputs: Any, activation: str, *forced: Any) -> Rules:
-    return _independent(a, b, inputs)
 
 
 register_sharding(ops.gemm.default)(_gemm)
 register_sharding(ops._gram.default)(_gram)
-register_sharding(ops._activated.default)(_activated)
-register_sharding(ops._backpropagated.default)(_backpropagated)
+register_sharding(ops._product.default)(_product)
+_STRATEGIES = DTensor._op_dispatcher.sharding_propagator.op_strategy_funcs
+_of_first_output = _STRATEGIES[ops._product.default]
+
+
+def _of_each_output(schema: Any) -> Any:
+    """`register_sharding` takes a list for one output. All of ours are placed alike."""
+    strategy: Any = _of_first_output(schema)
+    name, saves = schema.args_schema[3], sum(schema.args_schema[6:7])
+    for own in strategy.strategies:
+        own.output_specs = (own.output_specs,) * _OUTPUTS.get(name, (1, 1))[saves]
+    return strategy
+
+
+_STRATEGIES[ops._product.default] = _of_each_output

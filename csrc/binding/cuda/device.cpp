@@ -4,8 +4,8 @@
 #include <map>
 #include <mutex>
 
-#include "binding/backends.h"
-#include "binding/settings.h"
+#include "binding/call/backends.h"
+#include "binding/call/settings.h"
 #include "kernels/occupancy.h"
 #include "kernels/tile_counters.h"
 

@@ -2,19 +2,27 @@
 #include <ATen/cuda/EmptyTensor.h>
 #include <c10/cuda/CUDAGuard.h>
 
-#include "binding/activation.h"
-#include "binding/backends.h"
-#include "binding/loaded_tuning.h"
-#include "binding/scales.h"
-#include "binding/settings.h"
+#include "binding/call/backends.h"
+#include "binding/call/fusion.h"
+#include "binding/call/loaded_tuning.h"
+#include "binding/call/scales.h"
+#include "binding/call/settings.h"
 #include "core/plan_cache.h"
 #include "kernels/execute.h"
+#include "kernels/passes/passes.h"
 
 namespace cutlass_ops::cuda {
 namespace {
 
 Tensor empty(at::IntArrayRef shape, ScalarType dtype, at::Device device) {
   return at::detail::empty_cuda(shape, dtype, device, std::nullopt);
+}
+
+void* read(const Tensor& tensor) { return const_cast<void*>(tensor.const_data_ptr()); }
+
+View view_of(const Tensor& tensor) {
+  const Matrix own = matrix_of(tensor);
+  return {read(tensor), own.row_stride, own.col_stride, own.batch_stride, own.dtype};
 }
 
 // The elements of `tensor`, as `matrix` lays them out in `memory`. They are those of the batch of
@@ -44,7 +52,7 @@ const Tensor& gather(const Tensor& view, Tensor tensor) {
 }
 
 void run(const Plan& plan, const Problem& problem, const Arguments& arguments, const Tensor& out,
-         const std::array<Tensor, 2>& further) {
+         const Fused* fused = nullptr) {
   if (out.numel() == 0) return;
   const at::Device device = out.device();
   Tensor workspace;
@@ -68,19 +76,15 @@ void run(const Plan& plan, const Problem& problem, const Arguments& arguments, c
       problem.c.scattered ? gather(stand_in(*arguments.c, problem.c), *arguments.c) : Tensor();
   const Tensor own_d = problem.d.scattered ? stand_in(out, problem.d) : Tensor();
 
-  const auto read = [](const Tensor& tensor) { return const_cast<void*>(tensor.const_data_ptr()); };
   // First, since making `out` writable may move a c that shares its storage.
   void* const written = (own_d.defined() ? own_d : out).mutable_data_ptr();
-  void* const c = problem.has_c ? read(gathered_c.defined() ? gathered_c : *arguments.c) : nullptr;
-  const auto write = [](const Tensor& own) {
-    return own.defined() ? own.mutable_data_ptr() : nullptr;
-  };
+  void* const c = problem.has_c && arguments.has_c()
+                      ? read(gathered_c.defined() ? gathered_c : *arguments.c)
+                      : nullptr;
   const Tensor offsets = arguments.offsets ? arguments.offsets->contiguous() : Tensor();
-  Extras extras{arguments.paired ? read(*arguments.paired) : nullptr,
-                {write(further[0]), write(further[1])},
-                arguments.softmax ? *arguments.softmax : Softmax{},
-                offsets.defined() ? offsets.const_data_ptr<int32_t>() : nullptr,
-                arguments.rows_of_a ? arguments.rows_of_a->const_data_ptr<int32_t>() : nullptr};
+  const Tensor rows = arguments.rows_of_a ? arguments.rows_of_a->contiguous() : Tensor();
+  Extras extras{fused, offsets.defined() ? offsets.const_data_ptr<int32_t>() : nullptr,
+                rows.defined() ? rows.const_data_ptr<int32_t>() : nullptr};
   if (arguments.scaled) {
     extras.a_scales = ScaleMatrix::of_a(arguments).in_memory();
     extras.b_scales = ScaleMatrix::of_b(arguments).in_memory();
@@ -90,7 +94,8 @@ void run(const Plan& plan, const Problem& problem, const Arguments& arguments, c
   const cudaError_t status =
       execute(plan, problem,
               {read(arguments.a), read(arguments.b), c, written, extras, arguments.alpha.toDouble(),
-               problem.has_c ? arguments.beta.toDouble() : 0, static_cast<char*>(write(workspace)),
+               problem.has_c ? arguments.beta.toDouble() : 0,
+               workspace.defined() ? static_cast<char*>(workspace.mutable_data_ptr()) : nullptr,
                device.index(), c10::cuda::getCurrentCUDAStream(device.index())});
   if (status != cudaSuccess) {
     // Clears the error, which torch would otherwise report from its next launch.
@@ -118,23 +123,62 @@ Ran gemm_into(const Arguments& arguments, const Tensor& out, const Plan* plan) {
   const Request request = request_of(arguments, compiled_menu());
   const Problem problem = problem_of(arguments, request, out);
   if (!plan) plan = &cached_plan(problem, out.get_device(), request);
-  std::array<Tensor, 2> further;
-  for (int output = 0; plan->fused && output < problem.epilogue.further_outputs(); ++output) {
-    further[output] = empty(out.sizes(), out.scalar_type(), out.device());
-  }
-  run(*plan, problem, arguments, out, further);
-  return {plan->fused ? Computed{out, further} : activation_pass(arguments, out), plan->kernel,
-          plan->fused};
+  run(*plan, problem, arguments, out);
+  return {out, plan->kernel};
 }
 
-bool gemm_if_fused(const Arguments& arguments, const Tensor& out,
-                   const std::array<Tensor, 2>& further) {
+RanFused fuse_into(const Arguments& arguments, at::TensorList given, const Plan* plan) {
+  const Fusion& fusion = *arguments.fusion;
+  const Tensor& out = given[0];
   const c10::cuda::CUDAGuard guard(out.device());
   const Request request = request_of(arguments, compiled_menu());
   const Problem problem = problem_of(arguments, request, out);
-  const Plan& plan = cached_plan(problem, out.get_device(), request);
-  if (plan.fused) run(plan, problem, arguments, out, further);
-  return plan.fused;
+  if (!plan) plan = &cached_plan(problem, out.get_device(), request);
+  if (!plan->fused) {
+    if (problem.gathers_a || problem.segments.count > problem.epilogue.accumulators())
+      return {*plan};
+    run(*plan, unfused(problem), arguments, out);
+    return {*plan, {out}};
+  }
+
+  Fused fused;
+  std::transform(fusion.a.begin(), fusion.a.end(), fused.a, view_of);
+  std::transform(fusion.b.begin(), fusion.b.end(), fused.b, view_of);
+  std::transform(fusion.inputs.begin(), fusion.inputs.end(), fused.inputs, view_of);
+  std::copy(fusion.scalars.begin(), fusion.scalars.end(), fused.scalars);
+  const auto& fields = problem.epilogue.spec().outputs;
+  Tensors outputs(given.begin(), given.end());
+  outputs.resize(fields.size());
+  for (size_t place = 1; place < fields.size(); ++place) {
+    const Field kind = fields[place].kind;
+    Tensor& output = outputs[place];
+    if (kind == Field::row_sum || kind == Field::tile) {
+      const int64_t parts =
+          ceil_div(problem.n, kind == Field::tile ? plan->tile.n : kSummedColumns);
+      output = empty({parts, round_up(problem.m, kVectorBytes / sizeof(float))}, at::kFloat,
+                     out.device());
+    } else if (!is_stored(fields[place], problem.epilogue)) {
+      continue;
+    } else if (!output.defined()) {
+      output = empty(out.sizes(), out.scalar_type(), out.device());
+    }
+    fused.outputs[place] = {output.mutable_data_ptr(), output.stride(-2), 1, 0,
+                            *dtype_of(output.scalar_type())};
+  }
+  run(*plan, problem, arguments, out, &fused);
+
+  for (size_t place = 1; place < fields.size(); ++place) {
+    if (fields[place].kind != Field::row_sum) continue;
+    const Tensor partials = std::exchange(
+        outputs[place], empty(out.sizes().slice(0, out.dim() - 1), at::kFloat, out.device()));
+    C10_CUDA_CHECK(add_up_rows(fused.outputs[place], partials.size(0), problem.m,
+                               outputs[place].mutable_data_ptr<float>(), out.get_device(),
+                               c10::cuda::getCurrentCUDAStream()));
+  }
+  outputs.erase(std::remove_if(outputs.begin(), outputs.end(),
+                               [](const Tensor& own) { return !own.defined(); }),
+                outputs.end());
+  return {*plan, outputs};
 }
 
 }  // namespace cutlass_ops::cuda

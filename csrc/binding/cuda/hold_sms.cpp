@@ -2,7 +2,7 @@
 
 #include <c10/cuda/CUDAGuard.h>
 
-#include "binding/backends.h"
+#include "binding/call/backends.h"
 
 namespace cutlass_ops::cuda {
 

@@ -1,7 +1,7 @@
 #include <c10/cuda/CUDAGuard.h>
 
-#include "binding/activation.h"
-#include "binding/backends.h"
+#include "binding/call/backends.h"
+#include "binding/call/fusion.h"
 #include "kernels/passes/passes.h"
 
 namespace cutlass_ops::cuda {
@@ -12,11 +12,7 @@ void quantize(const std::vector<Tensor>& sources, const std::optional<std::strin
   const Tensor& first = sources.at(0);
   if (first.numel() == 0) return;
   QuantizeJob job{};
-  if (activation) {
-    const bool backward = sources.size() == std::size(job.sources);
-    job.gate =
-        epilogue_of(backward ? Epilogue::Op::backpropagate_gate : Epilogue::Op::gate, *activation);
-  }
+  if (activation) job.activation = epilogue_named("gate", *activation).activation;
   std::transform(sources.begin(), sources.end(), job.sources,
                  [](const Tensor& source) { return source.const_data_ptr(); });
   job.source_dtype = *dtype_of(first.scalar_type());

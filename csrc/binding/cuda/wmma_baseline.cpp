@@ -2,7 +2,7 @@
 
 #include <c10/cuda/CUDAGuard.h>
 
-#include "binding/backends.h"
+#include "binding/call/backends.h"
 
 namespace cutlass_ops::cuda {
 
@@ -24,7 +24,7 @@ Tensor wmma_baseline(const Arguments& arguments) {
     return View{tensor.data_ptr(), tensor.stride(0), tensor.stride(1), 0,
                 tensor.scalar_type() == at::kHalf ? DType::f16 : DType::f32};
   };
-  Launch launch{{1, a.size(0), b.size(1), a.size(1)}, {}, {}, view(a), view(b)};
+  Launch launch{{1, a.size(0), b.size(1), a.size(1)}, {}, {}, {}, view(a), view(b)};
   launch.out = {view(d), view(*arguments.c), arguments.alpha.toDouble(), arguments.beta.toDouble()};
   launch.device = a.device().index();
   launch.stream = c10::cuda::getCurrentCUDAStream();

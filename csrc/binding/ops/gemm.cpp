@@ -2,9 +2,8 @@
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <torch/csrc/autograd/variable.h>
 
-#include "binding/activation.h"
-#include "binding/backends.h"
-#include "binding/ops.h"
+#include "binding/call/backends.h"
+#include "binding/ops/ops.h"
 
 namespace cutlass_ops {
 namespace {
@@ -14,7 +13,7 @@ Tensor gemm(const Tensor& a, const Tensor& b, const OptionalTensor& c, const Sca
             OptionalName kernel, std::optional<int64_t> split_k, OptionalStream stream) {
   const StreamScope scope(stream, a);
   const Arguments arguments{a, b, c, alpha, beta, out_dtype, precision, kernel, split_k};
-  return compute(arguments).result;
+  return compute(arguments);
 }
 
 void gemm_out(const Tensor& out, const Tensor& a, const Tensor& b, const OptionalTensor& c,
@@ -49,10 +48,10 @@ void bump_version_of_out(const c10::OperatorHandle& op, c10::DispatchKeySet keys
 
 }  // namespace
 
-Computed compute(const Arguments& arguments) {
+Tensor compute(const Arguments& arguments) {
   const c10::SymDimVector shape = result_shape(arguments);
-  if (!on_gpu(arguments.a)) return activation_pass(arguments, cpu::gemm(arguments));
-  return cuda::gemm(arguments, C10_AS_INTARRAYREF_SLOW(shape));
+  if (!on_gpu(arguments.a)) return cpu::gemm(arguments);
+  return cuda::gemm(arguments, C10_AS_INTARRAYREF_SLOW(shape)).result;
 }
 
 const c10::TypedOperatorHandle<GemmOp>& gemm_op() {

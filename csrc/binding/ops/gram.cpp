@@ -2,15 +2,15 @@
 // transpose.
 #include <ATen/core/LegacyTypeDispatch.h>
 
-#include "binding/node.h"
-#include "binding/ops.h"
+#include "binding/ops/node.h"
+#include "binding/ops/ops.h"
 
 namespace cutlass_ops {
 namespace {
 
 Tensor gram(const Tensor& x, const OptionalTensor& c, const Scalar& alpha, const Scalar& beta,
             std::optional<ScalarType> out_dtype, OptionalName precision, OptionalName kernel) {
-  return compute({x, x.mT(), c, alpha, beta, out_dtype, precision, kernel}).result;
+  return compute({x, x.mT(), c, alpha, beta, out_dtype, precision, kernel});
 }
 
 const auto& gram_op() {
@@ -42,10 +42,10 @@ struct GramBackward final : ProductBackward {
   }
 };
 
-Tensor with_derivatives(c10::DispatchKeySet keys, const Tensor& x, const OptionalTensor& c,
-                        const Scalar& alpha, const Scalar& beta,
-                        std::optional<ScalarType> out_dtype, OptionalName precision,
-                        OptionalName kernel) {
+Tensor gram_with_derivatives(c10::DispatchKeySet keys, const Tensor& x, const OptionalTensor& c,
+                             const Scalar& alpha, const Scalar& beta,
+                             std::optional<ScalarType> out_dtype, OptionalName precision,
+                             OptionalName kernel) {
   const Tensor result = [&] {
     const at::AutoDispatchBelowADInplaceOrView below;
     return gram_op().redispatch(keys & c10::after_autograd_keyset, x, c, alpha, beta, out_dtype,
@@ -82,7 +82,7 @@ TORCH_LIBRARY_FRAGMENT(cutlass_ops, library) {
   define_op(library, "_gram",
             "(Tensor x, Tensor? c, Scalar alpha, Scalar beta, ScalarType? out_dtype, "
             "str? precision, str? kernel_name) -> Tensor",
-            TORCH_FN(gram), TORCH_FN(with_derivatives));
+            TORCH_FN(gram), TORCH_FN(gram_with_derivatives));
 }
 
 }  // namespace cutlass_ops

@@ -1,8 +1,8 @@
 // grouped_gemm's product, and its derivatives.
 #include <ATen/core/LegacyTypeDispatch.h>
 
-#include "binding/node.h"
-#include "binding/ops.h"
+#include "binding/ops/node.h"
+#include "binding/ops/ops.h"
 
 namespace cutlass_ops {
 namespace {
@@ -17,16 +17,11 @@ Tensor grouped(const Tensor& a, const Tensor& b, const Tensor& offsets, const Op
   if (!has_groups || (!has_k && !arguments.has_c())) {
     return a.new_zeros_symint(shape, arguments.result_dtype());
   }
-  if (has_k) return compute(arguments).result;
+  if (has_k) return compute(arguments);
   // Only a product's kernel can tell whose bias a row gets.
   at::DimVector sizes(b.sizes());
   sizes.end()[-2] = 1;
   return grouped(a.new_zeros({a.size(0), 1}), b.new_zeros(sizes), offsets, bias, out_dtype, kernel);
-}
-
-const auto& grouped_op() {
-  static const auto op = op_named<decltype(grouped)>("cutlass_ops::_grouped");
-  return op;
 }
 
 struct GroupedBackward final : ProductBackward {
@@ -61,9 +56,9 @@ struct GroupedBackward final : ProductBackward {
   }
 };
 
-Tensor with_derivatives(c10::DispatchKeySet keys, const Tensor& a, const Tensor& b,
-                        const Tensor& offsets, const OptionalTensor& bias,
-                        std::optional<ScalarType> out_dtype, OptionalName kernel) {
+Tensor grouped_with_derivatives(c10::DispatchKeySet keys, const Tensor& a, const Tensor& b,
+                                const Tensor& offsets, const OptionalTensor& bias,
+                                std::optional<ScalarType> out_dtype, OptionalName kernel) {
   const Tensor result = [&] {
     const at::AutoDispatchBelowADInplaceOrView below;
     return grouped_op().redispatch(keys & c10::after_autograd_keyset, a, b, offsets, bias,
@@ -92,12 +87,17 @@ Tensor with_derivatives(c10::DispatchKeySet keys, const Tensor& a, const Tensor&
 
 }  // namespace
 
+const c10::TypedOperatorHandle<GroupedOp>& grouped_op() {
+  static const auto op = op_named<GroupedOp>("cutlass_ops::_grouped");
+  return op;
+}
+
 TORCH_LIBRARY_FRAGMENT(cutlass_ops, library) {
   library.set_python_module("cutlass_ops._ops.grouped_gemm");
   define_op(library, "_grouped",
             "(Tensor a, Tensor b, Tensor offsets, Tensor? bias=None, ScalarType? out_dtype=None, "
             "str? kernel_name=None) -> Tensor",
-            TORCH_FN(grouped), TORCH_FN(with_derivatives));
+            TORCH_FN(grouped), TORCH_FN(grouped_with_derivatives));
 }
 
 }  // namespace cutlass_ops

@@ -2,9 +2,9 @@
 #include <ATen/ops/zeros.h>
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 
-#include "binding/backends.h"
-#include "binding/ops.h"
-#include "binding/scales.h"
+#include "binding/call/backends.h"
+#include "binding/call/scales.h"
+#include "binding/ops/ops.h"
 
 namespace cutlass_ops {
 namespace {
@@ -29,7 +29,7 @@ Tensor from_wider_copies(const Arguments& arguments, const Problem& problem) {
     const Tensor b = arguments.b.slice(0, begin, begin + part.k).to(wide);
     if (span == Scaling::one) a.mul_(rows), b.mul_(cols.t());
     const OptionalName precision = wide == at::kFloat ? OptionalName("ieee") : std::nullopt;
-    const Tensor product = compute({a, b, {}, 1, 1, at::kFloat, precision}).result;
+    const Tensor product = compute({a, b, {}, 1, 1, at::kFloat, precision});
     if (span == Scaling::block) {
       const auto own = [&](const Tensor& all) {
         return all.narrow(1, std::min(begin / kScaleBlock, all.size(1) - 1), 1);

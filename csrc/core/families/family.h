@@ -15,7 +15,9 @@ constexpr int64_t kMaxUnpipelinedK = 256;
 class Family {
  public:
   // What it can run. The most extent also limits the count of tiles.
-  virtual bool serves(const Kernel&, Grouped grouped) const { return grouped == Grouped::no; }
+  virtual bool serves(const Kernel& kernel, Grouped grouped) const {
+    return grouped == Grouped::no || grouped == kernel.grouped;
+  }
   // Whether it can take the tiles of a triangle alone.
   virtual bool takes_triangles() const { return true; }
   // Whether it can also store each of them across the diagonal.

@@ -28,17 +28,21 @@ struct Wgmma : Family {
   }
 };
 
+// An epilogue takes a tile of the full width, and no tile may lie in two segments.
+std::vector<Tile> widest_that_fits(const Kernel& kernel, const Problem& problem) {
+  const Segments& segments = problem.segments;
+  const bool is_divided = segments.axis == Segments::n && problem.epilogue.accumulators() == 1;
+  const int64_t* const last = segments.extents + is_divided * (segments.count - 1);
+  const int least = problem.epilogue.is_linear() ? kernel.least_n : kernel.tile.n;
+  for (Tile tile = kernel.tile; tile.n >= least; tile.n -= kernel.step_n) {
+    if (std::all_of(segments.extents, last, [&](int64_t n) { return n % tile.n == 0; }))
+      return {tile};
+  }
+  return {};
+}
+
 // Ours, in which two warp groups share each tile.
 struct Cooperative : Wgmma {
-  // As kGroupedOf has it.
-  bool serves(const Kernel& kernel, Grouped grouped) const override {
-    if (grouped == Grouped::no) return true;
-    return size_of(kernel.dtype) == 2 && !divides_k(kernel) &&
-           (grouped == Grouped::in_m
-                ? kernel.layout_a == Layout::row
-                : kernel.layout_a == Layout::col && kernel.layout_b == Layout::row);
-  }
-
   // Only TMA does that.
   bool can_mirror_tiles(const Problem& problem) const override {
     return problem.d.col_stride == 1 && has_whole_vectors(problem.d, problem.n);
@@ -52,7 +56,8 @@ struct Cooperative : Wgmma {
   std::vector<Tile> tiles(const Plan& sourced, const Problem& problem, const Device& device,
                           bool) const override {
     const Kernel& kernel = *sourced.kernel;
-    if (sourced.fused) return {kernel.tile};
+    if (!problem.epilogue.is_linear() || problem.segments.along(Segments::n))
+      return widest_that_fits(kernel, problem);
     std::vector<Tile> tiles;
     const auto add = [&](int64_t count, int step) {
       if (count < 1) return;

@@ -3,7 +3,7 @@
 
 #include <type_traits>
 
-#include "core/types.h"
+#include "core/epilogue.h"
 
 namespace cutlass_ops {
 
@@ -19,13 +19,13 @@ __device__ __forceinline__ float fast_inverse(float x) {
   return x;
 }
 
-// Each smooth activation is x * gate(x). `slope` is the gate's derivative.
-struct Gate {
+// Each smooth activation is x * factor(x). `slope` is the factor's derivative.
+struct Factor {
   float value, slope;
 };
 
 template <Activation kActivation>
-__device__ __forceinline__ Gate gate(float x) {
+__device__ __forceinline__ Factor factor(float x) {
   if constexpr (kActivation == Activation::gelu) {
     // The logarithm of the normal distribution's tail, fitted so that GELU and its derivative are
     // off by under a tenth of a rounding of float16.
@@ -50,7 +50,7 @@ __device__ __forceinline__ float activate(float x) {
   if constexpr (kActivation == Activation::relu) {
     return x <= 0 ? 0 : x;  // keeps NaN
   } else {
-    return x * gate<kActivation>(x).value;
+    return x * factor<kActivation>(x).value;
   }
 }
 
@@ -60,26 +60,21 @@ __device__ __forceinline__ float backpropagate(float gradient, float x) {
   if constexpr (kActivation == Activation::relu) {
     return x <= 0 ? 0 : gradient;
   } else {
-    const auto [value, slope] = gate<kActivation>(x);
+    const auto [value, slope] = factor<kActivation>(x);
     return gradient * (value + x * slope);
   }
 }
 
-template <Activation kActivation>
-using Activated = std::integral_constant<Activation, kActivation>;
-
-// So that each has straight code of its own. There must be one.
-template <class Visit>
-__device__ __forceinline__ void with_activation(Activation activation, Visit visit) {
-  if (activation == Activation::relu) {
-    visit(Activated<Activation::relu>{});
-  } else if (activation == Activation::gelu) {
-    visit(Activated<Activation::gelu>{});
-  } else if (activation == Activation::gelu_tanh) {
-    visit(Activated<Activation::gelu_tanh>{});
-  } else {
-    visit(Activated<Activation::silu>{});
+template <Activation kFirst, Activation... kOthers>
+struct ActivationList {
+  // With it as a constant, so that each has straight code of its own. It must be on the list.
+  template <class Visit>
+  __device__ __forceinline__ static void with(Activation activation, Visit visit) {
+    if constexpr (sizeof...(kOthers) > 0) {
+      if (activation != kFirst) return ActivationList<kOthers...>::with(activation, visit);
+    }
+    visit(std::integral_constant<Activation, kFirst>{});
   }
-}
+};
 
 }  // namespace cutlass_ops

@@ -3,6 +3,7 @@
 
 #include <cuda_runtime_api.h>
 
+#include "core/epilogue.h"
 #include "core/schedule.h"
 #include "kernels/common/extras.h"
 
@@ -21,14 +22,24 @@ struct Output {
   double alpha = 1, beta = 0;
 };
 
+// The segments, and the fields of the epilogue in the order of its entry. A row sum's view is of
+// its partial sums. It has a row for each run of columns, and a tile's output one for each tile
+// along N.
+struct Fused {
+  View a[kMaxSegments], b[kMaxSegments];  // the first of each is the Launch's own
+  View inputs[kMaxFields], outputs[kMaxFields];
+  float scalars[kMaxFields];
+};
+
 // A problem, its plan and its memory. K counts the zeros that pad it. No kernel may take it as an
 // argument: nvcc 13.0 gives its second base another offset on the device than on the host.
 struct Launch : Domain, Schedule {
   Epilogue epilogue;
+  Segments segments;
   View a, b;
   Output out;
   Extras extras;
-  void* scratch = nullptr;           // stream-K's zeroed flags and then partial sums, or TileSums
+  void* scratch = nullptr;           // stream-K's zeroed flags and then partial sums
   uint32_t* tile_counter = nullptr;  // at zero, if tiles are to be drawn
   int device = 0;
   cudaStream_t stream = nullptr;

@@ -1,25 +1,20 @@
-// What the epilogue of `exponentiate` and the pass after it agree on.
+// What the epilogue `exp` and the pass after it agree on. A row of a tile holds 2^(logit - shift),
+// and its sum leaves out the target's term. A shift is whole, so a tile can be brought to another
+// without rounding.
 #pragma once
 
 #include "kernels/common/activation.cuh"
-#include "kernels/common/extras.h"
 
 namespace cutlass_ops {
 
-// Of one row of one tile, which holds 2^(logit - shift). The sum leaves out the target's term.
-// A shift is whole, so a tile can be brought to another without rounding.
-struct alignas(8) TileSum {
-  float shift, sum;
-};
-
-// Turns sums into logits in base 2.
+// Turns accumulators into logits in base 2.
 template <bool kCapped>
 class Logits {
  public:
-  __device__ explicit Logits(const Softmax& p)
-      : scale_(p.scale * kLog2E * (kCapped ? 2 * inverse_cap(p) : 1)),
-        cap_(p.cap * kLog2E),
-        inverse_cap_(inverse_cap(p) / kLog2E) {}
+  __device__ Logits(float scale, float cap)
+      : scale_(scale * kLog2E * (kCapped ? 2 * fast_inverse(cap) : 1)),
+        cap_(cap * kLog2E),
+        inverse_cap_(fast_inverse(cap) * (1 / kLog2E)) {}
 
   __device__ float operator()(float sum) const {
     return kCapped ? cap_ - 2 * cap_ * fast_inverse(1 + fast_exp2(sum * scale_)) : sum * scale_;
@@ -32,8 +27,6 @@ class Logits {
   }
 
  private:
-  __device__ static float inverse_cap(const Softmax& p) { return fast_inverse(p.cap); }
-
   const float scale_, cap_, inverse_cap_;
 };
 

@@ -18,6 +18,10 @@ cudaError_t repack(const RepackJob (&jobs)[2], int device, cudaStream_t stream);
 // Sums the slices of `partials` in a fixed order into `launch.out`. No slices give beta * c.
 cudaError_t reduce(const Launch& launch, const View& partials);
 
+// The same for the rows of a float32 matrix, in an order that does not depend on their length.
+cudaError_t add_up_rows(const View& partials, int rows, int64_t cols, float* sums, int device,
+                        cudaStream_t stream);
+
 // Makes all of `launch.out` from one triangle of the slices of `partials`. With no partials, it
 // copies that triangle of the result over the other.
 cudaError_t mirror(const Launch& launch, const View& partials);
@@ -27,7 +31,7 @@ cudaError_t mirror(const Launch& launch, const View& partials);
 struct RowSums {
   static constexpr int kRun = 8;  // of which a row has a whole number
   View source, target;
-  const float* factors;
+  const float* factors;   // without, each is 1
   const int32_t* places;  // the row of each term, or negative to skip it. Without, a row is its own
   int64_t rows, cols;
   int terms;
@@ -47,9 +51,10 @@ struct Quantized {
 // to that with zeros.
 struct QuantizeJob {
   static constexpr int kStep = 16;
-  // With a gate, the values are what it makes of its two inputs, and of its result's gradient.
-  Epilogue gate;
+  // Of two sources, the values are what a gate makes of them. With the gradient of that as a third,
+  // they are the gradients of the two.
   const void* sources[3];
+  Activation activation;
   DType source_dtype, dtype;
   int64_t rows, cols;
   Quantized results[2][2];    // for each of the gate's: as it is, and transposed
@@ -72,7 +77,20 @@ struct TermBalance {
 
 cudaError_t balance_terms(const TermBalance& job, int device, cudaStream_t stream);
 
-// After `exponentiate`: merges each row's sums in a fixed order, into its loss and its gradient.
-cudaError_t finish_softmax(const Launch& launch);
+// After the epilogue `exp`: merges each row's sums in a fixed order, into the cross-entropy of its
+// logits. The gradient of a row's accumulators is then its factor times its row of terms.
+struct Softmax {
+  View terms, shifts, sums;
+  int m, n, tile_n;
+  const int64_t* targets;
+  const float* target_accumulators;
+  const float* row_grads;  // of the losses. If given, the terms themselves become the gradient
+  float *losses, *factors;
+  float scale, cap;
+  float smoothing, z_loss;  // the losses leave smoothing out, and a cap excludes it
+  bool wants_gradient;
+};
+
+cudaError_t finish_softmax(const Softmax& job, int device, cudaStream_t stream);
 
 }  // namespace cutlass_ops

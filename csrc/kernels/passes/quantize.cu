@@ -14,7 +14,6 @@
 namespace cutlass_ops {
 namespace {
 
-using Op = Epilogue::Op;
 constexpr int kRun = 8, kSide = kScaleBlock, kRuns = kSide / kRun, kThreads = kRuns * kRuns;
 constexpr int kMostRowThreads = 512;
 constexpr int kAtOnce = 4;  // the runs that a thread of the kernels for rows has in flight
@@ -100,7 +99,7 @@ template <class T>
 using Patch = Run<T>[kRun];
 
 // From `offset` on, where `rows` rows exist. The gate's gradients are two patches.
-template <class T, Op kOp, Activation kActivation>
+template <class T, int kSources, Activation kActivation>
 __device__ __forceinline__ void fetch(const QuantizeJob& job, int64_t offset, int rows,
                                       Patch<T>* patches) {
 #pragma unroll
@@ -109,8 +108,8 @@ __device__ __forceinline__ void fetch(const QuantizeJob& job, int64_t offset, in
       return r < rows ? run_at<T>(job.sources[index], offset + r * job.cols) : Run<T>{};
     };
     patches[0][r] = source(0);
-    if constexpr (kOp != Op::linear) {
-      constexpr bool kBackward = kOp == Op::backpropagate_gate;
+    if constexpr (kSources > 1) {
+      constexpr bool kBackward = kSources == 3;
       const Floats gate = patches[0][r].floats(), up = source(1).floats();
       const Floats factor = kBackward ? source(2).floats() : up;
       Floats gated, of_gate;
@@ -220,22 +219,23 @@ __device__ __forceinline__ void store(const QuantizeJob& job, const Place& place
 }
 
 // A block reads a square once, for all results. While one block converts, the others load.
-template <class T, Op kOp>
-__global__ void __launch_bounds__(kThreads, sizeof(T) == 2 && kOp != Op::backpropagate_gate ? 3 : 2)
+template <class T, int kSources>
+__global__ void __launch_bounds__(kThreads, sizeof(T) == 2 && kSources < 3 ? 3 : 2)
     quantize_squares(const __grid_constant__ QuantizeJob job) {
-  constexpr int kResults = kOp == Op::backpropagate_gate ? 2 : 1;
+  constexpr int kResults = kSources == 3 ? 2 : 1;
   const Place place(job);
   wait_for_earlier_kernels();
   launch_dependents();
 
   Patch<T> patches[kResults];
   const auto fetch_with = [&](auto activation) {
-    fetch<T, kOp, activation>(job, place.row * job.cols + place.col, place.rows, patches);
+    fetch<T, kSources, activation>(job, place.row * job.cols + place.col, place.rows, patches);
   };
-  if constexpr (kOp == Op::linear) {
-    fetch_with(Activated<Activation::none>{});
+  if constexpr (kSources == 1) {
+    fetch_with(std::integral_constant<Activation, Activation::none>{});
   } else {
-    with_activation(job.gate.activation, fetch_with);
+    ActivationList<Activation::relu, Activation::gelu, Activation::gelu_tanh,
+                   Activation::silu>::with(job.activation, fetch_with);
   }
 #pragma unroll
   for (int result = 0; result < kResults; ++result) store<T>(job, place, result, patches[result]);
@@ -341,14 +341,11 @@ cudaError_t launch_short_rows(const QuantizeJob& job, int device, cudaStream_t s
 
 cudaError_t quantize(const QuantizeJob& job, int device, cudaStream_t stream) {
   static DeviceFunction of_rows[] = {quantize_rows<f16>, quantize_rows<bf16>, quantize_rows<f32>};
-  static DeviceFunction plain[] = {quantize_squares<f16, Op::linear>,
-                                   quantize_squares<bf16, Op::linear>,
-                                   quantize_squares<f32, Op::linear>};
-  static DeviceFunction gated[][2] = {
-      {quantize_squares<f16, Op::gate>, quantize_squares<bf16, Op::gate>},
-      {quantize_squares<f16, Op::backpropagate_gate>,
-       quantize_squares<bf16, Op::backpropagate_gate>}};
-  const int dtype = int(job.source_dtype), backward = job.gate.is_backward();
+  static DeviceFunction plain[] = {quantize_squares<f16, 1>, quantize_squares<bf16, 1>,
+                                   quantize_squares<f32, 1>};
+  static DeviceFunction gated[][2] = {{quantize_squares<f16, 2>, quantize_squares<bf16, 2>},
+                                      {quantize_squares<f16, 3>, quantize_squares<bf16, 3>}};
+  const int dtype = int(job.source_dtype), backward = job.sources[2] != nullptr;
   if (job.in_rows && job.cols <= kLongestShortRow) {
     // Four lanes write a whole sector.
     return (job.cols < 4 * 2 * kRun         ? launch_short_rows<1>
@@ -361,8 +358,8 @@ cudaError_t quantize(const QuantizeJob& job, int device, cudaStream_t stream) {
     return of_rows[dtype].launch({unsigned(job.rows), threads}, &job, device, stream);
   }
   const unsigned blocks = ceil_div(job.rows, kSide) * ceil_div(job.cols, kSide);
-  return (job.gate.is_gate() ? gated[backward] : plain)[dtype].launch({blocks, kThreads}, &job,
-                                                                      device, stream);
+  return (job.sources[1] ? gated[backward] : plain)[dtype].launch({blocks, kThreads}, &job, device,
+                                                                  stream);
 }
 
 }  // namespace cutlass_ops

@@ -92,4 +92,15 @@ cudaError_t reduce(const Launch& launch, const View& partials) {
                                      launch.device, launch.stream);
 }
 
+// With no SMs to fill, threads never take turns at the slices.
+cudaError_t add_up_rows(const View& partials, int rows, int64_t cols, float* sums, int device,
+                        cudaStream_t stream) {
+  Launch launch{{1, 1, cols}};
+  launch.slices = rows;
+  launch.out.d = {sums, 0, 1};
+  launch.device = device;
+  launch.stream = stream;
+  return reduce(launch, {partials.data, 0, 1, partials.row_stride});
+}
+
 }  // namespace cutlass_ops

@@ -12,13 +12,6 @@ constexpr int kWarp = 32, kRowsPerBlock = 8;
 // A row's factor cannot carry a weight of its probabilities that is nearer to zero.
 constexpr float kLeastWeight = 1e-3f;
 
-struct Params {
-  Softmax softmax;
-  View d;
-  const TileSum* sums;
-  int m, n, tile_n, tiles;
-};
-
 // By a warp: term * factor_at(col) - offset, with one factor for each vector.
 template <class T, class FactorAt>
 __device__ __forceinline__ void rewrite_row(T* terms, int cols, FactorAt factor_at, float offset) {
@@ -35,56 +28,57 @@ __device__ __forceinline__ void rewrite_row(T* terms, int cols, FactorAt factor_
 
 // A warp takes a row. Usually it writes only the target's term, and leaves the rest to the factor.
 template <class T, bool kCapped>
-__global__ void __launch_bounds__(kWarp* kRowsPerBlock) merge_tile_sums(const Params p) {
+__global__ void __launch_bounds__(kWarp* kRowsPerBlock) merge_tile_sums(const Softmax p) {
   const int lane = threadIdx.x, row = blockIdx.x * kRowsPerBlock + threadIdx.y;
-  const Softmax& s = p.softmax;
+  const int tiles = ceil_div(p.n, p.tile_n);
   launch_dependents();
   wait_for_earlier_kernels();
   if (row >= p.m) return;
-  const auto of_tile = [&](int64_t tile) { return p.sums[tile * p.m + row]; };
+  const auto shift_of = [&](int tile) { return *address_of<float>(p.shifts, 0, tile, row); };
 
   float least = INFINITY, shift = -INFINITY, others = 0;
 #pragma unroll 4
-  for (int tile = lane; tile < p.tiles; tile += kWarp) {
-    least = fminf(least, of_tile(tile).shift);
-    shift = fmaxf(shift, of_tile(tile).shift);
+  for (int tile = lane; tile < tiles; tile += kWarp) {
+    least = fminf(least, shift_of(tile));
+    shift = fmaxf(shift, shift_of(tile));
   }
   least = across_lanes<kWarp>(least, [](float x, float y) { return fminf(x, y); });
   shift = across_lanes<kWarp>(shift, [](float x, float y) { return fmaxf(x, y); });
 #pragma unroll 4
-  for (int tile = lane; tile < p.tiles; tile += kWarp) {
-    others += of_tile(tile).sum * exp2f(of_tile(tile).shift - shift);
+  for (int tile = lane; tile < tiles; tile += kWarp) {
+    others += *address_of<float>(p.sums, 0, tile, row) * exp2f(shift_of(tile) - shift);
   }
   others = across_lanes<kWarp>(others, [](float x, float y) { return x + y; });
 
-  const Logits<kCapped> logits(s);
-  const float logit = logits(s.target_sums[row]), own = exp2f(logit - shift), total = own + others;
+  const Logits<kCapped> logits(p.scale, p.cap);
+  const float logit = logits(p.target_accumulators[row]), own = exp2f(logit - shift),
+              total = own + others;
   const float log_total = (shift + log2f(total)) / kLog2E;
   const float loss = own >= others ? log1pf(others / own) : (shift - logit + log2f(total)) / kLog2E;
   // The gradient of the logits is weight * probabilities, less the smoothed target.
-  const float extra = 2 * s.z_loss * log_total, weight = 1 + extra;
+  const float extra = 2 * p.z_loss * log_total, weight = 1 + extra;
   const float of_target =
-      (own * (extra + s.smoothing) - others * (1 - s.smoothing)) * logits.slope(logit);
+      (own * (extra + p.smoothing) - others * (1 - p.smoothing)) * logits.slope(logit);
   const bool rewrites =
-      least != shift || s.smoothing > 0 || s.row_grads || fabsf(weight) < kLeastWeight;
+      least != shift || p.smoothing > 0 || p.row_grads || fabsf(weight) < kLeastWeight;
   if (lane == 0) {
-    s.losses[row] = loss + s.z_loss * log_total * log_total;
-    s.factors[row] = rewrites ? 1 : s.scale * weight / total;
+    p.losses[row] = loss + p.z_loss * log_total * log_total;
+    p.factors[row] = rewrites ? 1 : p.scale * weight / total;
   }
-  if (!s.wants_gradient) return;
+  if (!p.wants_gradient) return;
 
-  T* const terms = address_of<T>(p.d, 0, row, 0);
-  const float outer = s.scale * (s.row_grads ? s.row_grads[row] : 1);
-  const float spread = outer * s.smoothing / p.n;
+  T* const terms = address_of<T>(p.terms, 0, row, 0);
+  const float outer = p.scale * (p.row_grads ? p.row_grads[row] : 1);
+  const float spread = outer * p.smoothing / p.n;
   if (rewrites) {
     const auto factor_at = [&](int col) {
-      return outer * weight / total * exp2f(of_tile(col / p.tile_n).shift - shift);
+      return outer * weight / total * exp2f(shift_of(col / p.tile_n) - shift);
     };
     rewrite_row(terms, p.n, factor_at, spread);
     __syncwarp();
   }
   if (lane == 0) {
-    terms[s.targets[row]] = T(rewrites ? outer * of_target / total - spread : of_target / weight);
+    terms[p.targets[row]] = T(rewrites ? outer * of_target / total - spread : of_target / weight);
   }
 }
 
@@ -113,20 +107,12 @@ cudaError_t balance_terms(const TermBalance& job, int device, cudaStream_t strea
   return function.launch(grid, &job, device, stream);
 }
 
-cudaError_t finish_softmax(const Launch& launch) {
-  const Params params{launch.extras.softmax,
-                      launch.out.d,
-                      static_cast<const TileSum*>(launch.scratch),
-                      int(launch.m),
-                      int(launch.n),
-                      launch.tile.n,
-                      int(ceil_div(launch.n, launch.tile.n))};
+cudaError_t finish_softmax(const Softmax& job, int device, cudaStream_t stream) {
   static DeviceFunction functions[2][2] = {
       {merge_tile_sums<f16, false>, merge_tile_sums<f16, true>},
       {merge_tile_sums<bf16, false>, merge_tile_sums<bf16, true>}};
-  const Grid grid{unsigned(ceil_div(launch.m, kRowsPerBlock)), dim3(kWarp, kRowsPerBlock)};
-  return functions[launch.a.dtype == DType::bf16][params.softmax.cap > 0].launch(
-      grid, &params, launch.device, launch.stream);
+  const Grid grid{unsigned(ceil_div(job.m, kRowsPerBlock)), dim3(kWarp, kRowsPerBlock)};
+  return functions[job.terms.dtype == DType::bf16][job.cap > 0].launch(grid, &job, device, stream);
 }
 
 }  // namespace cutlass_ops

@@ -35,7 +35,7 @@ __global__ void __launch_bounds__(32 * kWarps, sizeof(Source) == 2 ? 4 : 3) sum(
     for (int i = 0; i < kTerms; ++i) {
       const int64_t term = row * p.terms + min(first + i, p.terms - 1);
       places[i] = p.places ? p.places[term] : row;
-      factors[i] = p.factors[term];
+      factors[i] = p.factors ? p.factors[term] : 1;
     }
     Words loaded[kTerms][kRuns] = {};
 #pragma unroll

@@ -5,7 +5,7 @@
 #include "kernels/common/runtime.h"
 #include "kernels/sm90/kernel.cuh"
 #include "kernels/sm90/scheduler.cuh"
-#include "kernels/sm90/store.cuh"
+#include "kernels/sm90/store/store.cuh"
 
 #if defined(__CUDA_ARCH__) && !defined(__CUDA_ARCH_FEAT_SM90_ALL)
 #error "wgmma kernels need sm_90a"

@@ -12,7 +12,7 @@
 #include "kernels/common/groups.cuh"
 #include "kernels/common/pdl.cuh"
 #include "kernels/common/tile_order.cuh"
-#include "kernels/sm90/joined_slices.cuh"
+#include "kernels/sm90/store/joined_slices.cuh"
 #include "kernels/sm90/windows.cuh"
 #include "kernels/sm90/work_queue.cuh"
 
@@ -20,7 +20,7 @@ namespace cutlass_ops::sm90 {
 
 template <class Row>
 class Scheduler {
-  static constexpr Grouped kGrouped = kGroupedOf<Row>;
+  static constexpr Grouped kGrouped = Row::kGrouped;
 
   static Groups groups_of(const Launch& launch) { return {launch, Row::kTileM * launch.cluster.m}; }
 

@@ -1,5 +1,10 @@
 // TMA stops only at the edges of a matrix, so a group's edge is made one. The rows that are grouped
-// become a batch of overlapping windows, each one row after the last.
+// become a batch of overlapping windows, each one row after the last. For groups in M:
+//
+//     rows of the result           0    3       9          groups end at 3 and 9
+//                                  [aaa | bbbbbb | ...
+//     window 3         [............aaa]                   TMA drops what lies past a window,
+//     window 9                [.....aaa   bbbbbb]          so a tile of group a never writes b
 #pragma once
 
 #include "core/group_limits.h"
@@ -7,13 +12,6 @@
 #include "kernels/common/launch.h"
 
 namespace cutlass_ops::sm90 {
-
-// Windows cannot lie along the contiguous dimension, whose strides would be unaligned.
-template <class Row>
-constexpr Grouped kGroupedOf = sizeof(typename Row::Element) != 2 || Row::kStreamK ? Grouped::no
-                               : Row::kLayoutA == Layout::row                      ? Grouped::in_m
-                               : Row::kLayoutB == Layout::row                      ? Grouped::in_k
-                                                                                   : Grouped::no;
 
 // For groups in K, window b starts at row b. A group's first step starts so far before it, where
 // TMA gives zeros, that its last step ends with the group.
@@ -27,22 +25,22 @@ inline Launch with_operands_in_windows(Launch launch) {
 
 constexpr int window_rows(int64_t m) { return round_up(m, kWindowStep); }
 
-// For groups in M, window e of the result ends at row e, so a tile of a group that ends there
-// writes nothing past it. The first window lies wholly before the result's memory.
+// A matrix that is laid out along M, for a launch that is in windows already. The first window lies
+// wholly before its memory.
+inline View in_windows(View view, const Launch& launch) {
+  if (launch.grouped != Grouped::in_m) return view;
+  const uintptr_t back = launch.m * view.row_stride * size_of(view.dtype);
+  view.data = reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(view.data) - back);
+  view.batch_stride = view.row_stride;
+  return view;
+}
+
+// For groups in M, window e of the result ends at row e.
 inline Launch with_result_in_windows(Launch launch) {
   if (launch.grouped != Grouped::in_m) return launch;
   launch.batch = launch.m + 1;
   launch.m = window_rows(launch.m);
-  const auto slide = [&](View& view, auto*&... laid_out_alike) {
-    const auto move_back = [&](auto*& pointer) {
-      pointer = reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(pointer) -
-                                        launch.m * view.row_stride * size_of(view.dtype));
-    };
-    view.batch_stride = view.row_stride;
-    (move_back(view.data), ..., move_back(laid_out_alike));
-  };
-  slide(launch.out.d, launch.extras.outputs[0], launch.extras.outputs[1]);
-  if (launch.epilogue.is_backward()) slide(launch.out.c, launch.extras.paired);
+  launch.out.d = in_windows(launch.out.d, launch);
   return launch;
 }
 

@@ -1,7 +1,7 @@
 // How tiles get from the warp that schedules them to the warps that work on them.
 #pragma once
 
-#include "kernels/sm90/remote_store.cuh"
+#include "kernels/sm90/store/remote_store.cuh"
 
 namespace cutlass_ops::sm90 {
 

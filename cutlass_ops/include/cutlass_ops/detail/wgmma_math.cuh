@@ -1,13 +1,15 @@
 // The wgmma main loop, on CuTe's atoms, for stages that TmaOperand fills: a, and then b.
 #pragma once
 
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
 #include <numeric>
 #include <utility>
 
-#include "cute/arch/mma_sm90.hpp"
-#include "cutlass_ops/detail/cutlass_element.cuh"
 #include "cutlass_ops/detail/stage_ring.cuh"
 #include "cutlass_ops/detail/tma_operand.cuh"
+#include "cutlass_ops/detail/wgmma_atoms.cuh"
 
 namespace cutlass_ops::detail {
 
@@ -52,7 +54,25 @@ class StagedOperand {
 template <class Atom, class Sum, size_t... kIndices, class... Operands>
 __device__ __forceinline__ void wgmma(Sum* sums, std::index_sequence<kIndices...>, bool adds,
                                       const Operands&... operands) {
-  Atom::fma(operands..., sums[kIndices]..., cute::SM90::GMMA::ScaleOut(adds));
+  Atom::fma(operands..., sums[kIndices]..., gmma::ScaleOut(adds));
+}
+
+// For operands in shared memory. Only 16-bit ones may lie along M or N.
+template <class T, int kWidth, bool kMajorKOfA, bool kMajorKOfB>
+__host__ __device__ constexpr auto atom_for() {
+  constexpr auto kA = kMajorKOfA ? gmma::Major::K : gmma::Major::MN;
+  constexpr auto kB = kMajorKOfB ? gmma::Major::K : gmma::Major::MN;
+  static_assert(sizeof(T) == 2 || (kMajorKOfA && kMajorKOfB));
+  if constexpr (std::is_same_v<T, __half>) {
+    return typename Atoms<kWidth>::template F16<kA, kB>{};
+  } else if constexpr (std::is_same_v<T, __nv_bfloat16>) {
+    return typename Atoms<kWidth>::template Bf16<kA, kB>{};
+  } else if constexpr (std::is_same_v<T, float>) {
+    return typename Atoms<kWidth>::Tf32{};
+  } else {
+    static_assert(std::is_same_v<T, int8_t>);
+    return typename ByteAtoms<kWidth>::Int8{};
+  }
 }
 
 // A tile whose kDown x kAcross warp groups take its strips of rows in turn, and each one part of
@@ -60,12 +80,9 @@ __device__ __forceinline__ void wgmma(Sum* sums, std::index_sequence<kIndices...
 template <class T, int kTileM, int kTileN, int kTileK, bool kMajorKOfA, bool kMajorKOfB, int kDown,
           int kAcross = 1, int kPitch = kTileN / kAcross / 2>
 struct WgmmaMath {
-  using Element = std::conditional_t<sizeof(T) == 4, cutlass::tfloat32_t, CutlassElement<T>>;
-  using Accumulator = std::conditional_t<std::is_integral_v<T>, int32_t, float>;
   using Sum = std::conditional_t<std::is_integral_v<T>, uint32_t, float>;  // as the atoms take it
   static constexpr int kWidth = kTileN / kAcross, kStrips = kTileM / kStripRows / kDown;
   static constexpr int kDepth = 32 / sizeof(T);
-  using AtomShape = cute::Shape<cute::_64, cute::Int<kWidth>, cute::Int<kDepth>>;
   using Registers = std::make_index_sequence<kWidth / 2>;
   using A = StagedOperand<T, kTileM, kStripRows, kTileK, kMajorKOfA>;
   using B = StagedOperand<T, kTileN, kWidth, kTileK, kMajorKOfB>;
@@ -76,10 +93,7 @@ struct WgmmaMath {
   // Starts the products of one stage, or of two that hold a and b.
   __device__ __forceinline__ static void issue(const char* with_a, const char* with_b, int group,
                                                Sum* sums, bool adds) {
-    using cute::SM90::GMMA::Major;
-    using Atom = decltype(cute::SM90::GMMA::ss_op_selector<Element, Element, Accumulator, AtomShape,
-                                                           kMajorKOfA ? Major::K : Major::MN,
-                                                           kMajorKOfB ? Major::K : Major::MN>());
+    using Atom = decltype(atom_for<T, kWidth, kMajorKOfA, kMajorKOfB>());
     const A a(with_a, first_row(group));
     const B b(with_b + A::kBytes, first_col(group));
 #pragma unroll

@@ -1,0 +1,80 @@
+// What the binding asks of the CPU and of CUDA. Arguments are checked by then.
+#pragma once
+
+#include "binding/call/arguments.h"
+
+namespace cutlass_ops {
+
+namespace cpu {
+
+void check_unforced(const Arguments& arguments);
+
+Tensor gemm(const Arguments& arguments);
+
+}  // namespace cpu
+
+// In a build with no kernels, each of these throws an error that says so.
+namespace cuda {
+
+struct Ran {
+  Tensor result;
+  const Kernel* kernel;
+};
+
+// Into a new result of that shape.
+Ran gemm(const Arguments& arguments, at::IntArrayRef shape);
+
+// A given `plan` must be one of candidates() for the problem of these very arguments.
+Ran gemm_into(const Arguments& arguments, const Tensor& out, const Plan* plan = nullptr);
+
+// Of a call with a fusion.
+struct RanFused {
+  const Plan& plan;
+  // If the plan is not fused, this has the first accumulator where that is as large as the result
+  // and no rows are gathered, and else nothing.
+  Tensors outputs;
+};
+
+// Into `given` outputs, which begin with the result, and new ones after those.
+RanFused fuse_into(const Arguments& arguments, at::TensorList given, const Plan* plan = nullptr);
+
+// The loss's first product, with the epilogue `exp` and then as Softmax. Gives each row's loss and
+// factor, or nothing if the plan is not fused: then `terms` has the accumulators.
+Tensors exponentiate(const Arguments& arguments, const Tensor& terms,
+                     const OptionalTensor& row_grads, float smoothing, float z_loss,
+                     bool wants_gradient);
+
+// As RowSums, into a new `target`. With no places, `factors` has one for each row or one for all.
+// Returns whether the tensors suit the kernel, which is several times faster than ATen's.
+bool sum_rows(const Tensor& source, const OptionalTensor& factors, const OptionalTensor& places,
+              const Tensor& target);
+
+// As TermBalance, of contiguous factors and gradients.
+void balance_terms(const Tensor& terms, const Tensor& factors, const Tensor& row_grads,
+                   const OptionalTensor& products);
+
+// Its values, its scales, and whether those are of squares.
+using QuantizedTensors = std::tuple<Tensor, Tensor, bool>;
+
+// As QuantizeJob, of tensors that suit it. With an activation, the sources are those of a gate.
+// Each result is followed by its transpose. Given scales divide the rows evenly among them.
+void quantize(const std::vector<Tensor>& sources, const std::optional<std::string>& activation,
+              const std::vector<std::optional<QuantizedTensors>>& results,
+              const OptionalTensor& given_scales, bool in_rows);
+
+const Device& whole_device(int index);
+
+// What the current stream may use of that GPU, which is less in a green context or when SMs are
+// reserved.
+const Device& current_share(int index);
+
+// For tests.
+int free_tile_counters(int index);
+
+// These two are for timing alone. See kernels/timing.
+Tensor wmma_baseline(const Arguments& arguments);
+void hold_sms(int count, const Tensor& signals, double most_seconds);
+
+}  // namespace cuda
+
+}  // namespace cutlass_ops

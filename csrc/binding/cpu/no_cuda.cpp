@@ -1,0 +1,46 @@
+// Stands in for binding/cuda in a build with no kernels.
+#include "binding/call/backends.h"
+
+namespace cutlass_ops::cuda {
+namespace {
+
+[[noreturn]] void refuse() {
+  TORCH_CHECK(false,
+              "gemm: cutlass_ops was built for the CPU only. Rebuild in the source folder, with "
+              "CUTLASS_OPS_KERNELS unset: pip install --force-reinstall --no-deps .");
+}
+
+}  // namespace
+
+Ran gemm(const Arguments&, at::IntArrayRef) { refuse(); }
+
+Ran gemm_into(const Arguments&, const Tensor&, const Plan*) { refuse(); }
+
+RanFused fuse_into(const Arguments&, at::TensorList, const Plan*) { refuse(); }
+
+Tensors exponentiate(const Arguments&, const Tensor&, const OptionalTensor&, float, float, bool) {
+  refuse();
+}
+
+bool sum_rows(const Tensor&, const OptionalTensor&, const OptionalTensor&, const Tensor&) {
+  refuse();
+}
+
+void balance_terms(const Tensor&, const Tensor&, const Tensor&, const OptionalTensor&) { refuse(); }
+
+void quantize(const std::vector<Tensor>&, const std::optional<std::string>&,
+              const std::vector<std::optional<QuantizedTensors>>&, const OptionalTensor&, bool) {
+  refuse();
+}
+
+int free_tile_counters(int) { refuse(); }
+
+Tensor wmma_baseline(const Arguments&) { refuse(); }
+
+void hold_sms(int, const Tensor&, double) { refuse(); }
+
+const Device& whole_device(int) { refuse(); }
+
+const Device& current_share(int) { refuse(); }
+
+}  // namespace cutlass_ops::cuda

@@ -1,0 +1,137 @@
+// An MLP of two weights, or of three with a gate. The activation or the gate is a forward product's
+// epilogue, and its derivative a backward one's.
+#include <ATen/ops/zeros_like.h>
+
+#include "binding/layers/layer.h"
+#include "binding/ops/ops.h"
+
+namespace cutlass_ops::layers {
+namespace {
+
+// Which gradients are wanted, by the places of Inputs. The first layer has `parts` weights.
+struct Wanted {
+  std::vector<bool> at;
+  size_t parts = at.size() / 2 - 1, down = 1 + parts;
+
+  size_t bias_of(size_t weight) const { return weight + down; }
+  bool first_weights() const { return at[1] || at[parts]; }
+  bool preactivations() const {
+    return at[0] || first_weights() || at[bias_of(1)] || at[bias_of(parts)];
+  }
+};
+
+template <class Weight>
+Tensors mlp_derivative(const Tensors& grads, Backward backward) {
+  auto& [options, dtypes, places, saved] = backward;
+  const Wanted wanted{places};
+  const Operand x{{}, saved[0], {}, saved[1]};
+  Operand hidden{{}, saved[2], {}, saved[3]};
+  const Tensor down = saved[4];
+  const Tensors first(saved.begin() + 5, saved.begin() + 5 + wanted.parts);
+  Tensors preactivations(saved.begin() + 5 + wanted.parts, saved.end());
+  saved.clear();
+
+  Tensors found(places.size());
+  const Uses uses{wanted.at[0], wanted.first_weights()};
+  std::vector<Operand> of_parts(wanted.parts);
+  if (const Tensor& grad = grads[0]; grad.defined()) {
+    Operand operand =
+        Weight::read_gradient(grad, {wanted.preactivations(), wanted.at[wanted.down]});
+    if (wanted.at[wanted.down]) {
+      if (at::GradMode::is_enabled() && !preactivations.empty())
+        hidden.columns = activate(preactivations, options);
+      found[wanted.down] = Weight::wgrad(operand, hidden, dtypes.back());
+    }
+    hidden = {};
+    operand.columns.reset();
+    if (wanted.at.back()) found.back() = column_sums(grad);
+    if (wanted.preactivations())
+      of_parts = Weight{down}.dactivated(operand, preactivations, options, uses);
+  }
+  // A second derivative may reach some preactivations, and not the result.
+  if (std::any_of(grads.begin() + 1, grads.end(), [](auto& own) { return own.defined(); })) {
+    for (size_t i = 0; i < wanted.parts; ++i) {
+      const Tensor own = grads[1 + i].defined() ? grads[1 + i] : at::zeros_like(preactivations[i]);
+      of_parts[i] = Weight::read_gradient(plus(of_parts[i].rows, own), uses);
+    }
+  } else if (!grads[0].defined()) {
+    return found;
+  }
+  preactivations.clear();
+
+  if (wanted.at[0]) found[0] = Weight{first}.dgrad(of_parts, {dtypes[0]});
+  for (size_t i = 1; i <= wanted.parts; ++i) {
+    const Operand own = std::move(of_parts[i - 1]);
+    if (wanted.at[i]) found[i] = Weight::wgrad(own, x, dtypes[i]);
+    if (wanted.at[wanted.bias_of(i)]) found[wanted.bias_of(i)] = column_sums(own.rows);
+  }
+  return found;
+}
+
+template <class Weight>
+Tensor run_mlp(const Inputs& inputs, const Options& options) {
+  const bool trains = autograd::compute_requires_grad(inputs.all);
+  std::vector<bool> places;
+  for (const Tensor& own : inputs.all)
+    places.push_back(trains && own.defined() && own.requires_grad());
+  const Wanted wanted{places};
+  const Weight first{inputs.weights().slice(0, wanted.parts)}, down{inputs.weights().back()};
+  const bool wants_down = wanted.at[wanted.down];
+  std::optional<at::NoGradGuard> no_grad(std::in_place);
+  Operand x = Weight::read_input(inputs.x(), {true, wanted.first_weights()});
+  const auto [hidden, preactivations] =
+      first.activated(x, inputs.biases(), options, wanted.preactivations(), {true, wants_down});
+  x.rows.reset();
+  if (!trains) return down.forward(hidden, inputs.biases().back(), {options.dtype});
+
+  // Saved before the last product, so that a checkpoint's second pass can stop short of it.
+  no_grad.reset();
+  const auto node = make_node<LayerBackward>();
+  node->set_up("FusedMlpBackward", mlp_derivative<Weight>, inputs, options);
+  for (const Tensor& own : preactivations) autograd::set_history(own, node);
+  node->save(x.columns, wanted.first_weights());
+  node->save(x.column_scales);
+  node->save(hidden.columns, wants_down);
+  node->save(hidden.column_scales);
+  node->save(down.matrices[0], wanted.preactivations());
+  for (const Tensor& own : first.matrices) node->save(own, wanted.at[0]);
+  for (const Tensor& own : preactivations) node->save(own);
+  no_grad.emplace();
+  const Tensor result = down.forward(hidden, inputs.biases().back(), {options.dtype});
+  node->set_result(result, preactivations);
+  return result;
+}
+
+Tensor mlp(const Tensor& x, const Tensor& w1, const OptionalTensor& b1, const Tensor& w2,
+           const OptionalTensor& b2, std::string_view activation,
+           std::optional<ScalarType> fp8_result, OptionalName kernel, OptionalName backward_kernel,
+           const OptionalTensor& up, const OptionalTensor& up_bias) {
+  TORCH_CHECK(!fp8_result || (up && !b1 && !up_bias), "_mlp: FP8 takes a gate, with no biases");
+  Tensors weights{w1, w2}, biases{b1.value_or(Tensor()), b2.value_or(Tensor())};
+  if (up)
+    weights.insert(weights.begin() + 1, *up),
+        biases.insert(biases.begin() + 1, up_bias.value_or(Tensor()));
+  const Inputs inputs(x, weights, biases, !fp8_result);
+  using Name = std::optional<std::string>;
+  const Options options{fp8_result.value_or(inputs.x().scalar_type()), Name(activation),
+                        Name(kernel), Name(backward_kernel)};
+  if (fp8_result) return shaped_like(x, run_mlp<Fp8Weight>(inputs, options));
+  if (!inputs.are_transformed()) return shaped_like(x, run_mlp<DenseWeight>(inputs, options));
+  const DenseWeight first{inputs.weights().slice(0, weights.size() - 1)},
+      down{inputs.weights().back()};
+  const Operand hidden = first.activated_in_steps(inputs.x(), inputs.biases(), options).hidden;
+  return shaped_like(x, down.forward(hidden, inputs.biases().back(), {options.dtype}));
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(cutlass_ops, library) {
+  define_composite(
+      library, "_mlp",
+      "(Tensor x, Tensor w1, Tensor? b1, Tensor w2, Tensor? b2, str activation, ScalarType? "
+      "fp8_result, "
+      "str? kernel_name, str? backward_kernel, Tensor? up=None, Tensor? up_bias=None) -> Tensor",
+      TORCH_FN(mlp));
+}
+
+}  // namespace cutlass_ops::layers

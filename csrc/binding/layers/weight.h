@@ -1,0 +1,80 @@
+// A layer's weight, which knows its three products: forward, dgrad and wgrad. Each kind of weight
+// has the same members, so a layer is written once.
+#pragma once
+
+#include "binding/call/arguments.h"
+
+namespace cutlass_ops::layers {
+
+// Of one call of a layer.
+struct Options {
+  ScalarType dtype;  // of its result
+  std::optional<std::string> activation, kernel, backward_kernel;
+  std::optional<int64_t> split_k;
+};
+
+// An activation or its gradient as the products read it: by rows forward and in dgrad, and by
+// columns in wgrad.
+struct Operand {
+  Tensor rows, columns, row_scales, column_scales;
+};
+
+// The products that will read an operand.
+struct Uses {
+  bool by_rows, by_columns;
+};
+
+struct Activated {
+  Operand hidden;
+  Tensors preactivations;  // if they are saved. Those of ReLU are its result
+};
+
+// One matrix, or a gate's two, which multiply the same input. Autograd can follow its products.
+struct DenseWeight {
+  at::TensorList matrices;
+
+  static Operand read_input(const Tensor& x, Uses) { return {x, x}; }
+  static Operand read_gradient(const Tensor& grad, Uses) { return {grad, grad}; }
+
+  Tensor forward(const Operand& x, const Tensor& bias, const Options& options) const;
+  // From the gradient of each matrix's result.
+  Tensor dgrad(at::ArrayRef<Operand> grads, const Options& options) const;
+  static Tensor wgrad(const Operand& grad, const Operand& x, ScalarType dtype);
+
+  // The activation, or the gate, of its results.
+  Activated activated(const Operand& x, at::TensorList biases, const Options& options, bool saves,
+                      Uses uses) const;
+  // The gradients of the preactivations from which its input was made.
+  std::vector<Operand> dactivated(const Operand& grad, at::TensorList preactivations,
+                                  const Options& options, Uses uses) const;
+
+  // As `activated`, from plain products and the epilogue's reference.
+  Activated activated_in_steps(const Tensor& x, at::TensorList biases,
+                               const Options& options) const;
+};
+
+// With all its products in FP8. docs/fp8.md has the recipe and its reasons.
+struct Fp8Weight {
+  at::TensorList matrices;
+
+  static Operand read_input(const Tensor& x, Uses uses);
+  static Operand read_gradient(const Tensor& grad, Uses uses);
+
+  Tensor forward(const Operand& x, const Tensor& bias, const Options& options) const;
+  Tensor dgrad(at::ArrayRef<Operand> grads, const Options& options) const;
+  static Tensor wgrad(const Operand& grad, const Operand& x, ScalarType dtype);
+
+  Activated activated(const Operand& x, at::TensorList biases, const Options& options, bool saves,
+                      Uses uses) const;
+  std::vector<Operand> dactivated(const Operand& grad, at::TensorList preactivations,
+                                  const Options& options, Uses uses) const;
+};
+
+// The activation or the gate by its reference.
+Tensor activate(at::TensorList preactivations, const Options& options);
+
+inline OptionalTensor if_defined(const Tensor& tensor) {
+  return tensor.defined() ? OptionalTensor(tensor) : std::nullopt;
+}
+
+}  // namespace cutlass_ops::layers

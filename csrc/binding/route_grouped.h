@@ -1,8 +1,0 @@
-// Routes torch's _grouped_mm.
-#pragma once
-
-namespace cutlass_ops {
-
-void set_grouped_routing(bool on);
-
-}  // namespace cutlass_ops

@@ -1,0 +1,77 @@
+#include "binding/routing/policy.h"
+
+#include "binding/call/loaded_tuning.h"
+#include "binding/call/settings.h"
+#include "core/advantage.h"
+
+namespace cutlass_ops {
+namespace {
+
+const char* reason_to_keep_fp8(const Problem& problem, bool fast_sums, const Device& device) {
+  constexpr int kMostRowsOfDecoding = 64, kLeastRowsForTensorScales = 2048;
+  const auto both_span = [&](Scaling::Span span) {
+    return problem.a_scaling.outer == span && problem.b_scaling.outer == span;
+  };
+  const int64_t rows = std::min(problem.m, problem.n);
+  const int64_t tiles = ceil_div(problem.m, kScaleBlock) * ceil_div(problem.n, kScaleBlock);
+  // Except with tensor scales, torch has no kernel that fills the GPU with so few tiles.
+  const bool is_small = rows <= kMostRowsOfDecoding || 2 * tiles <= device.sm_count;
+  if (problem.span_of_k() == Scaling::block) {
+    if (both_span(Scaling::one))
+      return "torch is as fast or faster with 1x128 scales on both sides";
+  } else if (fast_sums && (both_span(Scaling::all) || !is_small)) {
+    return "torch is as fast or faster with fast sums";
+  } else if (both_span(Scaling::all) && rows < kLeastRowsForTensorScales) {
+    return "torch is as fast or faster with tensor scales when M or N is under 2048";
+  }
+  // Our gain on larger ones is that of the widest tile.
+  return !is_small && tiles <= device.sm_count
+             ? "torch is as fast or faster when 128x128 tiles about fill the GPU once"
+             : nullptr;
+}
+
+// Tensor cores round each step of a sum toward zero, so the error grows with the length of a slice
+// of K, and a float32 result has the bits to show it. cuBLAS leaves K whole only on aligned
+// products with tiles enough for several waves.
+bool may_sum_less_exactly(const Problem& problem, const Device& device) {
+  constexpr double kLeastResultsPerSm = 3 * 128 * 256;
+  const bool is_large =
+      double(problem.batch) * problem.m * problem.n >= kLeastResultsPerSm * device.sm_count;
+  return problem.widens_result() && !(is_large && problem.is_aligned());
+}
+
+}  // namespace
+
+const char* reason_to_keep(const Arguments& arguments, const Problem& problem, const Menu& menu,
+                           const Device& device, int tuning_slot) {
+  if (problem.is_scaled() && !menu.serves(problem, device))
+    return "no 8-bit kernel of the menu runs this here";
+  if (settings::is_batch_invariant()) return nullptr;
+  if (problem.dtype() == DType::e4m3)
+    return reason_to_keep_fp8(problem, arguments.scaled->fast_sums, device);
+  if (problem.is_scaled()) return nullptr;
+  const ScalarType dtype = arguments.a.scalar_type();
+  if (dtype == at::kHalf && settings::allows_float16_sums()) {
+    return "allow_fp16_accumulation is set, and the menu has no kernel with float16 sums";
+  }
+  const bool timed = has_timed_kernels(menu, device, problem.dtype(), problem.precision);
+  if (problem.is_grouped()) {
+    return timed && size_of(problem.dtype()) == 2
+               ? nullptr
+               : "groups of this dtype have only the plain kernel on this GPU";
+  }
+  if (settings::forbids_split_k(dtype)) {
+    return timed ? nullptr
+                 : "split-K is forbidden, and routing only some shapes would change a row's bits";
+  }
+  if (may_sum_less_exactly(problem, device))
+    return "torch may sum a float32 result of 16-bit operands more exactly";
+  const Tuning* tuning = loaded_tuning(tuning_slot);
+  if (const auto entry = tuning ? tuning->find(problem) : std::nullopt) {
+    return entry->torch_wins ? "torch was faster when this shape was tuned" : nullptr;
+  }
+  if (timed || wins_by_construction(problem)) return nullptr;
+  return "torch is likely faster on this GPU, and the shape is not tuned";
+}
+
+}  // namespace cutlass_ops

@@ -1,0 +1,1 @@
+"""The layers, each of which is several products with one derivative."""

@@ -1,0 +1,1 @@
+"""What the tuner and the benchmark share: problems by their shapes, and timing."""

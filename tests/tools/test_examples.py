@@ -1,0 +1,100 @@
+"""The examples and the README's code run, and say what they should."""
+
+import re
+
+import pytest
+import torch
+
+from support import ROOT, run_python, tiny_model
+
+
+def output_of(example, *arguments):
+    return run_python(f"""
+        import runpy, sys
+        sys.argv[1:] = {arguments!r}
+        runpy.run_path('examples/{example}.py', run_name='__main__')
+    """).stdout
+
+
+def test_the_demo_times_products_and_a_model():
+    pytest.importorskip("transformers")
+    output = output_of("demo")
+    assert len(re.findall(r"(?m)( +\d+\.\d\d){3}$", output)) == 4
+    stock, optimized = re.search(r"loss is ([\d.]+), .* ([\d.]+)\.\n", output).groups()
+    assert float(optimized) == pytest.approx(float(stock), abs=0.01) and "gated_mlp" in output
+
+
+def test_muon_orthogonalizes_as_with_torch():
+    ranges = re.findall(r"from ([\d.]+) to ([\d.]+)", output_of("muon"))
+    theirs, ours = ([float(value) for value in own] for own in ranges)
+    assert ours == pytest.approx(theirs, abs=0.03) and 0.6 < ours[0] < ours[1] < 1.25
+
+
+@pytest.mark.gpu
+def test_a_prompt_keeps_its_bits_in_any_batch():
+    assert "batch_invariant=True: [0, 0, 0, 0]" in output_of("batch_invariant")
+
+
+def test_a_small_model_learns_as_with_torch():
+    output = output_of("train")
+    rows = [
+        tuple(map(float, row)) for row in re.findall(r"(?m)^ *\d+ +([\d.]+) +([\d.]+)$", output)
+    ]
+    assert rows[-1][0] < rows[0][0] / 4
+    assert all(ours == pytest.approx(theirs, abs=0.05) for ours, theirs in rows)
+    assert ("weight gradient" if torch.cuda.is_available() else "There is no GPU") in output
+
+
+def test_fine_tuning_differs_less_by_optimizing_than_by_a_seed(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    tiny_model("llama", vocab_size=384).save_pretrained(tmp_path)
+    transformers.ByT5Tokenizer().save_pretrained(tmp_path)
+    output = output_of("fine_tune", "--model", str(tmp_path), "--length", "32", "--lr", "3e-3")
+    losses = [float(loss) for loss in re.findall(r"(?m)^ *\d+ +[\d.]+ +([\d.]+) +[\d.]+$", output)]
+    assert len(losses) == 20 and losses[-1] < 0.7 * losses[0]
+    optimized, reseeded = map(float, re.findall(r"from stock, .*: (.*)", output))
+    assert "gated_mlp" in output and optimized < reseeded
+
+
+def test_fp8_learns_as_bfloat16_does():
+    sizes = "--steps 40 --layers 1 --width 64 --batch 8 --length 32"
+    output = output_of("train_fp8", *sizes.split())
+    rows = re.findall(r"(?m)^ *\d+ +([\d.]+) +([\d.]+)$", output)
+    wide, narrow = ([float(loss) for loss in curve] for curve in zip(*rows, strict=True))
+    assert narrow[-1] < 0.8 * narrow[0] and narrow != wide
+    assert narrow == pytest.approx(wide, rel=0.01)
+
+
+def test_the_convolution_matches_torch():
+    assert "matches F.conv1d" in output_of("conv1d")
+
+
+@pytest.mark.gpu
+def test_many_small_products_agree_by_every_route():
+    assert len(re.findall(r"[\d.]+ us", output_of("many_small"))) == 8
+
+
+@pytest.mark.parametrize(
+    ("page", "words"),
+    [
+        ("README.md", "plan"),
+        ("docs/models.md", "model.layers.*.mlp (2): gated_mlp"),
+        ("docs/experts.md", "torch.Size([100, 64])"),
+        ("docs/fp8.md", "torch.Size([300, 500])"),
+        ("docs/gram.md", "True"),
+        ("docs/adding_a_kernel.md", "True"),
+        pytest.param("docs/invariance.md", "True", marks=pytest.mark.gpu),
+        ("docs/tiles.md", "A nearby legal shape"),
+        pytest.param("docs/tuning.md", "2 plans", marks=pytest.mark.gpu),
+    ],
+)
+def test_the_code_of_a_page(page, words, tmp_path):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    assert blocks
+    start = f"import os, cutlass_ops; os.chdir({str(tmp_path)!r})"
+    assert words in run_python("\n".join([start, *blocks])).stdout
+
+
+def test_accumulating_in_float32_is_far_more_accurate():
+    fused, rounded = map(float, re.findall(r"largest error (\S+)", output_of("accumulate")))
+    assert fused < rounded / 50
