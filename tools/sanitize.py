@@ -164,6 +164,9 @@ def run_variant(row: cutlass_ops.Kernel, m: int, n: int, k: int, tool: str) -> N
     elif row.variant == "dgate":
         inner = matrices(m, n, "row", row.dtype).unbind()
         ops._product([a], [b[1]], None, "dgate", inner, "silu", 0, row.name)
+    elif row.variant == "add_norm":
+        residual, gain = matrices(m, n, "row", row.dtype)[1], matrices(1, n, "row", row.dtype)[1, 0]
+        ops._product([a], [b[1]], gain, "add_norm", [residual, gain], kernel_name=row.name)
     else:
         # Such logits are far apart, so some rows overflow and are repaired. That reads TMA's
         # stores, which initcheck has not seen.

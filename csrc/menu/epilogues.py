@@ -73,6 +73,7 @@ _TABLE = (
     Epilogue("gate", accumulators=2, outputs=dict(hidden=ELEMENT, gate=SAVED, up=SAVED), activations=_ACTIVATIONS, takes_groups=True),
     Epilogue("dgate", inputs=dict(gate=ELEMENT, up=ELEMENT), outputs=dict(dgate=ELEMENT, dup=ELEMENT), activations=_ACTIVATIONS, takes_groups=True),
     Epilogue("exp", bias=True, inputs=dict(target=INDEX, target_accumulator=ROW), scalars=("scale", "cap"), outputs=dict(terms=ELEMENT, shift=TILE, sum=TILE), activations=("none", "tanh"), pads_rows=True, unfused_passes=16),
+    Epilogue("add_norm", bias=True, inputs=dict(residual=ELEMENT, gain=COLUMN), outputs=dict(stream=ELEMENT, scaled=ELEMENT, squares=ROW_SUM)),
 )
 # fmt: on
 EPILOGUES = {own.name: own for own in _TABLE}

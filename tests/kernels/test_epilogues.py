@@ -23,6 +23,7 @@ from support import (
     each_of,
     fused,
     integers,
+    needs_hopper,
     ops_run_by,
     surrounded,
 )
@@ -108,6 +109,57 @@ def test_any_size_and_the_fake_kernel(device, entry, sizes):
     assert_exact(fused(**given), exactly(entry, given))
     if all(sizes):
         torch.library.opcheck(torch.ops.cutlass_ops._product.default, (), given)
+
+
+def test_add_norm_leaves_only_each_rows_scale_of_an_rms_norm(device):
+    x, weight, residual, gain = (
+        torch.randn(shape, device=device) for shape in [(9, 8), (8, 16), (9, 16), (16,)]
+    )
+    stream, scaled, squares = fused(x, weight, "add_norm", inputs=[residual, gain])
+    torch.testing.assert_close(stream, x @ weight + residual)
+    normed = scaled * (squares[:, None] / 16 + 1e-6).rsqrt()
+    torch.testing.assert_close(normed, torch.rms_norm(stream, [16], gain, 1e-6))
+
+
+@pytest.mark.gpu
+def test_a_rows_sum_keeps_its_bits_on_any_row_and_in_any_batch():
+    needs_hopper()
+    shapes = (3000, 256), (2120, 256), (3000, 2120), (2120,)
+    x, weight, residual, gain = (torch.randn(own, device="cuda").bfloat16() for own in shapes)
+
+    def run(rows, **forced):
+        return [
+            own[:1]
+            for own in fused(
+                x[:rows], weight.T, "add_norm", inputs=[residual[:rows], gain], **forced
+            )
+        ]
+
+    with cutlass_ops.configure(batch_invariant=True):
+        expected = run(1)
+        for name in (None, *(own for own in ENTRY_OF_ROW if "bf16" in own and "add_norm" in own)):
+            for rows in (7, 3000):
+                assert_exact(run(rows, kernel_name=name), expected)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"epilogue": "norm"}, "no epilogue named 'norm'"),
+        ({"activation": "gelu"}, "add_norm has no activation named 'gelu'"),
+        ({"inputs": []}, "takes 2 inputs and 0 scalars, not 0"),
+        ({"inputs": [torch.ones(4, 8), torch.ones(7)]}, r"gain of shape \[7\] does not broadcast"),
+        (
+            {"inputs": [torch.ones(4, 8).half(), torch.ones(8)]},
+            "residual is torch.float16, but must be",
+        ),
+        ({"side_by_side": True}, "cannot give the output squares"),
+    ],
+)
+def test_the_entry_gives_the_checks(change, message):
+    given = arguments_of(EPILOGUES["add_norm"], 4, 8, 2, torch.float32, "cpu")
+    with pytest.raises((ValueError, RuntimeError), match=message):
+        fused(**given | change)
 
 
 SIMPLE = Epilogue("trial", inputs={"x": ELEMENT}, outputs={"y": ELEMENT})

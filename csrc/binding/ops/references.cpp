@@ -57,6 +57,12 @@ const std::map<std::string_view, Tensors (*)(const In&)> kReferences = {
        const Tensor &grad = in.accumulators[0], &gate = in.inputs[0], &up = in.inputs[1];
        return Tensors{in.backpropagate(grad.mul(up), gate), grad.mul(in.activate(gate))};
      }},
+    {"add_norm",
+     [](const In& in) {
+       const Tensor stream = in.accumulators[0].add(in.inputs[0]);
+       const Tensor wide = stream.to(c10::promoteTypes(stream.scalar_type(), at::kFloat));
+       return Tensors{stream, stream.mul(in.inputs[1]), wide.square().sum(-1)};
+     }},
     // What `exp` gives depends on the tiles, so the loss has a reference of its own, in Python.
 };
 
