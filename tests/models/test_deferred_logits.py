@@ -8,12 +8,12 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from optimized import batch, computes_logits, expects_bypass, pair
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import cutlass_ops
 from cutlass_ops import optimize
+from optimized import batch, computes_logits, expects_bypass, pair
 from support import never_waiting, ops_run_by, relative_error
 
 WORDS = 101

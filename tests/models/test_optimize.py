@@ -9,6 +9,9 @@ import weakref
 
 import pytest
 import torch
+
+from cutlass_ops import optimize
+from cutlass_ops._models import probe
 from optimized import (
     BYPASS,
     DENSE,
@@ -20,9 +23,6 @@ from optimized import (
     pair,
     trained,
 )
-
-from cutlass_ops import optimize
-from cutlass_ops._models import probe
 from support import assert_exact, needs_hopper, ops_run_by, relative_error, run_python, tiny_model
 
 transformers = pytest.importorskip("transformers")

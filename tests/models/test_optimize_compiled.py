@@ -5,6 +5,10 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
+from torch._dynamo.testing import CompileCounterWithBackend
+
+from cutlass_ops import optimize
 from optimized import (
     assert_alike,
     batch,
@@ -14,10 +18,6 @@ from optimized import (
     pair,
     trained,
 )
-from torch import nn
-from torch._dynamo.testing import CompileCounterWithBackend
-
-from cutlass_ops import optimize
 from support import ops_run_by, relative_error
 
 

@@ -10,12 +10,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.nn.functional as F
-from optimized import assert_alike, batch, expects_bypass, fused_calls, pair, trained
 from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 from cutlass_ops import optimize
+from optimized import assert_alike, batch, expects_bypass, fused_calls, pair, trained
 from support import tiny_model
 
 transformers = pytest.importorskip("transformers")

@@ -5,9 +5,9 @@ import pickle
 
 import pytest
 import torch
-from optimized import assert_alike, batch, expects_bypass, pair, trained
 
 from cutlass_ops import optimize
+from optimized import assert_alike, batch, expects_bypass, pair, trained
 from support import needs_hopper, ops_run_by, relative_error, tiny_model
 
 peft = pytest.importorskip("peft")

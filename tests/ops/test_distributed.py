@@ -8,7 +8,6 @@ import os
 import pytest
 import torch
 import torch.distributed as dist
-from optimized import computes_logits
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
@@ -16,6 +15,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.parallel import DistributedDataParallel
 
 from cutlass_ops import gated_mlp, gemm, gram, linear, linear_cross_entropy, mlp, nn, optimize
+from optimized import computes_logits
 from support import ops_run_by, tiny_model
 
 WORLD = 2
