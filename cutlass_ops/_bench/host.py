@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from itertools import cycle, islice
 from typing import Any
@@ -42,9 +42,7 @@ def measure(case: Case | Work) -> dict[str, Any]:
 def _measure_layer(work: Work) -> dict[str, Any]:
     sides = work.sides([])
     correct = verdicts(sides, work.tolerance)["ours"]
-    order = ("torch", "ours", "ours", "torch") * _LAYER_ROUNDS
-    times = [(side, _microseconds(sides[side], [()] * _LAYER_CALLS)) for side in order]
-    medians = (statistics.median(us for who, us in times if who == side) for side in order[:2])
+    medians = _in_turns([sides["torch"], sides["ours"]], [()], _LAYER_CALLS, _LAYER_ROUNDS)
     return {
         "group": work.group,
         "name": work.name,
@@ -68,16 +66,23 @@ def _measure_gemm(case: Case) -> dict[str, Any]:
     ]
     for side in sides:
         _microseconds(side, inputs)
-    turns = [cycle(inputs), cycle(inputs)]
-    order = (0, 1, 1, 0) * (max(_LEAST_CALLS, len(inputs)) // _CALLS // 2)
-    times = [(s, _microseconds(sides[s], list(islice(turns[s], _CALLS)))) for s in order]
-    torch_us, ours_us = (statistics.median(us for who, us in times if who == s) for s in (0, 1))
+    rounds = max(_LEAST_CALLS, len(inputs)) // _CALLS // 2
     return asdict(case) | {
         "shape": case.shape,
-        **compared(torch_us, ours_us),
+        **compared(*_in_turns(sides, inputs, _CALLS, rounds)),
         "plan": Plan.__str__(explain(*operands, **case.options)),
         "correct": Yardstick(case, operands).accepts(sides[1](*operands)),
     }
+
+
+def _in_turns(
+    sides: Sequence[Callable[..., object]], inputs: Inputs, calls: int, rounds: int
+) -> list[float]:
+    """The median of each of two sides, which run in the order A B B A."""
+    turns = [cycle(inputs), cycle(inputs)]
+    order = (0, 1, 1, 0) * rounds
+    times = [(s, _microseconds(sides[s], list(islice(turns[s], calls)))) for s in order]
+    return [statistics.median(us for who, us in times if who == s) for s in (0, 1)]
 
 
 def _microseconds(call: Callable[..., object], inputs: Inputs) -> float:

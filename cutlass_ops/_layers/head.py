@@ -43,20 +43,18 @@ def _multiply_terms(
     wanted: list[bool], sums: Sequence[Tensor], adds: bool, by_torch: bool,
 ) -> Tensor | None:  # fmt: skip
     """Gives the gradient of x. Those of the weight and the bias go into `sums`, or add to them."""
-    terms, of_x = terms[:, : weight.size(0)], None
+    terms, of_x, (of_weight, of_bias) = terms[:, : weight.size(0)], None, sums
     with _row_factors(terms, factors, row_grads) as factors:
         if wanted[0]:
             of_x = weight.new_empty(x.shape, dtype=wide(weight))
             multiply(of_x, terms, weight, None, by_torch)
             of_x = ops._scaled.default(of_x, factors, weight.dtype)
-        for place, total in enumerate(sums, 1):
-            if wanted[place]:
-                right = (
-                    ops._scaled.default(x, factors, x.dtype)
-                    if place == 1
-                    else factors[:, None].to(x.dtype)
-                )
-                multiply(total, terms.T, right, total if adds else None, by_torch)
+        if wanted[1]:
+            scaled = ops._scaled.default(x, factors, x.dtype)
+            multiply(of_weight, terms.T, scaled, of_weight if adds else None, by_torch)
+        if wanted[2]:
+            column = factors[:, None].to(x.dtype)
+            multiply(of_bias, terms.T, column, of_bias if adds else None, by_torch)
     return of_x
 
 

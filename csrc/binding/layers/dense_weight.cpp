@@ -6,10 +6,6 @@
 namespace cutlass_ops::layers {
 namespace {
 
-Tensor plain_product(const Tensor& a, const Tensor& b) {
-  return gemm_op().call(a, b, {}, 1, 1, {}, {}, {}, {}, {});
-}
-
 Tensors fuse(at::TensorList a, at::TensorList b, const Tensor& bias, const char* epilogue,
              at::TensorList inputs, OptionalName activation, bool saves, OptionalName kernel,
              std::optional<int64_t> split_k = {}) {
@@ -20,6 +16,10 @@ Tensors fuse(at::TensorList a, at::TensorList b, const Tensor& bias, const char*
 bool is_gate(at::TensorList parts) { return parts.size() == 2; }
 
 }  // namespace
+
+Tensor plain_product(const Tensor& a, const Tensor& b) {
+  return gemm_op().call(a, b, {}, 1, 1, {}, {}, {}, {}, {});
+}
 
 Tensor activate(at::TensorList preactivations, const Options& options) {
   const char* name = is_gate(preactivations) ? "gate" : "activate";

@@ -3,7 +3,6 @@
 #include <ATen/autocast_mode.h>
 
 #include "binding/layers/support.h"
-#include "binding/ops/ops.h"
 
 namespace cutlass_ops::layers {
 
@@ -124,9 +123,7 @@ Tensor column_sums(const Tensor& grad) {
       !grad.is_contiguous()) {
     return grad.sum(0);
   }
-  return gemm_op()
-      .call(grad.new_ones_symint({1, rows}), grad, {}, 1, 1, {}, {}, {}, {}, {})
-      .squeeze(0);
+  return plain_product(grad.new_ones_symint({1, rows}), grad).squeeze(0);
 }
 
 }  // namespace cutlass_ops::layers

@@ -70,6 +70,7 @@ struct Fp8Weight {
                                   const Options& options, Uses uses) const;
 };
 
+Tensor plain_product(const Tensor& a, const Tensor& b);
 // The activation or the gate by its reference.
 Tensor activate(at::TensorList preactivations, const Options& options);
 

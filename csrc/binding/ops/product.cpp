@@ -38,9 +38,12 @@ Tensors new_outputs(const Arguments& arguments, c10::SymDimVector shape, bool si
   return outputs;
 }
 
+Tensors joined(Tensors outputs, bool side_by_side) {
+  return side_by_side ? Tensors{at::cat(outputs, -1)} : outputs;
+}
+
 Tensors unfused_outputs(const Arguments& arguments, const c10::SymDimVector&, bool side_by_side) {
-  return side_by_side ? Tensors{at::cat(compute_in_steps(arguments), -1)}
-                      : compute_in_steps(arguments);
+  return joined(compute_in_steps(arguments), side_by_side);
 }
 
 Tensors outputs_on_device(const Arguments& arguments, const c10::SymDimVector& shape,
@@ -58,10 +61,7 @@ Tensors outputs_on_device(const Arguments& arguments, const c10::SymDimVector& s
             ? cuda::fuse_into(arguments, whole.chunk(fusion.epilogue.spec().outputs.size(), -1))
             : cuda::fuse_into(arguments, whole);
     if (plan.fused) return side_by_side ? Tensors{whole} : outputs;
-    if (!rows) {
-      outputs = compute_in_steps(arguments, std::move(outputs));
-      return side_by_side ? Tensors{at::cat(outputs, -1)} : outputs;
-    }
+    if (!rows) return joined(compute_in_steps(arguments, std::move(outputs)), side_by_side);
   }
   // Faster than index_select, which reads a row from DRAM each time that it is named.
   Tensor gathered = a.new_empty({rows->size(0), a.size(1)});
