@@ -85,9 +85,9 @@ def test_an_error_stays_torchs():
     assert not routed(kept=True)
 
 
-def test_tuning_passes_over_groups(tmp_path):
+def test_routed_groups_are_tuned(tmp_path):
     a, b, offsets = next(samples("in M", torch.bfloat16))
     with enabled():
         torch._grouped_mm(a, b, offsets)
         a @ b[0]
-    assert len(routed()) == 2 and len(tune(routed(), tmp_path / "tuning.json", budget_s=1)) == 1
+    assert len(routed()) == 2 and len(tune(routed(), tmp_path / "tuning.json", budget_s=600)) == 2

@@ -161,9 +161,9 @@ def test_an_error_stays_torchs():
     assert not routed(kept=True)
 
 
-def test_tuning_passes_over_8_bit_products(tmp_path):
+def test_routed_8_bit_products_are_tuned(tmp_path):
     with enabled(True):
         torch._int_mm(*operands(torch.int8))
         torch._scaled_mm(*operands(), powers(), powers(), out_dtype=torch.bfloat16)
         torch.mm(*operands(torch.bfloat16))
-    assert len(routed()) == 3 and len(tune(routed(), tmp_path / "tuning.json", budget_s=1)) == 1
+    assert len(routed()) == 3 and len(tune(routed(), tmp_path / "tuning.json", budget_s=600)) == 3
