@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._layers.gradients import Destination
 from .steps import derivative_of, is_exact_copy
 from .tensor import ALIASES, COPIES, RESHAPES, Deferred, Values, is_view
 
@@ -16,7 +17,7 @@ class Shortcut(NamedTuple):
     head: object
     """The identity of the call that made the logits."""
     dtype: torch.dtype
-    gradients: Callable[[Sequence[bool]], Sequence[Tensor | None]]
+    gradients: Callable[[Sequence[bool], Destination], Sequence[Tensor | None]]
     """The wanted ones of x, the weight and the bias, from the fused products."""
 
 

@@ -60,7 +60,7 @@ def defer(
     if not is_copy[1]:
         copies[id(now.weight)] = now.weight
     origin = Origin(call, now, now if lends_weight else Operands(*live))
-    logits: Tensor = _Head.apply(*cast, origin)
+    logits: Tensor = _Head.apply(cast[0], weight, bias, (cast[1], origin))
     return logits
 
 
@@ -119,8 +119,13 @@ def _values_of(origin: Origin, recipe: Recipe, form: Tensor) -> Values:
 
 class _Head(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, origin: Origin) -> Tensor:
-        ctx.save_for_backward(*gradients.factors_needed(ctx, x, weight))
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, others: tuple[Tensor, Origin]
+    ) -> Tensor:
+        """The weight's gradient goes past its cast, which is among the `others`."""
+        cast, origin = others
+        ctx.dtype = gradients.dtype_for(weight, x)
+        ctx.save_for_backward(*gradients.factors_needed(ctx, x, cast))
         ctx.set_materialize_grads(False)
         ctx.call = origin.call
         form = torch.empty(*x.shape[:-1], len(weight), dtype=x.dtype, device="meta")
@@ -136,7 +141,9 @@ class _Head(torch.autograd.Function):
         x, weight = ctx.saved_tensors
         with torch._C._DisableAutocast():
             if isinstance(grad, Gradient) and (shortcut := grad.shortcut_to(call)):
-                return *shortcut.gradients(wanted), None
+                return *shortcut.gradients(
+                    wanted, gradients.Destination.of_input(1, ctx.dtype)
+                ), None
             call.count("its logits have a gradient that is not the loss's alone")
             rows = prologue.rows_of(grad)
             return (

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch._compile import _disable_dynamo
 
 from .._layers import cross_entropy
+from .._layers.gradients import Destination
 from .._ops import prologue
 from .._plain import is_plain_tensor
 from .call import Operands
@@ -112,9 +113,10 @@ class _Loss(torch.autograd.Function):
             return _stock_gradient(stock, logits, grad, create_graph=True), *[None] * 6
         recipe, call, values = logits._recipe, ctx.call, logits._lazy
 
-        def fused(wanted: Sequence[bool]) -> list[Tensor | None]:
+        def fused(wanted: Sequence[bool], to: Destination) -> list[Tensor | None]:
             tensors = *_selected(Operands(x, weight, bias), recipe), *saved
-            found = settings.backward(keeps, tensors, grad, wanted)
+            to = to if len(recipe.columns) == len(weight) else Destination(to.dtype)
+            found = settings.backward(keeps, tensors, grad, wanted, to)
             return _of_whole(found, recipe, x.shape, len(weight))
 
         def whole(reader: str) -> Tensor:

@@ -63,7 +63,7 @@ def linear_cross_entropy(
         target if target.dim() == 1 and target.dtype == torch.int64 else target.reshape(-1).long()
     )
     tensors = *prologue.autocast(prologue.rows_of(x), weight, bias), labels
-    loss = _run(*tensors, ignore_index, reduction, objective, kernel, chunk_size)
+    loss = _run(*tensors, weight, bias, ignore_index, reduction, objective, kernel, chunk_size)
     return loss.view(target.shape) if reduction == "none" else loss
 
 
@@ -154,17 +154,26 @@ class Settings(NamedTuple):
         return self.reduced(losses, counts), "gradients", kept
 
     def backward(
-        self, keeps: str | None, saved: Sequence[Any], grad: Tensor, wanted: Sequence[bool]
+        self,
+        keeps: str | None,
+        saved: Sequence[Any],
+        grad: Tensor,
+        wanted: Sequence[bool],
+        to: gradients.Destination,
     ) -> list[Tensor | None]:
         """Of x, the weight and the bias. `saved` is what `forward` took, and then what it kept."""
         x, weight, bias, target, counts, *kept = saved
         found: list[Any]
         if keeps == "gradients":
-            pairs = zip(kept, wanted, strict=True)
-            found = [wants and ops._scaled.default(own, grad, x.dtype) for own, wants in pairs]
+            each = zip(kept, wanted, (x.dtype, to.dtype, to.dtype), strict=True)
+            found = [wants and ops._scaled.default(own, grad, dtype) for own, wants, dtype in each]
         elif keeps == "terms":
-            options = self.row_grads(grad, counts), list(wanted), self.by_torch
-            found = ops._head_gradients.default(x, weight, *kept, *options)
+            options = self.row_grads(grad, counts), list(wanted), self.by_torch, to.dtype
+            if to.grad is None:
+                found = ops._head_gradients.default(x, weight, *kept, *options)
+            else:
+                found = list(head.head_gradients(x, weight, kept[0], kept[1], *options, to.grad))
+                found[1] = None
         else:
             row_grads = self.row_grads(grad, counts)
             found = self.in_chunks((x, weight, bias, target), row_grads, wanted)[1:]
@@ -205,6 +214,8 @@ def _loss_of_rows(
     weight: Tensor,
     bias: Tensor | None,
     target: Tensor,
+    uncast_weight: Tensor,
+    uncast_bias: Tensor | None,
     ignore_index: int,
     reduction: str,
     objective: list[float],
@@ -217,7 +228,7 @@ def _loss_of_rows(
     counts = target != ignore_index
     tensors = x, weight, bias, target * counts
     if prologue.needs_graph(x, weight, bias):
-        loss: Tensor = _Loss.apply(*tensors, counts, settings)
+        loss: Tensor = _Loss.apply(x, uncast_weight, uncast_bias, tensors, counts, settings)
         return loss
     return settings.forward(tensors, counts, ())[0]
 
@@ -228,7 +239,9 @@ _run = registry.recorded_whole("_linear_cross_entropy", _loss_of_rows)
 class _Loss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
-        tensors, counts, ctx.settings = arguments[:4], *arguments[4:]
+        """The first three arguments get the gradients, and `tensors` has their casts."""
+        x, weight, _, tensors, counts, ctx.settings = arguments
+        ctx.dtype = gradients.dtype_for(weight, x)
         settings: Settings = ctx.settings
         loss, ctx.keeps, kept = settings.forward(tensors, counts, ctx.needs_input_grad[:3])
         ctx.save_for_backward(*tensors, counts, *kept)
@@ -246,5 +259,7 @@ class _Loss(torch.autograd.Function):
                 grad,
             )
         else:
-            found = settings.backward(ctx.keeps, saved, grad, wanted)
+            found = settings.backward(
+                ctx.keeps, saved, grad, wanted, gradients.Destination.of_input(1, ctx.dtype)
+            )
         return *found, None, None, None

@@ -44,6 +44,7 @@ def experts(
         "experts", x=x, gate_up=gate_up, down=down,
         expert_ids=expert_ids, expert_weights=expert_weights,
     )  # fmt: skip
+    uncast = gate_up, down
     x, gate_up, down = prologue.autocast(x, gate_up, down)
     _check(x, gate_up, down, expert_ids, expert_weights)
     ids, weights = (
@@ -51,7 +52,15 @@ def experts(
         prologue.rows_of(expert_weights).to(prologue.wide(x)),
     )
     result = _run(
-        prologue.rows_of(x), gate_up, down, weights, ids, activation, kernel, backward_kernel
+        prologue.rows_of(x),
+        gate_up,
+        down,
+        *uncast,
+        weights,
+        ids,
+        activation,
+        kernel,
+        backward_kernel,
     )
     return prologue.shaped_like(x, result)
 
@@ -87,8 +96,8 @@ class _Routing(NamedTuple):
     places: Tensor
     tokens: Tensor
 
-    def product(self, a: Tensor, b: Tensor) -> Tensor:
-        result: Tensor = ops._grouped.default(a, b, self.offsets)
+    def product(self, a: Tensor, b: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        result: Tensor = ops._grouped.default(a, b, self.offsets, None, dtype)
         return result
 
     def summed(self, of_places: Tensor, weights: Tensor) -> Tensor:
@@ -112,6 +121,8 @@ def _experts_of_rows(
     x: Tensor,
     gate_up: Tensor,
     down: Tensor,
+    uncast_gate_up: Tensor,
+    uncast_down: Tensor,
     weights: Tensor,
     ids: Tensor,
     activation: str,
@@ -125,7 +136,15 @@ def _experts_of_rows(
         return _unfused(routing, activation, *tensors)
     if prologue.needs_graph(*tensors):
         result: Tensor = _Experts.apply(
-            *tensors, activation, kernel_name, backward_kernel, *routing
+            tensors[0],
+            uncast_gate_up,
+            uncast_down,
+            tensors[3],
+            tensors,
+            activation,
+            kernel_name,
+            backward_kernel,
+            *routing,
         )
         return result
     return _fused(routing, activation, kernel_name, False, *tensors)[0]
@@ -163,8 +182,10 @@ class _Experts(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
-        tensors, routing = arguments[:4], _Routing(*arguments[7:])
-        ctx.activation, kernel, ctx.kernel = arguments[4:7]
+        """The first four arguments get the gradients, and the fifth has their casts."""
+        tensors, ctx.activation, kernel, ctx.kernel = arguments[4:8]
+        routing = _Routing(*arguments[8:])
+        ctx.dtypes = [gradients.dtype_for(own, tensors[0]) for own in arguments[1:3]]
         wants_x, wants_gate_up, wants_down, wants_weights, *_ = ctx.needs_input_grad
         ctx.weighs_first = tensors[0].dtype == torch.float16
         saves = wants_x or wants_gate_up or (wants_weights and not ctx.weighs_first)
@@ -183,7 +204,7 @@ class _Experts(torch.autograd.Function):
         ctx.maybe_clear_saved_tensors()
         routing, inner = _Routing(*saved[:4]), saved[4:]
         del saved
-        grad, others = grads[0].contiguous(), (None,) * 7
+        grad, others = grads[0].contiguous(), (None,) * 8
         wants_x, wants_gate_up, wants_down, wants_weights = wanted = gradients.asked_for(ctx)[:4]
         if torch.is_grad_enabled():
             unfused = partial(_unfused, routing, ctx.activation)
@@ -214,11 +235,13 @@ class _Experts(torch.autograd.Function):
         if wants_x:
             of_x = routing.summed(routing.product(of_inner, gate_up), last_weights)
         if wants_gate_up:
-            of_gate_up = routing.product(of_inner.T, routing.weighted(x, last_weights))
+            of_gate_up = routing.product(
+                of_inner.T, routing.weighted(x, last_weights), ctx.dtypes[0]
+            )
         del of_inner
         if wants_down:
             weighted = grad if ctx.weighs_first else routing.weighted(grad, weights)
-            of_down = routing.product(weighted.T, hidden)
+            of_down = routing.product(weighted.T, hidden, ctx.dtypes[1])
         return of_x, of_gate_up, of_down, of_weights, *others
 
 

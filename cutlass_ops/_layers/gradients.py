@@ -1,7 +1,7 @@
 """What the backward passes that are in Python share."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +12,25 @@ from .._native import native
 def asked_for(ctx: Any) -> tuple[bool, ...]:
     """In `backward`: `needs_input_grad`, less the inputs that `autograd.grad` did not ask for."""
     return tuple(native.gradients_asked_for(ctx.needs_input_grad))
+
+
+def dtype_for(weight: Tensor, x: Tensor) -> torch.dtype:
+    """Of a weight's gradient. A float32 one is not rounded to the dtype that autocast gave x."""
+    return weight.dtype if weight.dtype == torch.float32 else x.dtype
+
+
+class Destination(NamedTuple):
+    """Where a weight's gradient goes."""
+
+    dtype: torch.dtype
+    grad: Tensor | None = None
+    """The weight's own, if the product may add to that and give nothing."""
+
+    @staticmethod
+    def of_input(place: int, dtype: torch.dtype) -> "Destination":
+        """In `backward`, for the tensor at that place among the inputs."""
+        grad = None if torch.compiler.is_compiling() else native.grad_to_add_to(place)
+        return Destination(dtype, grad if grad is not None and grad.dtype == dtype else None)
 
 
 def factors_needed(ctx: Any, x: Tensor, weight: Tensor) -> tuple[Tensor | None, Tensor | None]:

@@ -40,7 +40,7 @@ def _row_factors(terms: Tensor, factors: Tensor, row_grads: Tensor | None) -> It
 
 def _multiply_terms(
     x: Tensor, weight: Tensor, terms: Tensor, factors: Tensor, row_grads: Tensor | None,
-    wanted: list[bool], sums: Sequence[Tensor], adds: bool, by_torch: bool,
+    wanted: list[bool], sums: Sequence[Tensor], adds: Sequence[bool], by_torch: bool,
 ) -> Tensor | None:  # fmt: skip
     """Gives the gradient of x. Those of the weight and the bias go into `sums`, or add to them."""
     terms, of_x, (of_weight, of_bias) = terms[:, : weight.size(0)], None, sums
@@ -51,10 +51,10 @@ def _multiply_terms(
             of_x = ops._scaled.default(of_x, factors, weight.dtype)
         if wanted[1]:
             scaled = ops._scaled.default(x, factors, x.dtype)
-            multiply(of_weight, terms.T, scaled, of_weight if adds else None, by_torch)
+            multiply(of_weight, terms.T, scaled, of_weight if adds[0] else None, by_torch)
         if wanted[2]:
             column = factors[:, None].to(x.dtype)
-            multiply(of_bias, terms.T, column, of_bias if adds else None, by_torch)
+            multiply(of_bias, terms.T, column, of_bias if adds[1] else None, by_torch)
     return of_x
 
 
@@ -65,20 +65,37 @@ def head_gradients(
     factors: Tensor,
     row_grads: Tensor,
     wanted: list[bool],
-    by_torch: bool = False,
+    by_torch: bool,
+    dtype: torch.dtype,
+    into: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The `wanted` ones of x, the weight and the bias, from what `logit_terms` gave."""
-    shape, *others = _gradient_shapes(x, weight, wanted)
-    sums = [x.new_empty(own) for own in others]
-    of_x = _multiply_terms(
-        x, weight, terms.contiguous(), factors, row_grads, wanted, sums, False, by_torch
+    """The `wanted` ones of x, the weight and the bias, from what `logit_terms` gave.
+
+    The last two have `dtype`. The weight's is added to `into`, which only a direct call may give.
+    """
+    shape, of_weight, of_bias = _gradient_shapes(x, weight, wanted)
+    sums = (
+        x.new_empty(of_weight, dtype=dtype) if into is None else into,
+        x.new_empty(of_bias, dtype=dtype),
     )
-    return x.new_empty(shape) if of_x is None else of_x, sums[0], sums[1]
+    of_x = _multiply_terms(
+        x,
+        weight,
+        terms.contiguous(),
+        factors,
+        row_grads,
+        wanted,
+        sums,
+        [into is not None, False],
+        by_torch,
+    )
+    return x.new_empty(shape) if of_x is None else of_x, *sums
 
 
 @registry.fake_of("_head_gradients", head_gradients)
 def _fake_gradients(x: Tensor, weight: Tensor, *others: Any) -> tuple[Tensor, ...]:
-    return tuple(x.new_empty(shape) for shape in _gradient_shapes(x, weight, others[3]))
+    of_x, *shapes = _gradient_shapes(x, weight, others[3])
+    return x.new_empty(of_x), *(x.new_empty(own, dtype=others[5]) for own in shapes)
 
 
 def chunked_loss(
@@ -108,7 +125,7 @@ def chunked_loss(
         )  # fmt: skip
         late = None if early else grads
         found = _multiply_terms(
-            x[rows], weight, terms, factors, late, wanted, sums, first > 0, by_torch
+            x[rows], weight, terms, factors, late, wanted, sums, [first > 0] * 2, by_torch
         )
         if found is not None:
             of_x[rows] = found

@@ -103,11 +103,13 @@ def mlp_unchecked(
     fp8: bool,
     kernel: str | None = None,
     backward_kernel: str | None = None,
+    residual: Tensor | None = None,
 ) -> Tensor:
-    """With three weights it has a gate."""
+    """With three weights it has a gate. A residual is added in the last product."""
+    up = (weights[1], biases[1]) if len(weights) == 3 else (None, None)
     dtype = prologue.fp8_result_dtype("gated_mlp", x, *weights) if fp8 else None
     result: Tensor = ops._mlp.default(
         x, weights[0], biases[0], weights[-1], biases[-1], activation, dtype, kernel,
-        backward_kernel, *weights[1:-1], *biases[1:-1],
+        backward_kernel, *up, residual,
     )  # fmt: skip
     return result

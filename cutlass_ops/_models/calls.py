@@ -1,6 +1,6 @@
 """The call of an optimized module: eagerly, and as the tracer and Dynamo see it."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -10,13 +10,15 @@ from torch.nn import Module
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 
-from .._patterns.rewrite import mark
+from .._patterns.rewrite import BLOCK_KINDS, mark
 from .._tracing.tracer import Trace, Tracer, trace
 from ..nn import Linear
 from . import audit, experts
 from .passes import chosen_once
 from .plans import Plan, plan_for
 from .site import SITE, Site
+
+UNFUSED = object()
 
 
 def is_traced() -> bool:
@@ -65,6 +67,9 @@ def _traced_experts(
 
 def _record_mark(tracer: Tracer, token: Any, fields: tuple[Any, ...]) -> None:
     tracer.recorder.graph.call_function(mark, (token.node, *fields))
+    # It ends with the module's call.
+    if fields:
+        tracer.leaves_calls = tracer.is_block and fields[0] in BLOCK_KINDS
 
 
 _SPECIAL: dict[Any, Any] = {
@@ -75,7 +80,10 @@ _SPECIAL: dict[Any, Any] = {
 
 def trace_call(module: Module, arguments: Any, options: Any, by_shape: bool = False) -> Trace:
     """`arguments` begin with the stock class and the method's name."""
-    return trace(_call, module, arguments, options, special=_SPECIAL, by_shape=by_shape)
+    is_block = getattr(module, SITE).kind in BLOCK_KINDS
+    return trace(
+        _call, module, arguments, options, special=_SPECIAL, by_shape=by_shape, is_block=is_block
+    )
 
 
 def _call(module: Module, stock: Any, name: str, /, *arguments: Any, **options: Any) -> Any:
@@ -85,16 +93,16 @@ def _call(module: Module, stock: Any, name: str, /, *arguments: Any, **options: 
 # Dynamo may have given up on the caller's frame, and would then try each of ours.
 @_disable_dynamo
 def fused(module: Module, stock: Any, name: str, arguments: Any, options: Any) -> Any:
-    """The call's result, or None if the stock code must run."""
+    """The call's result, or `UNFUSED` if the stock code must run."""
     site: Site = getattr(module, SITE)
     site.enter()
     if torch._C._get_tracing_state() or _is_recorded():
-        return None
+        return UNFUSED
     given, inputs = (stock, name, *arguments), None
 
     def choose() -> Plan:
         nonlocal inputs
-        if reason := _fault_of_modes(site):
+        if reason := site.fault or _fault_of_modes(site):
             return Plan.of_stock(reason)
         if site.kind == "experts":
             return experts.plan_for(module, stock, site)
@@ -105,18 +113,29 @@ def fused(module: Module, stock: Any, name: str, arguments: Any, options: Any) -
     if plan.run is not None and inputs is None:
         inputs = plan.read(module, given, options)
     is_training = module.training and torch.is_grad_enabled()
-    result = None
+    result = UNFUSED
     if plan.run is None or inputs is None:
         site.count(plan.reason or "it has changed", is_training)
     else:
         result = plan.run(*inputs)
-        for place, reason, was_training in plan.outcomes:
-            inputs[place].site().count(reason, was_training)
+        if plan.late and not plan.still_holds(inputs, module, given, options):
+            _give_up(site)
+        for place, *outcome in plan.outcomes:
+            inputs[place].site().count(*outcome)
     if site.watches and is_training:
-        if result is None:
+        if result is UNFUSED:
             result = getattr(stock, name)(module, *arguments, **options)
         audit.after_backward_through(result, site.group)
     return result
+
+
+def _give_up(site: Site) -> NoReturn:
+    site.fault = "a call inside it changes what its code reads after that call"
+    raise RuntimeError(
+        f"cutlass_ops: {site.name or 'the model'} ran fused, but {site.fault}, so its result may be "
+        "wrong. It runs its own code from now on. To have that from the start, pass optimize() "
+        "attention=False."
+    )
 
 
 def _is_recorded() -> bool:

@@ -82,17 +82,23 @@ def _counting(
 ) -> Callable[..., Any]:
     inputs = root.graph.find_nodes(op="placeholder")
     outcomes = [
-        (inputs.index(span.input), span.reason, span.mark.is_training, span.mark.kind)
+        (
+            inputs.index(span.input),
+            span.reason,
+            span.mark.is_training,
+            span.by_torch,
+            span.mark.kind,
+        )
         for span in spans
     ]
 
     def counted(*arguments: Any) -> Any:
         results = run(*arguments)
-        for place, reason, is_training, kind in outcomes:
+        for place, reason, is_training, by_torch, kind in outcomes:
             site = arguments[place].site()
             site.enter()
             if reason or kind != "head":
-                site.count(reason, is_training)
+                site.count(reason, is_training, by_torch)
             if site.watches and is_training:
                 audit.after_backward_through(results, site.group)
         return results

@@ -28,6 +28,7 @@ def optimize(
     loss: bool = True,
     experts: bool = True,
     norms: bool = True,
+    attention: bool = True,
     fp8: bool = False,
 ) -> Report:
     """Gives a model fused layers, in place. Its parameters and its state dict do not change.
@@ -40,7 +41,10 @@ def optimize(
         loss: In training mode, the head's logits are computed only if something reads them. A
             cross-entropy of them runs `linear_cross_entropy` instead.
         experts: The experts of a model of transformers run `experts`.
-        norms: RMS norms run torch's fused `rms_norm`.
+        norms: RMS norms, and layer norms with no bias, run as one pass each way. A block's
+            residual adds join those passes or its products.
+        attention: q, k and v are one product, and their norms and RoPE one pass. Attention itself
+            stays the model's own.
         fp8: The linear layers that are large enough to gain multiply in FP8, and so does a gated
             MLP of such layers. The head never does.
     """
@@ -61,6 +65,10 @@ def optimize(
             if mlp:
                 survey.add_traced("mlp")
                 survey.add_traced("activation")
+            if attention:
+                survey.add_attention()
+            if attention and norms:
+                survey.add_blocks()
             if loss:
                 survey.add_guessed_heads()
     except BaseException:
@@ -109,6 +117,7 @@ class _Survey:
 
     def add_guessed_heads(self) -> None:
         mlps = [own for own in self._names if probe.is_named_as(own, "mlp")]
+        mlps += [own for own, site in self._sites.items() if site.kind == "attention"]
         others = {*self._in_mlps, *self._sites, *(it for own in mlps for it in own.children())}
         for head in self._heads.guessed - others:
             if not getattr(head, "activation", None) and not self._try(head, "head"):
@@ -163,6 +172,33 @@ class _Survey:
                 is_fused = holds_one or isinstance(module, _OUR_MLPS)
                 if was_ours or (probe.looks_like(module, kind) and not is_fused):
                     self._skipped[module] = reasons[0]
+
+    def add_attention(self) -> None:
+        inner: set[Module] = set()
+        for module in reversed(self._names):
+            if module in self._sites or module in self._in_mlps or not probe.could_attend(module):
+                continue
+            if not inner.intersection(module.modules()):
+                inner.add(module)
+                self._add_untried(module, "attention", "fused projections and RoPE")
+
+    def add_blocks(self) -> None:
+        for module in self._names:
+            kinds = [self._sites[own].kind for own in module.children() if own in self._sites]
+            if (
+                "attention" in kinds
+                and "head" not in kinds
+                and module not in self._sites
+                and probe.could_be_block(module)
+            ):
+                self._add_untried(module, "block", "fused residual adds")
+
+    def _add_untried(self, module: Module, kind: Kind, function: str) -> None:
+        """Its first call tells whether it fuses."""
+        if reason := subclass.fault_of(module, "forward"):
+            self._skipped[module] = reason
+        else:
+            self._install(module, "forward", Site(self._names[module], kind, function, self._group))
 
     def choose_watcher(self) -> None:
         """The last site before the head, which runs whatever a trainer does about the head."""

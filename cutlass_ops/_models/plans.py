@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from torch import fx
+from torch import Tensor, fx
 from torch.nn import Module
 
-from .._patterns.rewrite import rewrite
+from .._patterns.rewrite import Span, rewrite
 from .._tracing.guards import Check
 from .._tracing.tracer import Trace
 from .site import Site
@@ -27,8 +27,18 @@ class Plan(NamedTuple):
     """From the inputs that those give. None if the stock code must run, for `reason`."""
     reason: str = ""
     function: str = ""
-    outcomes: tuple[tuple[int, str, bool], ...] = ()
+    outcomes: tuple[tuple[int, str, bool, bool], ...] = ()
     """For each site in it: its token's place among the inputs, and the arguments of its `count`."""
+    late: tuple[Check, list[int]] | None = None
+
+    def still_holds(self, inputs: Any, module: Module, arguments: Any, options: Any) -> bool:
+        """After a run, of all that the code read after a call that was not traced."""
+        check, places = self.late or (_never, [])
+        found = check(module, arguments, options)
+        return found is not None and all(
+            own is inputs[place] or (not isinstance(own, Tensor) and own == inputs[place])
+            for own, place in zip(found, places, strict=True)
+        )
 
     @staticmethod
     def of_stock(reason: str, check: Check = _never) -> "Plan":
@@ -53,7 +63,7 @@ def plan_for(
         if site.traces >= _FREE_TRACES + site.entered // _CALLS_FOR_A_TRACE:
             return _UNSETTLED, None
         site.traces += 1
-        plan = plan_of(trace(module, arguments, options), module)
+        plan = plan_of(trace(module, arguments, options), module, arguments, options)
         if (inputs := plan.check(module, arguments, options)) is None:
             return (_UNSETTLED if plan.run else plan), None
         # New lists, since another thread may be reading the old ones.
@@ -62,22 +72,29 @@ def plan_for(
     return plan, inputs
 
 
-def plan_of(trace: Trace, module: Module) -> Plan:
+def plan_of(trace: Trace, module: Module, arguments: Any, options: Any) -> Plan:
     if trace.graph is None:
         return Plan.of_stock(_wrapper_in(module) or trace.reason, trace.check)
     spans = rewrite(trace.graph)
     own = spans[-1]
-    if own.reason:
+    # A block's plan serves its parts, whatever it adds to them.
+    if own.reason and own.mark.kind != "block":
         return Plan.of_stock(_wrapper_in(module) or own.reason, trace.check)
     inputs = trace.graph.find_nodes(op="placeholder")
+    values = dict(zip(inputs, trace.read(module, arguments, options) or (), strict=False))
     # A head counts its call once it knows what became of the logits.
     outcomes = tuple(
-        (inputs.index(span.token), span.reason, span.mark.is_training)
+        (inputs.index(span.token), _reason_of(span, values), span.mark.is_training, span.by_torch)
         for span in spans
         if span.reason or span.mark.kind != "head"
     )
     run = fx.GraphModule(Module(), trace.graph).forward
-    return Plan(trace.check, trace.read, run, "", own.function, outcomes)
+    return Plan(trace.check, trace.read, run, "", own.function, outcomes, trace.late)
+
+
+def _reason_of(span: Span, values: dict[fx.Node, Any]) -> str:
+    module = values[span.token].site().module if span.reason and values else None
+    return (module and _wrapper_in(module())) or span.reason
 
 
 def _wrapper_in(module: Module) -> str:

@@ -15,6 +15,7 @@ from .site import SITE, Group, Site
 
 _MOST_PARAMETERS = 64
 """No MLP has more, so a whole model or a stack of layers is not traced."""
+_ATTENDS = r"^\w*(Att(entio)?n|MHA|GQA)|\b(scaled_dot_product_attention|flex_attention|flash_attn\w*|\w*rotary\w*|\w*rope\w*)\b"
 _NAMES = {"mlp": r"MLP|Mlp|FeedForward|FFN|GLU$", "norm": r"RMS_?Norm|RmsNorm"}
 
 
@@ -43,7 +44,9 @@ class Prober:
         for plan in known:
             if plan.check(module, arguments, {}) is not None:
                 return plan
-        known.append(plan_of(calls.trace_call(module, arguments, {}, by_shape=True), module))
+        known.append(
+            plan_of(calls.trace_call(module, arguments, {}, by_shape=True), module, arguments, {})
+        )
         return known[-1]
 
 
@@ -55,6 +58,29 @@ def could_be(module: Module, kind: Kind) -> bool:
     if kind == "activation":
         return matrices == 1 and bool(module._modules)
     return matrices >= 2 and len(shapes) <= _MOST_PARAMETERS
+
+
+def could_attend(module: Module) -> bool:
+    """By its names alone, since what its code computes shows only with its real arguments."""
+    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+    names = " ".join([type(module).__name__, *(code.co_names if code else ())])
+    layers = [
+        own
+        for own in module.children()
+        if hasattr(own, "in_features")
+        or [len(shape) for shape in _shapes_in(own, recurse=False)][:1] == [2]
+    ]
+    is_torchs = type(module).__module__.startswith("torch.")
+    has_layers = any(not isinstance(own, torch.nn.Embedding) for own in layers)
+    return has_layers and not is_torchs and bool(re.search(_ATTENDS, names))
+
+
+def could_be_block(module: Module) -> bool:
+    """One with GPT-2's norms has biases throughout, which leave no room for a residual."""
+    norms = [own for own in module.children() if isinstance(own, torch.nn.LayerNorm)]
+    return not type(module).__module__.startswith("torch.") and all(
+        own.bias is None for own in norms
+    )
 
 
 def is_named_as(module: Module, kind: Kind) -> bool:

@@ -50,6 +50,8 @@ class Site:
         self.unfused: Counter[str] = Counter()
         self.bypass = ""
         """Why its last call in training was not fused, if so."""
+        self.fault = ""
+        """Why it must never be fused again, if so."""
         self.plans: list[Any] = []
         # Compiled code is shared among layers, and only a tensor can tell it which one runs.
         with torch._C._DisableTorchDispatch():
@@ -60,7 +62,7 @@ class Site:
         own = self.group
         group = memo.setdefault(id(own), Group(own.plans, head_calls=own.head_calls, is_copy=True))
         twin = Site(self.name, self.kind, self.function, group)
-        for name in ("is_active", "is_guess", "watches", "implementation"):
+        for name in ("is_active", "is_guess", "watches", "implementation", "fault"):
             setattr(twin, name, getattr(self, name))
         return twin
 
@@ -81,7 +83,9 @@ class Site:
             self.is_guess = False
         if is_training:
             self.bypass = reason
-            if reason and not (self.is_guess or self.group.is_copy):
+            # Nothing was known of attention before its first call. A block's parts warn themselves.
+            is_expected = self.kind == "block" or (self.kind == "attention" and not self.fused)
+            if reason and not (self.is_guess or self.group.is_copy or is_expected):
                 self._warn(reason)
 
     def _warn(self, reason: str) -> None:

@@ -62,7 +62,7 @@ def _subclass(stock: Any, name: str) -> Any:
             if calls.is_traced():
                 return calls.traced(self, stock, name, arguments, options)
             result = calls.fused(self, stock, name, arguments, options)
-            if result is not None:
+            if result is not calls.UNFUSED:
                 return result
         return getattr(stock, name)(self, *arguments, **options)
 

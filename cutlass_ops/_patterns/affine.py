@@ -44,7 +44,17 @@ def affine_at(node: Node) -> Affine | None:
             # Under autocast, a float32 bias that is added apart makes the sum float32.
             if inner and inner.bias is None and value_of(product).dtype == value_of(node).dtype:
                 found = inner._replace(members=(product, node), bias=bias)
-    if found is None or value_of(found.weight).dim() != 2 or not value_of(node).is_floating_point():
+    if (
+        found is None
+        or not is_tensor(found.weight)
+        or not (found.bias is None or is_tensor(found.bias))
+    ):
+        return None
+    if (
+        not is_tensor(node)
+        or value_of(found.weight).dim() != 2
+        or not value_of(node).is_floating_point()
+    ):
         return None
     return (
         found

@@ -1,5 +1,6 @@
 """The calls that take the patterns' place in a graph. The trace has checked their shapes."""
 
+import enum
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,13 +20,19 @@ _LEAST_TOKENS_FOR_FP8 = 1024
 """With fewer, a forward pass spends more on quantizing the weight than FP8 saves."""
 
 
-def mlp(x: Tensor, layers: Sequence[Operands], activation: Any, as_rows: bool) -> Tensor:
+def mlp(
+    x: Tensor,
+    layers: Sequence[Operands],
+    activation: Any,
+    as_rows: bool,
+    residual: Tensor | None = None,
+) -> Tensor:
     """One layer gives the first half."""
     x = prologue.rows_of(x) if as_rows else x
     weights, biases = zip(*map(_weight_and_bias, layers), strict=True)
     if len(layers) == 1:
         return linear_unchecked(x, *weights, *biases, activation, False)
-    return mlp_unchecked(x, weights, biases, activation, False)
+    return mlp_unchecked(x, weights, biases, activation, False, residual=residual)
 
 
 def gated_mlp(
@@ -35,10 +42,11 @@ def gated_mlp(
     as_rows: bool,
     gate_half: int | None,
     fp8: bool,
+    residual: Tensor | None = None,
 ) -> Tensor:
     """With `gate_half`, the first layer is both gate and up."""
     x = prologue.rows_of(x) if as_rows else x
-    pairs = [_weight_and_bias(own, gate_half is not None, fp8) for own in layers]
+    pairs = list(map(_weight_and_bias, layers))
     if gate_half is not None:
         weight, bias = pairs[0]
         halves = list(
@@ -52,7 +60,7 @@ def gated_mlp(
             return fp8_linear(gated(inner, activation), weights[2], None, False)
         fp8 = _has_many_tokens(x)
     fp8 = fp8 and not prologue.is_transformed(x, *weights)
-    return mlp_unchecked(x, weights, biases, activation, fp8)
+    return mlp_unchecked(x, weights, biases, activation, fp8, residual=residual)
 
 
 def fp8_linear(x: Tensor, weight: Tensor, bias: Tensor | None, is_transposed: bool) -> Tensor:
@@ -85,30 +93,73 @@ def _fake_by_tokens(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return x.new_empty(*x.shape[:-1], weight.size(0))
 
 
-def _weight_and_bias(
-    operands: Operands, is_split: bool = False, fp8: bool = False
-) -> tuple[Any, Any]:
+def _weight_and_bias(operands: Operands) -> tuple[Any, Any]:
     weight, bias, is_transposed = operands
-    # Before any view, since autocast keeps only the cast of a parameter itself. FP8 needs no cast.
-    if (is_split or is_transposed) and not fp8:
-        weight, bias = prologue.autocast(weight, bias)
     return weight.T if is_transposed else weight, bias
 
 
-def rms_norm(x: Tensor, gain: Tensor | None, eps: float, dtype: torch.dtype) -> Tensor:
-    if x.dtype != dtype or (gain is not None and gain.dtype != dtype):
-        # torch's kernel takes one dtype, and Gemma's 1 + weight needs the bits of float32.
-        wide = torch.promote_types(prologue.wide(x), dtype)
-        return rms_norm(x.to(wide), gain if gain is None else gain.to(wide), eps, wide).to(dtype)
-    with torch._C._DisableAutocast():
-        if x.is_contiguous():
-            return _rms_norm(x, x.shape[-1:], gain, eps)
-        # Pointwise steps keep the order of the axes in memory, and a later view may count on it.
-        order = sorted(range(x.dim()), key=lambda axis: -x.stride()[axis])
-        if order[-1] != x.dim() - 1:
-            return torch.empty_like(x).copy_(_rms_norm(x, x.shape[-1:], gain, eps))
-        result = _rms_norm(x.permute(order), x.shape[-1:], gain, eps)
-        return result.permute([order.index(axis) for axis in range(x.dim())])
+def norm(
+    x: Tensor, gain: Tensor | None, eps: float, offset: float, centers: bool, dtype: torch.dtype
+) -> Tensor:
+    def normalized(rows: Tensor) -> Tensor:
+        result: Tensor = ops._norm.default(
+            rows, gain, None, eps, offset, 1.0, centers, False, False, dtype
+        )[0]
+        return result
+
+    if x.is_contiguous():
+        return normalized(x)
+    # Pointwise steps keep the order of the axes in memory, and a later view may count on it.
+    order = sorted(range(x.dim()), key=lambda axis: -x.stride()[axis])
+    if order[-1] != x.dim() - 1:
+        return torch.empty_like(x, dtype=dtype).copy_(normalized(x))
+    return normalized(x.permute(order)).permute([order.index(axis) for axis in range(x.dim())])
 
 
-_rms_norm = torch._C._VariableFunctions.rms_norm
+def norm_and_stream(
+    x: Tensor, gain: Tensor | None, eps: float, offset: float, centers: bool, dtype: torch.dtype,
+    residual: Tensor | None = None, scale: float = 1.0,
+) -> Any:  # fmt: skip
+    """The norm of `residual + scale * x`, and that sum."""
+    return ops._norm.default(x, gain, residual, eps, offset, scale, centers, False, True, dtype)
+
+
+def norm_plus(
+    x: Tensor, gain: Tensor | None, eps: float, offset: float, centers: bool, dtype: torch.dtype, residual: Tensor
+) -> Any:  # fmt: skip
+    return ops._norm.default(x, gain, residual, eps, offset, 1.0, centers, True, False, dtype)[0]
+
+
+def linear(x: Tensor, operands: Operands, residual: Tensor | None = None) -> Any:
+    return ops._linear.default(x, *_weight_and_bias(operands), None, None, None, None, residual)
+
+
+def projections(x: Tensor, layers: Sequence[Operands]) -> Any:
+    """Their results side by side."""
+    return ops._projections.default(x, *zip(*map(_weight_and_bias, layers), strict=True))
+
+
+class Step(enum.IntFlag):
+    """What `_heads` does with one part. csrc/binding/call/block.h has their meanings."""
+
+    NORMALIZES = 1
+    ROTATES = 2
+    HEADS_FIRST = 4
+    HEADS_MAJOR = 8
+    MAY_SHARE = 16
+
+
+def heads(
+    x: Tensor,
+    cos: Tensor | None,
+    sin: Tensor | None,
+    settings: Sequence[Any],
+    dtype: torch.dtype,
+    may_narrow: bool,
+) -> Any:
+    """With `may_narrow` only attention reads the results, so they may be what autocast makes them."""
+    if may_narrow:
+        device = x.device.type
+        if torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == x.dtype:
+            dtype = x.dtype
+    return ops._heads.default(x, cos, sin, *settings, dtype)

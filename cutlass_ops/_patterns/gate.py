@@ -12,10 +12,11 @@ import torch
 from torch import Tensor, fx
 from torch.fx import Node
 
-from .._tracing.tensors import SPLITS, unobserved
+from .._tracing.recorder import unobserved
 from .nodes import (
     Mismatch,
     argument,
+    columns_at,
     constant,
     is_same_size,
     is_tensor,
@@ -110,20 +111,8 @@ def _is_smooth(node: Node, is_source: Callable[[Node], bool]) -> bool:
 
 
 def _half_at(node: Node, members: set[Node], is_source: Callable[[Node], bool]) -> Operand:
-    whole: Any = node.args[0]
-    index: Any = fx.map_arg(node.args[1], constant)
-    steps = [node]
-    if name_of(whole) in SPLITS:
-        steps.append(whole)
-        sizes = [part.size(-1) for part in value_of(whole)]
-        whole, place = whole.args[0], range(len(sizes))[index]
-        columns = range(sum(sizes[:place]), sum(sizes[: place + 1]))
-    elif is_tensor(whole) and isinstance(index, tuple) and isinstance(index[-1], slice):
-        if index[:-1] not in ((...,), (slice(None),) * (value_of(whole).dim() - 1)):
-            raise Mismatch
-        columns = range(value_of(whole).size(-1))[index[-1]]
-    else:
-        raise Mismatch
+    whole: Any
+    whole, columns, steps = columns_at(node)
     width = int(value_of(whole).size(-1))
     halves = range(width // 2), range(width // 2, width)
     if width % 2 or columns not in halves:

@@ -2,18 +2,20 @@
 
 import operator
 from collections.abc import Collection, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Node
 
 from .._tracing.origin import is_linear, is_torchs
-from .._tracing.tensors import unobserved
+from .._tracing.recorder import SPLITS, unobserved
+from . import fused
 
 CASTS = {"to", "type", "type_as", "float", "double", "half", "bfloat16", "contiguous"}
 VIEWS = {"view", "reshape", "flatten", "unflatten"}
+_INSERTED = "cutlass_ops_inserted"
 _SYNONYMS = {"truediv": "div", "true_divide": "div", "divide": "div", "multiply": "mul"}
 _SYNONYMS |= {"mm": "matmul", "special_expit": "sigmoid", "special_erf": "erf"}
 _AUGMENTED = {
@@ -57,6 +59,11 @@ def name_of(node: Node) -> str:
         return ""
     name = name.removesuffix("_")
     return _SYNONYMS.get(name, name)
+
+
+def is_fused(node: Node) -> bool:
+    """A call of a fused layer, or a step that one has replaced."""
+    return node._erased or getattr(node.target, "__module__", "") == fused.__name__
 
 
 def is_in_place(node: Node) -> bool:
@@ -126,6 +133,33 @@ def keeps_rows(node: Node) -> bool:
     return after.dtype == before.dtype and is_same_size(after.shape[-1:], before.shape[-1:])
 
 
+class Columns(NamedTuple):
+    whole: Node
+    columns: range
+    steps: list[Node]
+
+
+def columns_at(node: Node) -> Columns:
+    """The node as some columns of another, by a slice or a split."""
+    whole: Any = node.args[0] if name_of(node) == "getitem" else None
+    if value_of(whole) is None:
+        raise Mismatch
+    index: Any = fx.map_arg(node.args[1], constant)
+    if name_of(whole) in SPLITS - {"unbind"}:
+        sizes = [int(part.size(-1)) for part in value_of(whole)]
+        place, source = range(len(sizes))[index], argument(whole, 0, "input")
+        found = Columns(source, range(sum(sizes[:place]), sum(sizes[: place + 1])), [node, whole])
+    elif is_tensor(whole) and isinstance(index, tuple) and index and isinstance(index[-1], slice):
+        if index[:-1] not in ((...,), (slice(None),) * (value_of(whole).dim() - 1)):
+            raise Mismatch
+        found = Columns(whole, range(value_of(whole).size(-1))[index[-1]], [node])
+    else:
+        raise Mismatch
+    if not is_same_size(value_of(found.whole).shape[:-1], value_of(node).shape[:-1]):
+        raise Mismatch
+    return found
+
+
 def check_members(members: Collection[Node], last: Node, least: Iterable[torch.dtype]) -> None:
     """That one call in the place of `last` can stand for all the members.
 
@@ -139,17 +173,23 @@ def check_members(members: Collection[Node], last: Node, least: Iterable[torch.d
             if isinstance(own, Tensor) and not _is_plain(own):
                 raise Mismatch("it takes a wrapped or sparse tensor")
         if isinstance(value, Tensor):
-            rounds = all(value.dtype not in (own, *_WIDER.get(own, ())) for own in dtypes)
+            dtype = _OF_PARTS.get(value.dtype, value.dtype)
+            rounds = all(dtype not in (own, *_WIDER.get(own, ())) for own in dtypes)
             if rounds or value.device != device:
                 raise Mismatch(f"one of its steps gives {value.dtype} on {value.device}")
         if node is not last and any(user not in members for user in node.users):
             raise Mismatch("one of its steps is used elsewhere")
         if is_in_place(node) and not _writes_only_its_own(node, members):
             raise Mismatch("it changes a tensor in place")
-    node, left = last, set(members) - {last}
+    check_movable(members, last)
+
+
+def check_movable(members: Collection[Node], place: Node) -> None:
+    """That the members, of which none comes after `place`, may all run there."""
+    node, left = place, set(members) - {place}
     while left:
         node = node.prev
-        if node not in left and not _is_pure(node):
+        if node not in left and not is_pure(node):
             raise Mismatch("something else may happen between its steps")
         left.discard(node)
 
@@ -159,6 +199,7 @@ _WIDER = {
     torch.bfloat16: (torch.float32, torch.float64),
     torch.float32: (torch.float64,),
 }
+_OF_PARTS = {torch.complex64: torch.float32, torch.complex128: torch.float64}
 
 
 def _is_plain(value: Tensor) -> bool:
@@ -177,9 +218,14 @@ def _writes_only_its_own(node: Node, members: Collection[Node]) -> bool:
     return False
 
 
-def _is_pure(node: Node) -> bool:
+def is_pure(node: Node) -> bool:
     is_number = isinstance(value_of(node), torch.SymInt | torch.SymFloat | torch.Size)
-    if is_number or node.op in ("placeholder", "get_attr"):
+    if (
+        is_number
+        or node.op in ("placeholder", "get_attr")
+        or is_fused(node)
+        or _INSERTED in node.meta
+    ):
         return True
     return bool(name_of(node)) and not is_in_place(node) and value_of(node) is not None
 
@@ -187,9 +233,53 @@ def _is_pure(node: Node) -> bool:
 def replace(members: Collection[Node], last: Node, function: Any, *arguments: Any) -> None:
     """`last` becomes the call, so that its users and its example stay."""
     last.op, last.target, last.args, last.kwargs = "call_function", function, arguments, {}
-    for node in reversed(last.graph.nodes):
-        if node in members and node is not last and not node.users:
-            last.graph.erase_node(node)
+    erase_unused(set(members) - {last})
+
+
+def erase_unused(nodes: Iterable[Node]) -> None:
+    for node in sorted(nodes, reverse=True):
+        if not (node.users or node._erased):
+            node.graph.erase_node(node)
+
+
+def inserted(before: Node, example: Any, function: Any, *arguments: Any) -> Node:
+    with before.graph.inserting_before(before):
+        node = before.graph.call_function(function, arguments)
+    node.meta.update({"example_value": example, _INSERTED: True})
+    return node
+
+
+def are_ready(nodes: Iterable[Any], place: Node) -> bool:
+    """Whether they are computed before it. An input may stand anywhere in a graph."""
+    return all(not isinstance(own, Node) or own.op == "placeholder" or own < place for own in nodes)
+
+
+def is_same_value(first: Any, second: Any) -> bool:
+    """Code that takes `table[..., 0]` twice has two nodes for it."""
+    if isinstance(first, tuple | list) and isinstance(second, tuple | list):
+        return len(first) == len(second) and all(map(is_same_value, first, second))
+    if isinstance(first, slice) and isinstance(second, slice):
+        return is_same_value(
+            (first.start, first.stop, first.step), (second.start, second.stop, second.step)
+        )
+    if first is second or not (isinstance(first, Node) and isinstance(second, Node)):
+        return type(first) is type(second) and bool(first == second)
+    is_view = name_of(first) in (
+        *CASTS,
+        *VIEWS,
+        "getitem",
+        "getattr",
+        "size",
+        "unsqueeze",
+        "transpose",
+    )
+    return (
+        is_view
+        and first.target == second.target
+        and is_same_value(
+            (first.args, list(first.kwargs.items())), (second.args, list(second.kwargs.items()))
+        )
+    )
 
 
 def spelled(nodes: Iterable[Node]) -> str:

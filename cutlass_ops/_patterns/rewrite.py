@@ -1,6 +1,6 @@
 """Fuses the nodes between each optimized module's marks, and tells what came of each."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -12,12 +12,16 @@ from .._deferred.logits import defer
 from .._ops.prologue import FLOATS
 from . import fused
 from .affine import affine_at
+from .attention import fuse_attention
 from .hardware import fault_of
 from .mlp import fuse_activation, fuse_mlp
-from .nodes import Mismatch, check_members, is_tensor, name_of, replace, spelled, value_of
+from .nodes import Mismatch, check_members, is_fused, is_tensor, name_of, replace, spelled, value_of
 from .norm import fuse_norm
+from .residual import fuse_residuals
 
-Kind = Literal["mlp", "activation", "norm", "fp8", "head", "experts"]
+Kind = Literal["mlp", "activation", "norm", "fp8", "head", "experts", "attention", "block"]
+BLOCK_KINDS = "attention", "block"
+"""Their code calls attention, which stays as it is."""
 ROOT_TOKEN = "cutlass_ops_token"
 
 
@@ -49,6 +53,8 @@ class Span:
     """The fused layer that it now runs."""
     reason: str = ""
     """Why it does not."""
+    by_torch: bool = False
+    """Whether it leaves its products to torch."""
 
 
 def rewrite(graph: fx.Graph) -> list[Span]:
@@ -61,7 +67,29 @@ def rewrite(graph: fx.Graph) -> list[Span]:
         for span in spans:
             if span.mark.kind == kind and not span.reason:
                 _fuse_span(span, fuse, heads if kind != "head" else (), in_fp8)
+    _fuse_blocks([span for span in spans if not span.reason])
     return spans
+
+
+def _fuse_blocks(spans: Sequence[Span]) -> None:
+    blocks = [span for span in spans if span.mark.kind == "block"]
+    for span in blocks:
+        # Those that are no site: torch's own modules, and norms that are written out.
+        _fuse_span(span, _PATTERNS["norm"], (), ())
+    for span in spans:
+        if span.mark.kind == "attention":
+            try:
+                span.function, span.by_torch = fuse_attention(_steps_of(span))
+            except Mismatch as mismatch:
+                span.reason = str(mismatch) or "it has no plain linear layer, and no RoPE"
+    for span in blocks:
+        is_changed = fuse_residuals(_steps_of(span)) or span.function
+        span.function = "block"
+        span.reason = "" if is_changed else "no residual add of its own is beside a fused layer"
+
+
+def _steps_of(span: Span) -> dict[Node, None]:
+    return dict.fromkeys(own for own in span.nodes if own.op.startswith("call") and not own._erased)
 
 
 def _take_spans(graph: fx.Graph) -> list[Span]:
@@ -104,12 +132,12 @@ def _fuse_span(
     span: Span, fuse: "_Fuse", others: Collection[Node], in_fp8: Collection[Node]
 ) -> None:
     steps = [node for node in span.nodes if node.op.startswith("call")]
-    if span.mark.kind in ("activation", "fp8") and any(map(_is_fused, steps)):
+    if span.mark.kind in ("activation", "fp8") and any(map(is_fused, steps)):
         span.function = "a part of its parent's layer"
         return
-    nodes = dict.fromkeys(own for own in steps if not _is_fused(own) and own not in others)
+    nodes = dict.fromkeys(own for own in steps if not is_fused(own) and own not in others)
     for last in reversed(nodes):
-        if is_tensor(last) and not _is_fused(last):
+        if is_tensor(last) and not is_fused(last):
             try:
                 span.function = fuse(span, last, nodes, in_fp8)
             except Mismatch as mismatch:
@@ -118,10 +146,6 @@ def _fuse_span(
         span.reason = ""
     elif not span.reason:
         span.reason = f"it computes {spelled(nodes)}"
-
-
-def _is_fused(node: Node) -> bool:
-    return node._erased or getattr(node.target, "__module__", "") == fused.__name__
 
 
 def _suits_fp8(span: Span) -> bool:

@@ -36,7 +36,7 @@ def _of_logits(x: torch.Size, weight: torch.Size, *others: Any, **options: Any) 
 
 
 def _of_chunks(x: torch.Size, weight: torch.Size, *others: Any, **options: Any) -> int:
-    wants_x, wants_weight, _ = others[-1]
+    wants_x, wants_weight, _ = [own for own in others if isinstance(own, list)][-1]
     products: int = 1 + wants_x + wants_weight
     return products * _of_logits(x, weight)
 

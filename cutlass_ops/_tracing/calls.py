@@ -12,10 +12,11 @@ from torch import Tensor
 from torch.nn import Module
 
 from .._plain import has_global_hooks, has_hooks
+from . import opaque
 from .functions import Globals, rebuilt
 from .objects import Source, StandIn, source_of
-from .origin import is_linear, is_torchs
-from .tensors import Extent, Symbol, is_traced_op
+from .origin import is_from, is_linear, is_torchs
+from .tensors import Extent, Symbol, Unknown
 
 if TYPE_CHECKING:
     from .tracer import Tracer
@@ -26,12 +27,44 @@ _STATE = {
     *map(id, (torch.is_autocast_cpu_enabled, torch.get_autocast_gpu_dtype)),
 }
 """The guards call these again."""
+_REFLECTION = isinstance, callable, locals, vars, eval, exec
+"""In a graph, they would not see what they see in the code."""
 _NO_OVERRIDES = {
     id(getattr(torch._C, f"_has_torch_function{form}")) for form in ("", "_unary", "_variadic")
 }
 
 
 def call(
+    tracer: "Tracer", source: Source, arguments: Sequence[Any], options: Mapping[str, Any]
+) -> Any:
+    """In a block, a call with tensors that cannot be followed is left to run as it is."""
+    value = source.value
+    is_method = isinstance(value, MethodType) and not _is_autograd_function(value)
+    # A method's function comes here next. A module is left whole, so that its own site sees it.
+    is_step = not (
+        is_method or is_from("cutlass_ops", value) or getattr(value, "__name__", "") == "forward"
+    )
+    if not (
+        tracer.leaves_calls
+        and is_step
+        and list(opaque.recorded_among(*arguments, *options.values()))
+    ):
+        return _follow(tracer, source, arguments, options)
+    if opaque.kind_of(value) == "other":
+        with tracer.attempt():
+            return tracer.undoubted(_follow(tracer, source, arguments, options))
+    else:
+        tracer.guards.require(f"{source.variable} is {tracer.guards.constant(value)}")
+    if isinstance(value, type) or any(value is own for own in _REFLECTION):
+        tracer.refuse(f"it calls {source.label}")
+    return opaque.record_call(tracer, source, arguments, options)
+
+
+def _is_autograd_function(method: MethodType) -> bool:
+    return isinstance(method.__self__, torch.autograd.function.FunctionMeta)
+
+
+def _follow(
     tracer: "Tracer", source: Source, arguments: Sequence[Any], options: Mapping[str, Any]
 ) -> Any:
     _, variable, label, value = source
@@ -44,7 +77,7 @@ def call(
     if isinstance(value, FunctionType):
         return rebuilt(tracer, source)(*arguments, **options)
     if isinstance(value, MethodType):
-        if isinstance(value.__self__, torch.autograd.function.FunctionMeta):
+        if _is_autograd_function(value):
             tracer.refuse("it calls a custom autograd function")
         function = tracer.read(f"{variable}.__func__", label)
         return function(tracer.read(f"{variable}.__self__", label), *arguments, **options)
@@ -77,12 +110,10 @@ def _call_builtin(
         return _type_of(tracer, *arguments)
     if value is isinstance:
         return issubclass(_real(_type_of(tracer, arguments[0])), _real(arguments[1]))
-    if value is callable:
+    if value is callable and type(arguments[0]) is not Unknown:
         return callable(_real(*arguments))
     if isinstance(value, BuiltinFunctionType) and is_torchs(value):
-        label = f"torch's {value.__name__}"
-        if is_traced_op(value.__name__):
-            return tracer.result_of(value, arguments, options)
+        return tracer.result_of(value, arguments, options)
     tracer.refuse(f"it calls {label}")
 
 
@@ -98,6 +129,8 @@ def _type_of(tracer: "Tracer", value: Any) -> Any:
         return tracer.read(f"type({source_of(value).variable})", "")
     if type(value) is Symbol and value.variable:
         return tracer.read(f"type({value.variable})", "")
+    if type(value) is Unknown:
+        tracer.refuse("it reads the type of a result that is not traced")
     kinds: dict[type, type] = {Symbol: Tensor, Extent: int}
     return tracer.read(tracer.guards.constant(kinds.get(type(value), type(value))), "")
 
@@ -119,18 +152,30 @@ def _call_module(
     if label.endswith("_modules"):
         source = source._replace(label=(label := f"its {type(module).__name__}"))
     if guards.holds(f"{guards.constant(has_hooks)}({variable})"):
-        tracer.refuse(f"{label} has a hook")
+        tracer.refuse(f"{label} has a hook", is_final=True)
     if guards.holds(f"{guards.constant(has_global_hooks)}()"):
-        tracer.refuse("all modules have a hook")
+        tracer.refuse("all modules have a hook", is_final=True)
     for name in ("__call__", "_call_impl"):
         tracer.require_torchs(f"type({variable}).{name}", f"{name} of {label}")
     if guards.holds(f"{variable}._compiled_call_impl is not None"):
         tracer.refuse(f"{label} is compiled")
+    has_unknowns = any(
+        type(own) is Unknown for own in opaque.recorded_among(*arguments, *options.values())
+    )
+    if has_unknowns and module._modules:
+        tracer.refuse(f"{label} takes a result that is not traced")
+    count, leaves_calls = tracer.count_calls(), tracer.leaves_calls
     tracer.children.append(source)
+    tracer.leaves_calls = False
     try:
-        return tracer.attribute(variable, label, "forward")(*arguments, **options)
+        result = tracer.attribute(variable, label, "forward")(*arguments, **options)
     finally:
         tracer.children.pop()
+        tracer.leaves_calls = leaves_calls
+    # No pattern matches steps of unknown shapes, but the module's own site may.
+    if has_unknowns and type(result) is not Symbol and tracer.count_calls() > count + 1:
+        tracer.refuse(f"{label} takes a result that is not traced")
+    return result
 
 
 def _real(value: Any) -> Any:

@@ -55,12 +55,12 @@ def _escapes(code: CodeType) -> bool:
     return any(
         own.opname.startswith(("STORE_GLOBAL", "DELETE_GLOBAL", "IMPORT_", "MATCH_"))
         or (own.opname in ("STORE_DEREF", "DELETE_DEREF") and own.argval in code.co_freevars)
-        for own in _instructions(code)
+        for own in instructions_of(code)
     )
 
 
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+def instructions_of(code: CodeType) -> Iterator[dis.Instruction]:
     yield from dis.get_instructions(code)
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
-            yield from _instructions(inner)
+            yield from instructions_of(inner)

@@ -84,6 +84,7 @@ def _special(stand_in: StandIn, name: str, template: str, *arguments: Any) -> An
     """A built-in container is read by the expression. Any other object's method is traced."""
     tracer, variable, label, value = source_of(stand_in)
     if type(value) in CONTAINERS:
+        tracer.check_unwritten(value, label)
         return tracer.read(template.format(variable, *map(tracer.spelled, arguments)), label)
     if not isinstance(getattr(type(value), name, None), FunctionType):
         tracer.refuse(f"it calls {name} of {label}")

@@ -5,7 +5,8 @@ import enum
 import inspect
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from types import (
     BuiltinFunctionType,
@@ -20,14 +21,16 @@ from torch import Tensor, fx
 from torch.nn import Module
 
 from .._plain import PLAIN_TENSORS, needs_torch_functions
+from . import opaque, ops
 from .calls import call
 from .guards import MISSING, Check, Guards
 from .objects import CONTAINERS, Source, StandIn, source_of
 from .origin import is_torchs
-from .tensors import PRIMES, Recorder, Symbol, unobserved
+from .recorder import PRIMES, Recorder, unobserved
+from .tensors import Extent, Symbol, Unknown
 
 _CONSTANTS = {bool, int, float, str, bytes, type(None), type(...), torch.dtype, torch.device}
-_CONSTANTS |= {torch.Size, torch.layout}
+_CONSTANTS |= {torch.Size, torch.layout, torch.memory_format}
 _PURE_BUILTINS = (
     "abs all any bool dict divmod enumerate float getattr hasattr int iter len list map max min "
     "next pow range reversed round slice sorted str sum tuple zip"
@@ -38,6 +41,7 @@ _PURE = {
     id(operator.index),
 }
 """They reach an object only through its stand-in, so the code may hold the real ones."""
+_COUNTS = "max_length", "max_seqlen", "num_items"
 _READING_METHODS = "get", "keys", "values", "items"
 
 
@@ -48,6 +52,8 @@ class Trace(NamedTuple):
     """The graph's inputs, whatever has changed."""
     graph: fx.Graph | None
     reason: str
+    late: tuple[Check, list[int]] | None
+    """As `Guards.late_check`, for when the graph has run."""
 
 
 class _Refusal(BaseException):
@@ -62,6 +68,7 @@ def trace(
     *,
     special: Mapping[Any, Callable[..., Any]],
     by_shape: bool = False,
+    is_block: bool = False,
 ) -> Trace:
     """Of `function(module, *arguments, **options)`.
 
@@ -69,62 +76,125 @@ def trace(
         special: For some functions, what to call in their place, with the tracer first.
         by_shape: Takes every tensor for a float32 one on the CPU, to look at a model that has not
             been moved, cast or gathered yet. Such a graph must not be run.
+        is_block: Whether a special function may turn `leaves_calls` on.
     """
-    tracer = Tracer(Guards(module, arguments, options), special, by_shape)
-    with unobserved():
+    tracer = Tracer(Guards(module, arguments, options), special, by_shape, is_block)
+    with unobserved(), opaque.watching_identities(tracer) if is_block else nullcontext():
         try:
             tracer.run(function)
         except _Refusal:
             pass
         except Exception as error:
             tracer.reason = tracer.reason or f"tracing it raised {error!r:.120}"
+    late = tracer.guards.late_check(tracer.inputs)
     tracer.require_distinct()
     graph = None if tracer.reason else tracer.recorder.graph
     checks = [tracer.guards.check(tracer.inputs, only_reads) for only_reads in (False, True)]
     reason = tracer.reason
     # The tracer is part of cycles, which would keep the module until the next collection.
     tracer.forget()
-    return Trace(checks[0], checks[1], graph, reason)
+    return Trace(checks[0], checks[1], graph, reason, late)
 
 
 class Tracer:
     def __init__(
-        self, guards: Guards, special: Mapping[Any, Callable[..., Any]], by_shape: bool
+        self,
+        guards: Guards,
+        special: Mapping[Any, Callable[..., Any]],
+        by_shape: bool,
+        is_block: bool,
     ) -> None:
         self.guards, self.recorder = guards, Recorder(self.refuse)
-        self.inputs: list[str] = []
-        """The variables that the graph's placeholders stand for."""
-        self.reason = ""
-        self.special, self._by_shape = special, by_shape
+        self._placeholders: dict[str, fx.Node] = {}
+        """By the variable that each stands for."""
+        self.reason, self._is_final = "", False
+        self.special, self._by_shape, self.is_block = special, by_shape, is_block
+        self.leaves_calls = False
+        """Whether the code that is now running is a block's own: see `opaque`."""
+        self.written: list[int | str] = []
+        """What the calls that it left may write: objects by their ids, and names of attributes."""
+        self.doubts: list[str] = []
+        """Reasons to refuse, which were found where raising was not safe."""
+        self._described: list[fx.Node] = []
         self._seen: dict[int, tuple[str, Any]] = {}
         """By an object's id, its variable and its stand-in."""
         self._instances: list[str] = []
-        self._tokens: str | None = None
-        """The variable of the first tensor among the arguments."""
+        self._tokens: Symbol | None = None
+        """The first tensor among the arguments."""
         self.children: list[Source] = []
         """Those that are being called."""
+
+    @property
+    def inputs(self) -> list[str]:
+        return list(self._placeholders)
 
     def run(self, function: Callable[..., Any]) -> None:
         module = self.read("module", "")
         count = self.read("len(arguments)", "")
         arguments = [self.read(f"arguments[{i}]", "x", is_argument=True) for i in range(count)]
-        options = {
-            name: self.read(f"options[{name!r}]", name, is_argument=True)
-            for name in self.read("tuple(options)", "")
-        }
+        options = {name: self._option(name) for name in self.read("tuple(options)", "")}
         result = self.read(self.guards.constant(function), "")(module, *arguments, **options)
+        result = self.undoubted(result)
         parts = result if type(result) is tuple else [result]
-        if any(own is not None and type(own) is not Symbol for own in parts):
+        if not self.is_block and any(own is not None and type(own) is not Symbol for own in parts):
             self.refuse("it returns more than tensors")
-        nodes = tuple(own if own is None else own.node for own in parts)
-        self.recorder.graph.output(nodes if type(result) is tuple else nodes[0])
+        self.recorder.graph.output(opaque.nodes_of(self, result, takes_objects=True))
 
-    def refuse(self, reason: str) -> NoReturn:
+    def _option(self, name: str) -> Any:
+        """A block passes on counts that change with each batch, such as its longest sequence."""
+        variable, value = self.guards.read(f"options[{name!r}]")
+        if not (self.is_block and type(value) is int and name.startswith(_COUNTS)):
+            return self.read(f"options[{name!r}]", name, is_argument=True)
+        self.guards.require(f"type({variable}) is int")
+        return Unknown(self, self.input_for(variable, name))
+
+    def refuse(self, reason: str, is_final: bool = False) -> NoReturn:
+        """One that `is_final` ends the whole trace, and not just an attempt."""
         if not self.reason and self.children:
             child = self.children[-1]
             reason = f"in {child.label}, a {_name_of(type(child.value))}, {reason}"
-        self.reason = self.reason or reason
+        self.reason, self._is_final = self.reason or reason, self._is_final or is_final
         raise _Refusal
+
+    def undoubted(self, result: Any) -> Any:
+        if self.doubts or self.reason:
+            self.refuse(self.reason or self.doubts[0])
+        return result
+
+    @contextmanager
+    def attempt(self) -> Iterator[None]:
+        """If the code inside is refused, all that it read and recorded is forgotten."""
+        self.undoubted(None)
+        graph = self.recorder.graph
+        records: list[Any] = [
+            self._seen,
+            self._placeholders,
+            self._instances,
+            self.written,
+            self.doubts,
+            *self.guards.records(),
+        ]
+        sizes, nodes, described = list(map(len, records)), len(graph.nodes), len(self._described)
+        was_late = self.guards.is_late
+        try:
+            yield
+        except _Refusal as refusal:
+            # Its frames are a cycle, which would keep the module until the next collection.
+            refusal.__traceback__ = refusal.__context__ = None
+            if self._is_final:
+                raise
+            self.reason, self.guards.is_late = "", was_late
+            self._forget_stand_ins(sizes[0])
+            for record, size in zip(records, sizes, strict=True):
+                while len(record) > size:
+                    record.popitem() if isinstance(record, dict) else record.pop()
+            while len(self._described) > described:
+                del self._described.pop().meta["example_value"]
+            for node in reversed(list(graph.nodes)[nodes:]):
+                graph.erase_node(node)
+
+    def count_calls(self) -> int:
+        return len(self.recorder.graph.nodes) - len(self._placeholders)
 
     def require_distinct(self) -> None:
         """The code may have asked whether two objects are one."""
@@ -132,10 +202,13 @@ class Tracer:
         self.guards.require(f"len({{{names}}}) == {len(self._instances)}")
 
     def forget(self) -> None:
-        for _, stand_in in self._seen.values():
+        self._forget_stand_ins(0)
+        vars(self).clear()
+
+    def _forget_stand_ins(self, first: int) -> None:
+        for _, stand_in in list(self._seen.values())[first:]:
             if type(stand_in) is StandIn:
                 object.__delattr__(stand_in, "source")
-        vars(self).clear()
 
     def read(self, expression: str, label: str, is_argument: bool = False) -> Any:
         """What the traced code gets for the expression's value."""
@@ -156,7 +229,7 @@ class Tracer:
             if id(value) in _PURE or (isinstance(value, type) and issubclass(value, Exception)):
                 return value
         elif isinstance(value, Tensor):
-            symbol = self._tensor(variable, label, value, is_argument)
+            symbol = self._tensor(variable, label, is_argument)
             self._seen[id(value)] = variable, symbol
             return symbol
         else:
@@ -166,15 +239,31 @@ class Tracer:
                 return value
             if kind is tuple:
                 guards.require(f"len({variable}) == {len(value)}")
-                return tuple(self.read(f"{variable}[{i}]", label) for i in range(len(value)))
+                return tuple(
+                    self.read(f"{variable}[{i}]", label, is_argument) for i in range(len(value))
+                )
             self._instances.append(variable)
         stand_in = StandIn(Source(self, variable, label, value))
         self._seen[id(value)] = variable, stand_in
         return stand_in
 
-    def _tensor(self, variable: str, label: str, tensor: Tensor, is_argument: bool) -> Symbol:
-        guards = self.guards
+    def input_for(self, variable: str, label: str) -> fx.Node:
+        if variable not in self._placeholders:
+            self._placeholders[variable] = self.recorder.placeholder(label)
+        return self._placeholders[variable]
+
+    def _tensor(self, variable: str, label: str, is_argument: bool) -> Symbol:
         self._instances.append(variable)
+        symbol = Symbol(self, self.input_for(variable, label), variable=variable)
+        if is_argument and self.is_block and self._tokens is not None:
+            self.guards.require(f"isinstance({variable}, {self.guards.constant(Tensor)})")
+        else:
+            self.describe(symbol, is_argument)
+        return symbol
+
+    def describe(self, symbol: Symbol, is_argument: bool = True) -> None:
+        """Gives an input its example, and guards on all that this shows."""
+        guards, label, variable = self.guards, symbol.node.meta["label"], str(symbol.variable)
         if self._by_shape:
             dtype, device = torch.float32, torch.device("cpu")
             is_plain = not guards.holds(f"{guards.constant(needs_torch_functions)}({variable})")
@@ -186,24 +275,65 @@ class Tracer:
             is_plain = guards.holds(f"type({variable}) in {kinds} and {dense}")
             shape_of = f"{variable}.shape"
         if not is_plain:
+            tensor = guards.read(variable)[1]
             kind = type(tensor).__name__ if tensor.layout == torch.strided else str(tensor.layout)
             self.refuse(f"{label} is a {kind} tensor")
         if not self._by_shape:
             dtype, device = (self.read(f"{variable}.{own}", "") for own in ("dtype", "device"))
         self._read_autocast(device)
-        varies = is_argument and guards.holds(f"1 < {variable}.ndim <= {len(PRIMES) + 1}")
-        shape = self._shape_of_tokens(variable) if varies else self.read(shape_of, "")
-        self.inputs.append(variable)
-        return Symbol(self, self.recorder.input(label, shape, dtype, device, varies), variable)
+        if is_argument and self.is_block and self._tokens is not None:
+            shape = self._shape_beside_tokens(variable)
+        elif is_argument and guards.holds(f"1 < {variable}.ndim <= {len(PRIMES) + 1}"):
+            shape = self._shape_of_tokens(symbol)
+        else:
+            shape = self._fixed(self.read(shape_of, ""), label)
+        symbol.node.meta["example_value"] = self.recorder.empty(shape, dtype, device)
+        self._described.append(symbol.node)
 
-    def _shape_of_tokens(self, variable: str) -> tuple[int, ...]:
-        self._tokens = self._tokens or variable
-        if variable != self._tokens and not self.guards.holds(
-            f"{variable}.shape[:-1] == {self._tokens}.shape[:-1]"
-        ):
-            self.refuse("its arguments have different tokens")
+    def _fixed(self, shape: Sequence[int], label: str) -> Sequence[int]:
+        if any(map(self.recorder.varies, shape)):
+            self.refuse(f"{label} has a shape that the tracer reserves")
+        return shape
+
+    def _shape_of_tokens(self, symbol: Symbol) -> Sequence[int]:
+        variable = symbol.variable
         rank, width = (self.read(f"{variable}.{own}", "") for own in ("ndim", "shape[-1]"))
+        if self._tokens is None:
+            self._tokens, self.recorder.primes = symbol, PRIMES[rank - 1]
+        elif not self.guards.holds(f"{variable}.shape[:-1] == {self._tokens.variable}.shape[:-1]"):
+            self.refuse("its arguments have different tokens")
         return (*PRIMES[rank - 1], width)
+
+    def _shape_beside_tokens(self, variable: str) -> Sequence[int]:
+        """Of cos, sin or positions: each axis is one of the tokens', or has a fixed size.
+
+        The guards hold whatever is assumed, so a wrong guess can only make the trace fail.
+        """
+        primes, tokens = self.recorder.primes, getattr(self._tokens, "variable", "")
+        sizes, rank = self.guards.read(f"{variable}.shape")[0], self.read(f"{variable}.ndim", "")
+        has_width = self.guards.holds(f"{variable}.is_floating_point() or {variable}.is_complex()")
+        axes = list(range(rank - has_width))
+        found: dict[int, int] = {}
+        # The last of the tokens' axes is the sequence, which such a tensor is the likeliest to have.
+        for leading in reversed(range(len(primes))):
+            nearest = sorted(
+                axes, key=lambda own: own != leading + min(0, rank - has_width - len(primes))
+            )
+            for axis in nearest:
+                if self.guards.holds(f"{sizes}[{axis}] == {tokens}.shape[{leading}]"):
+                    found[axis], axes = primes[leading], axes[: axes.index(axis)]
+                    break
+        fixed = {
+            axis: self.read(f"{sizes}[{axis}]", "") for axis in range(rank) if axis not in found
+        }
+        self._fixed(list(fixed.values()), "an argument")
+        return [(fixed | found)[axis] for axis in range(rank)]
+
+    def extent(self, axis: int) -> Extent:
+        """One of the tokens'."""
+        assert self._tokens is not None
+        node = self.recorder.add("size", (self._tokens.node, axis), {}, self.recorder.primes[axis])
+        return Extent(self, node, expression=f"{self._tokens.variable}.shape[{axis}]", shift=0)
 
     def _read_autocast(self, device: torch.device) -> None:
         """It decides the dtypes in the graph."""
@@ -217,6 +347,7 @@ class Tracer:
     def attribute(self, variable: str, label: str, name: str) -> Any:
         _, owner = self.guards.read(variable)
         label = f"{label}.{name}".removeprefix(".")
+        self.check_unwritten(owner, label, name)
         static = inspect.getattr_static(type(owner), name, None)
         if type(static) is property and isinstance(static.fget, FunctionType):
             return self.read(f"type({variable}).{name}.fget", label)(self.stand_in_for(owner))
@@ -226,6 +357,10 @@ class Tracer:
         if value is MISSING:
             raise AttributeError(name)
         return value
+
+    def check_unwritten(self, owner: Any, label: str, name: str = "") -> None:
+        if id(owner) in self.written or name in self.written:
+            self.refuse(f"it reads {label} after a call that may change it")
 
     def _call_container(self, variable: str, label: str, name: str, *arguments: Any) -> Any:
         if name not in _READING_METHODS:
@@ -254,20 +389,15 @@ class Tracer:
     def require_torchs(self, expression: str, label: str) -> None:
         variable, function = self.guards.read(expression)
         self.guards.require(f"{variable} is {self.guards.constant(function)}")
-        is_other = isinstance(function, MethodDescriptorType) and not expression.endswith(
-            f".{function.__name__}"
+        name = expression.rpartition(".")[2].strip("_")
+        is_other = (
+            isinstance(function, MethodDescriptorType) and function.__name__.strip("_") != name
         )
         if is_other or not is_torchs(function):
             self.refuse(f"{label} has been replaced")
 
     def result_of(self, target: Any, arguments: Sequence[Any], options: Mapping[str, Any]) -> Any:
-        node = self.recorder.record(target, arguments, options)
-        value = node.meta["example_value"]
-        if isinstance(value, Tensor):
-            return Symbol(self, node)
-        if not isinstance(value, tuple | list):
-            self.refuse("it reads a tensor's type")
-        return tuple(self.result_of(operator.getitem, (node, i), {}) for i in range(len(value)))
+        return ops.result_of(self, target, arguments, options)
 
 
 def _name_of(kind: type) -> str:

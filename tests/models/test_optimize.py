@@ -44,6 +44,8 @@ def test_a_model_keeps_its_loss_gradients_and_state(family):
 @pytest.mark.parametrize("autocast", [False, True])
 def test_bfloat16_is_as_accurate_as_before(device, family, autocast):
     stock, model, _ = pair(family, device)
+    # Weights that bfloat16 holds, so that all the error is the arithmetic's.
+    stock, model = stock.bfloat16().float(), model.bfloat16().float()
     exact = torch.cat([own.flatten() for own in trained(stock)[1:]]).double()
 
     def error(own):
@@ -312,7 +314,9 @@ def test_what_is_not_known_is_skipped_with_its_reason():
     report = optimize(model, mlp=False)
     assert report.skipped == {"model.norm": "another tool has replaced its forward"}
     assert "gated_mlp" not in report.changed.values()
-    assert not optimize(tiny_model("llama"), mlp=False, loss=False, norms=False).changed
+    assert not optimize(
+        tiny_model("llama"), mlp=False, loss=False, norms=False, attention=False
+    ).changed
     with pytest.raises(TypeError, match="not OrderedDict"):
         optimize(model.state_dict())
 

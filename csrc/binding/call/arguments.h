@@ -17,6 +17,10 @@ using Tensors = std::vector<Tensor>;
 using OptionalTensor = std::optional<Tensor>;
 using OptionalName = std::optional<std::string_view>;
 
+inline OptionalTensor if_defined(const Tensor& tensor) {
+  return tensor.defined() ? OptionalTensor(tensor) : std::nullopt;
+}
+
 struct Scaled {
   OptionalTensor a, b;
   bool fast_sums;

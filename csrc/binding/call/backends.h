@@ -2,6 +2,7 @@
 #pragma once
 
 #include "binding/call/arguments.h"
+#include "binding/call/block.h"
 
 namespace cutlass_ops {
 
@@ -48,6 +49,18 @@ Tensors exponentiate(const Arguments& arguments, const Tensor& terms,
 // Returns whether the tensors suit the kernel, which is several times faster than ATen's.
 bool sum_rows(const Tensor& source, const OptionalTensor& factors, const OptionalTensor& places,
               const Tensor& target);
+
+// Whether the passes of kernels/passes/block.h are built for that GPU.
+bool has_block_passes(int index);
+
+// These four write into the given results, of which the undefined ones are left out.
+void norm_forward(const Norm& norm, const Tensor& x, const Tensor& gain, const Tensor& residual,
+                  const Tensor& y, const Tensor& stream);
+void norm_backward(const Norm& norm, const NormGrads& given, const Tensor& dx,
+                   const Tensor& dbranch, const Tensor& dgain);
+void heads_forward(const Heads& heads, const HeadsTensors& given, at::TensorList results);
+void heads_backward(const Heads& heads, const HeadsTensors& given, at::TensorList grads,
+                    const Tensor& dx, at::TensorList dgains);
 
 // As TermBalance, of contiguous factors and gradients.
 void balance_terms(const Tensor& terms, const Tensor& factors, const Tensor& row_grads,

@@ -26,6 +26,24 @@ bool sum_rows(const Tensor&, const OptionalTensor&, const OptionalTensor&, const
   refuse();
 }
 
+bool has_block_passes(int) { return false; }
+
+void norm_forward(const Norm&, const Tensor&, const Tensor&, const Tensor&, const Tensor&,
+                  const Tensor&) {
+  refuse();
+}
+
+void norm_backward(const Norm&, const NormGrads&, const Tensor&, const Tensor&, const Tensor&) {
+  refuse();
+}
+
+void heads_forward(const Heads&, const HeadsTensors&, at::TensorList) { refuse(); }
+
+void heads_backward(const Heads&, const HeadsTensors&, at::TensorList, const Tensor&,
+                    at::TensorList) {
+  refuse();
+}
+
 void balance_terms(const Tensor&, const Tensor&, const Tensor&, const OptionalTensor&) { refuse(); }
 
 void quantize(const std::vector<Tensor>&, const std::optional<std::string>&,

@@ -1,3 +1,5 @@
+#include <ATen/TensorSubclassLikeUtils.h>
+
 #include "binding/call/fusion.h"
 #include "binding/layers/weight.h"
 #include "binding/ops/ops.h"
@@ -13,12 +15,22 @@ Tensors fuse(at::TensorList a, at::TensorList b, const Tensor& bias, const char*
                            split_k, {}, {}, false, {});
 }
 
+std::optional<ScalarType> if_other_than(const Tensor& a, std::optional<ScalarType> dtype) {
+  return dtype == a.scalar_type() ? std::nullopt : dtype;
+}
+
+Tensors transposed(at::TensorList matrices) {
+  Tensors columns;
+  for (const Tensor& matrix : matrices) columns.push_back(matrix.t());
+  return columns;
+}
+
 bool is_gate(at::TensorList parts) { return parts.size() == 2; }
 
 }  // namespace
 
-Tensor plain_product(const Tensor& a, const Tensor& b) {
-  return gemm_op().call(a, b, {}, 1, 1, {}, {}, {}, {}, {});
+Tensor plain_product(const Tensor& a, const Tensor& b, std::optional<ScalarType> dtype) {
+  return gemm_op().call(a, b, {}, 1, 1, if_other_than(a, dtype), {}, {}, {}, {});
 }
 
 Tensor activate(at::TensorList preactivations, const Options& options) {
@@ -26,18 +38,30 @@ Tensor activate(at::TensorList preactivations, const Options& options) {
   return apply_reference(epilogue_named(name, options.activation), preactivations, {}, {})[0];
 }
 
-Tensor DenseWeight::forward(const Operand& x, const Tensor& bias, const Options& options) const {
-  return gemm_op().call(x.rows, matrices[0].t(), if_defined(bias), 1, 1, {}, {}, options.kernel,
-                        options.split_k, {});
+Tensor DenseWeight::forward(const Operand& x, const Tensor& added, const Options& options) const {
+  if (matrices.size() > 1)
+    return fuse(x.rows, transposed(matrices), added, "linear", {}, {}, false, {})[0];
+  return gemm_op().call(x.rows, matrices[0].t(), if_defined(added), 1, 1,
+                        if_other_than(x.rows, options.dtype), {}, options.kernel, options.split_k,
+                        {});
 }
 
 Tensor DenseWeight::dgrad(at::ArrayRef<Operand> grads, const Options&) const {
   if (grads.size() == 1) return plain_product(grads[0].rows, matrices[0]);
-  return fuse({grads[0].rows, grads[1].rows}, matrices, {}, "linear", {}, {}, false, {})[0];
+  Tensors parts;
+  for (const Operand& own : grads) parts.push_back(own.rows);
+  return fuse(parts, matrices, {}, "linear", {}, {}, false, {})[0];
 }
 
-Tensor DenseWeight::wgrad(const Operand& grad, const Operand& x, ScalarType) {
-  return plain_product(grad.columns.t(), x.columns);
+Tensor DenseWeight::wgrad(const Operand& grad, const Operand& x, const Destination& to) {
+  // A batch of gradients, under vmap, has no one sum to add to.
+  if (to.grad.defined() && !at::isTensorSubclassLike(grad.columns)) {
+    gemm_out_op().call(to.grad, grad.columns.t(), x.columns, to.grad, 1, 1, {}, {}, {}, {}, {});
+    return {};
+  }
+  // Autograd converts it to any other dtype.
+  const bool is_wide = to.dtype == at::kFloat && x.columns.element_size() == 2;
+  return plain_product(grad.columns.t(), x.columns, is_wide ? to.dtype : x.columns.scalar_type());
 }
 
 Activated DenseWeight::activated(const Operand& x, at::TensorList biases, const Options& options,
@@ -46,11 +70,10 @@ Activated DenseWeight::activated(const Operand& x, at::TensorList biases, const 
     Activated found = activated_in_steps(x.rows, biases, options);
     return {found.hidden, saves ? found.preactivations : Tensors()};
   }
-  Tensors columns;
-  for (const Tensor& matrix : matrices) columns.push_back(matrix.t());
   const bool stores = saves && (is_gate(matrices) || options.activation != "relu");
-  const Tensors outputs = fuse(x.rows, columns, biases[0], is_gate(matrices) ? "gate" : "activate",
-                               {}, options.activation, stores, options.kernel, options.split_k);
+  const Tensors outputs =
+      fuse(x.rows, transposed(matrices), biases[0], is_gate(matrices) ? "gate" : "activate", {},
+           options.activation, stores, options.kernel, options.split_k);
   return {read_input(outputs[0], uses),
           Tensors(outputs.begin() + (stores || !saves), outputs.end())};
 }

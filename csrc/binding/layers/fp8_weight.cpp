@@ -65,8 +65,9 @@ Tensor Fp8Weight::dgrad(at::ArrayRef<Operand> grads, const Options& options) con
   return sum;
 }
 
-Tensor Fp8Weight::wgrad(const Operand& grad, const Operand& x, ScalarType dtype) {
-  return scaled_product(grad.columns, grad.column_scales, x.columns, x.column_scales, {}, {dtype});
+Tensor Fp8Weight::wgrad(const Operand& grad, const Operand& x, const Destination& to) {
+  return scaled_product(grad.columns, grad.column_scales, x.columns, x.column_scales, {},
+                        {to.dtype});
 }
 
 Activated Fp8Weight::activated(const Operand& x, at::TensorList, const Options& options, bool saves,

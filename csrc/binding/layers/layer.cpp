@@ -1,53 +1,84 @@
 #include "binding/layers/layer.h"
 
 #include <ATen/autocast_mode.h>
+#include <ATen/ops/_unsafe_view.h>
 
 #include "binding/layers/support.h"
 
 namespace cutlass_ops::layers {
 
-Inputs::Inputs(const Tensor& x, at::TensorList weights, at::TensorList biases, bool casts) {
-  const c10::SymIntArrayRef sizes = x.sym_sizes();
-  const c10::SymInt rows = c10::multiply_integers(sizes.slice(0, sizes.size() - 1));
-  all.push_back(x.dim() == 2 ? x : x.reshape_symint({rows, sizes.back()}));
-  all.insert(all.end(), weights.begin(), weights.end());
-  all.insert(all.end(), biases.begin(), biases.end());
-  if (!casts || !(x.is_cuda() || x.is_cpu()) ||
-      !at::autocast::is_autocast_enabled(x.device().type()))
-    return;
-  for (Tensor& own : all) {
-    if (own.defined()) own = autocast_cast(own);
+Inputs::Inputs(const Tensor& x, at::TensorList weights, at::TensorList biases,
+               const Tensor& residual, bool casts) {
+  casts =
+      casts && (x.is_cuda() || x.is_cpu()) && at::autocast::is_autocast_enabled(x.device().type());
+  sources.push_back(casts ? autocast_cast(x) : x);
+  all.push_back(rows_of(sources[0]));
+  for (const at::TensorList list : {weights, biases}) {
+    for (const Tensor& own : list) {
+      sources.push_back(own);
+      all.push_back(casts && own.defined() ? autocast_cast(own) : own);
+    }
   }
+  sources.push_back(residual);
+  all.push_back(residual.defined() ? rows_of(residual) : residual);
 }
 
-bool Inputs::are_transformed() const {
+bool are_transformed(at::TensorList tensors) {
   constexpr c10::DispatchKeySet kWrapped(
       {c10::DispatchKey::FuncTorchBatched, c10::DispatchKey::FuncTorchGradWrapper});
-  return std::any_of(all.begin(), all.end(), [&](const Tensor& own) {
+  return std::any_of(tensors.begin(), tensors.end(), [&](const Tensor& own) {
     return own.defined() && (own.key_set().has_any(kWrapped) || autograd::isFwGradDefined(own));
   });
+}
+
+Tensor rows_of(const Tensor& tensor) {
+  if (tensor.dim() == 2) return tensor;
+  const c10::SymIntArrayRef sizes = tensor.sym_sizes();
+  return tensor.reshape_symint(
+      {c10::multiply_integers(sizes.slice(0, sizes.size() - 1)), sizes.back()});
 }
 
 Tensor shaped_like(const Tensor& x, const Tensor& rows) {
   if (x.dim() == 2) return rows;
   c10::SymDimVector shape(x.sym_sizes());
   shape.back() = rows.sym_size(1);
-  return rows.view_symint(shape);
+  return at::_unsafe_view_symint(rows, shape);
 }
 
-void LayerBackward::set_up(const char* name, Derivative derivative, const Inputs& inputs,
+Tensor Backward::take_gradient(const Tensor& grad, Tensors& found) {
+  if (!grad.defined()) return grad;
+  if (wanted.back()) found.back() = grad;
+  // Compiled autograd runs one derivative on gradients of many sizes.
+  leading.assign(grad.sym_sizes().begin(), grad.sym_sizes().end() - 1);
+  return rows_of(grad.scalar_type() == options.dtype ? grad : grad.to(options.dtype));
+}
+
+Tensor Backward::shaped_like_x(const Tensor& rows) const {
+  if (leading.size() == 1) return rows;
+  c10::SymDimVector shape(leading);
+  shape.push_back(rows.sym_size(1));
+  return at::_unsafe_view_symint(rows, shape);
+}
+
+void LayerBackward::set_up(const char* name, Derivative derivative, at::TensorList inputs,
                            const Options& options) {
-  set_next_edges(autograd::collect_next_edges(inputs.all));
+  set_next_edges(autograd::collect_next_edges(inputs));
   std::tie(name_, derivative_, options_) = std::tie(name, derivative, options);
   add_input_metadata(undefined_input{});  // keeps the result's place
-  dtypes_.push_back(inputs.x().scalar_type());
-  for (const Tensor& weight : inputs.weights()) dtypes_.push_back(weight.scalar_type());
+  for (const Tensor& own : inputs)
+    dtypes_.push_back(own.defined() ? own.scalar_type() : options.dtype);
+  leading_.assign(inputs[0].sym_sizes().begin(), inputs[0].sym_sizes().end() - 1);
 }
 
-void LayerBackward::set_result(const Tensor& result, at::TensorList preactivations) {
+void LayerBackward::set_result(const Tensor& result, at::TensorList others) {
   clear_input_metadata();
   autograd::set_history(result, getptr());
-  for (const Tensor& own : preactivations) add_input_metadata(own);
+  for (const Tensor& own : others) add_input_metadata(own);
+}
+
+void LayerBackward::set_outputs(at::TensorList outputs) {
+  clear_input_metadata();
+  for (const Tensor& own : outputs) autograd::set_history(own, getptr());
 }
 
 void LayerBackward::save(const Tensor& tensor, bool is_needed) {
@@ -58,9 +89,11 @@ void LayerBackward::save(const Tensor& tensor, bool is_needed) {
 
 Backward LayerBackward::unpacked() {
   const std::lock_guard lock(mutex_);
-  Backward backward{options_, dtypes_};
-  for (size_t edge = 0; edge < num_outputs(); ++edge)
+  Backward backward{options_, {}, {}, {}, leading_};
+  for (size_t edge = 0; edge < num_outputs(); ++edge) {
+    backward.destinations.push_back({dtypes_[edge]});
     backward.wanted.push_back(task_should_compute_output(edge));
+  }
   for (const autograd::SavedVariable& own : saved_) backward.saved.push_back(own.unpack(getptr()));
   return backward;
 }
@@ -68,6 +101,8 @@ Backward LayerBackward::unpacked() {
 Tensors LayerBackward::apply(Tensors&& grads) {
   Backward backward = unpacked();
   if (releases_) release_variables();
+  for (size_t edge = 1; edge < num_outputs(); ++edge)
+    backward.destinations[edge].grad = grad_to_add_to(*this, edge);
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   return derivative_(grads, std::move(backward));
 }
@@ -78,8 +113,10 @@ void LayerBackward::release_variables() {
 }
 
 void LayerBackward::compiled_args(autograd::CompiledNodeArgs& args) const {
-  const auto& [dtype, activation, kernel, backward_kernel, split_k] = options_;
+  const auto& [dtype, activation, kernel, backward_kernel, split_k, pass] = options_;
   args.collect(c10::str(name_, dtype, activation.value_or(""), " ", backward_kernel.value_or("")));
+  if (const auto* norm = std::get_if<Norm>(&pass)) args.collect(norm->spelled());
+  if (const auto* heads = std::get_if<Heads>(&pass)) args.collect(heads->spelled());
   args.collect(dtypes_);
   for (size_t place = 0; place < saved_.size(); ++place)
     args.collect(saved_[place], is_output_[place]);
@@ -95,8 +132,9 @@ Tensors LayerBackward::apply_with_saved(const Tensors& grads,
   const auto run = [derivative = derivative_, backward](const Tensors& given,
                                                         const autograd::ivalue_list& arguments) {
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-    return derivative(given, {backward.options, backward.dtypes, backward.wanted,
-                              IValuePacker<Tensors>::unpack(arguments[0])});
+    Backward own = backward;
+    own.saved = IValuePacker<Tensors>::unpack(arguments[0]);
+    return derivative(given, std::move(own));
   };
   const auto& compiler = getPyCompilerInterface();
   const std::string bound = compiler->bind_function(swapper.get_py_compiler(), name_, run,
@@ -114,16 +152,17 @@ Tensor plus(const Tensor& grad, const Tensor& other) {
 }
 
 // A product with ones reads a tall matrix at the memory's rate, and `sum` at far less.
-Tensor column_sums(const Tensor& grad) {
+Tensor column_sums(const Tensor& grad, const Destination& to) {
+  const ScalarType dtype = to.dtype == at::kFloat ? to.dtype : grad.scalar_type();
   constexpr int64_t kLeastRowsToMultiply = 2048;
   // A dynamic number of rows counts as many: to compare it would tie the graph to one answer.
   const c10::SymInt rows = grad.sym_size(0);
   if (rows.maybe_as_int().value_or(kLeastRowsToMultiply) < kLeastRowsToMultiply ||
       !grad.is_cuda() || grad.element_size() != 2 || grad.sym_size(1) % 8 != 0 ||
       !grad.is_contiguous()) {
-    return grad.sum(0);
+    return grad.sum(0, false, dtype);
   }
-  return plain_product(grad.new_ones_symint({1, rows}), grad).squeeze(0);
+  return plain_product(grad.new_ones_symint({1, rows}), grad, dtype).squeeze(0);
 }
 
 }  // namespace cutlass_ops::layers

@@ -9,30 +9,56 @@
 
 namespace cutlass_ops::layers {
 
-// A layer's tensors as its node has them: x as a matrix, the weights, and a bias for each, which
-// may be undefined.
-struct Inputs {
-  // FP8 needs no cast under autocast, since quantizing reads any dtype.
-  Inputs(const Tensor& x, at::TensorList weights, at::TensorList biases, bool casts);
-
-  Tensors all;
-
-  const Tensor& x() const { return all[0]; }
-  at::TensorList weights() const { return at::TensorList(all).slice(1, all.size() / 2); }
-  at::TensorList biases() const { return at::TensorList(all).slice(1 + all.size() / 2); }
-  // By torch.func or forward-mode AD, which take the layer in steps.
-  bool are_transformed() const;
-};
-
-// The layer's result, with the leading dimensions of x.
+// A new result, with the leading dimensions of x.
 Tensor shaped_like(const Tensor& x, const Tensor& rows);
 
-// What a layer's derivative has besides the incoming gradients.
+// A layer's tensors: x, the weights, a bias for each, and the residual. Those after the weights may
+// be undefined.
+struct Inputs {
+  // FP8 needs no cast under autocast, since quantizing reads any dtype.
+  Inputs(const Tensor& x, at::TensorList weights, at::TensorList biases, const Tensor& residual,
+         bool casts);
+
+  Tensors all;  // as the products read them: cast, and with x and the residual as matrices
+  // As autograd knows them. A float32 weight's gradient goes past its cast, and is never rounded.
+  Tensors sources;
+
+  const Tensor& x() const { return all[0]; }
+  at::TensorList weights() const { return at::TensorList(all).slice(1, all.size() / 2 - 1); }
+  at::TensorList biases() const {
+    return at::TensorList(all).slice(all.size() / 2, all.size() / 2 - 1);
+  }
+  const Tensor& residual() const { return all.back(); }
+
+  // The layer's result, with its last bias or else its residual, whose dtype it then has.
+  template <class Weight>
+  Tensor last_product(const Weight& weight, const Operand& x, Options options) const {
+    if (residual().defined()) options.dtype = residual().scalar_type();
+    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+    return shaped_like(
+        sources[0],
+        weight.forward(x, residual().defined() ? residual() : biases().back(), options));
+  }
+};
+
+// By torch.func or forward-mode AD, which take a layer in steps.
+bool are_transformed(at::TensorList tensors);
+
+// With its leading dimensions as one.
+Tensor rows_of(const Tensor& tensor);
+
+// What a layer's derivative has besides the incoming gradients. Lists go by the places of its
+// inputs.
 struct Backward {
   Options options;
-  std::vector<ScalarType> dtypes;  // of x and the weights
-  std::vector<bool> wanted;        // by the places of Inputs
-  Tensors saved;                   // its own, so that it can free each after its last use
+  std::vector<Destination> destinations;
+  std::vector<bool> wanted;
+  Tensors saved;              // its own, so that it can free each after its last use
+  c10::SymDimVector leading;  // the dimensions of x but the last
+
+  // Gives the incoming gradient as the products read it. The residual's is that very one.
+  Tensor take_gradient(const Tensor& grad, Tensors& found);
+  Tensor shaped_like_x(const Tensor& rows) const;
 };
 
 // Its first output is the result, as pipeline schedules assume. Any preactivations follow, so that
@@ -41,10 +67,12 @@ class LayerBackward final : public autograd::Node {
  public:
   using Derivative = Tensors (*)(const Tensors& grads, Backward backward);
 
-  void set_up(const char* name, Derivative derivative, const Inputs& inputs,
+  void set_up(const char* name, Derivative derivative, at::TensorList inputs,
               const Options& options);
-  // Once the preactivations have their history, so that they can be saved before it is computed.
-  void set_result(const Tensor& result, at::TensorList preactivations);
+  // Once the other outputs have their history, so that they can be saved before it is computed.
+  void set_result(const Tensor& result, at::TensorList others);
+  // All at once.
+  void set_outputs(at::TensorList outputs);
   void save(const Tensor& tensor, bool is_needed = true);
 
   std::string name() const override { return name_; }
@@ -63,6 +91,7 @@ class LayerBackward final : public autograd::Node {
   Derivative derivative_;
   Options options_;
   std::vector<ScalarType> dtypes_;
+  c10::SymDimVector leading_;
   std::vector<autograd::SavedVariable> saved_;
   std::vector<bool> is_output_;
   bool releases_ = false;
@@ -71,6 +100,6 @@ class LayerBackward final : public autograd::Node {
 // Either may be undefined.
 Tensor plus(const Tensor& grad, const Tensor& other);
 
-Tensor column_sums(const Tensor& grad);
+Tensor column_sums(const Tensor& grad, const Destination& to);
 
 }  // namespace cutlass_ops::layers

@@ -11,7 +11,7 @@ namespace {
 // Which gradients are wanted, by the places of Inputs. The first layer has `parts` weights.
 struct Wanted {
   std::vector<bool> at;
-  size_t parts = at.size() / 2 - 1, down = 1 + parts;
+  size_t parts = at.size() / 2 - 2, down = 1 + parts;
 
   size_t bias_of(size_t weight) const { return weight + down; }
   bool first_weights() const { return at[1] || at[parts]; }
@@ -22,7 +22,7 @@ struct Wanted {
 
 template <class Weight>
 Tensors mlp_derivative(const Tensors& grads, Backward backward) {
-  auto& [options, dtypes, places, saved] = backward;
+  auto& [options, to, places, saved, leading] = backward;
   const Wanted wanted{places};
   const Operand x{{}, saved[0], {}, saved[1]};
   Operand hidden{{}, saved[2], {}, saved[3]};
@@ -34,17 +34,18 @@ Tensors mlp_derivative(const Tensors& grads, Backward backward) {
   Tensors found(places.size());
   const Uses uses{wanted.at[0], wanted.first_weights()};
   std::vector<Operand> of_parts(wanted.parts);
-  if (const Tensor& grad = grads[0]; grad.defined()) {
+  if (const Tensor grad = backward.take_gradient(grads[0], found); grad.defined()) {
     Operand operand =
         Weight::read_gradient(grad, {wanted.preactivations(), wanted.at[wanted.down]});
     if (wanted.at[wanted.down]) {
       if (at::GradMode::is_enabled() && !preactivations.empty())
         hidden.columns = activate(preactivations, options);
-      found[wanted.down] = Weight::wgrad(operand, hidden, dtypes.back());
+      found[wanted.down] = Weight::wgrad(operand, hidden, to[wanted.down]);
     }
     hidden = {};
     operand.columns.reset();
-    if (wanted.at.back()) found.back() = column_sums(grad);
+    if (const size_t bias = wanted.bias_of(wanted.down); wanted.at[bias])
+      found[bias] = column_sums(grad, to[bias]);
     if (wanted.preactivations())
       of_parts = Weight{down}.dactivated(operand, preactivations, options, uses);
   }
@@ -59,20 +60,21 @@ Tensors mlp_derivative(const Tensors& grads, Backward backward) {
   }
   preactivations.clear();
 
-  if (wanted.at[0]) found[0] = Weight{first}.dgrad(of_parts, {dtypes[0]});
+  if (wanted.at[0]) found[0] = backward.shaped_like_x(Weight{first}.dgrad(of_parts, {to[0].dtype}));
   for (size_t i = 1; i <= wanted.parts; ++i) {
     const Operand own = std::move(of_parts[i - 1]);
-    if (wanted.at[i]) found[i] = Weight::wgrad(own, x, dtypes[i]);
-    if (wanted.at[wanted.bias_of(i)]) found[wanted.bias_of(i)] = column_sums(own.rows);
+    if (wanted.at[i]) found[i] = Weight::wgrad(own, x, to[i]);
+    if (const size_t bias = wanted.bias_of(i); wanted.at[bias])
+      found[bias] = column_sums(own.rows, to[bias]);
   }
   return found;
 }
 
 template <class Weight>
 Tensor run_mlp(const Inputs& inputs, const Options& options) {
-  const bool trains = autograd::compute_requires_grad(inputs.all);
+  const bool trains = autograd::compute_requires_grad(inputs.sources);
   std::vector<bool> places;
-  for (const Tensor& own : inputs.all)
+  for (const Tensor& own : inputs.sources)
     places.push_back(trains && own.defined() && own.requires_grad());
   const Wanted wanted{places};
   const Weight first{inputs.weights().slice(0, wanted.parts)}, down{inputs.weights().back()};
@@ -82,12 +84,12 @@ Tensor run_mlp(const Inputs& inputs, const Options& options) {
   const auto [hidden, preactivations] =
       first.activated(x, inputs.biases(), options, wanted.preactivations(), {true, wants_down});
   x.rows.reset();
-  if (!trains) return down.forward(hidden, inputs.biases().back(), {options.dtype});
+  if (!trains) return inputs.last_product(down, hidden, {options.dtype});
 
   // Saved before the last product, so that a checkpoint's second pass can stop short of it.
   no_grad.reset();
   const auto node = make_node<LayerBackward>();
-  node->set_up("FusedMlpBackward", mlp_derivative<Weight>, inputs, options);
+  node->set_up("FusedMlpBackward", mlp_derivative<Weight>, inputs.sources, options);
   for (const Tensor& own : preactivations) autograd::set_history(own, node);
   node->save(x.columns, wanted.first_weights());
   node->save(x.column_scales);
@@ -97,7 +99,7 @@ Tensor run_mlp(const Inputs& inputs, const Options& options) {
   for (const Tensor& own : first.matrices) node->save(own, wanted.at[0]);
   for (const Tensor& own : preactivations) node->save(own);
   no_grad.emplace();
-  const Tensor result = down.forward(hidden, inputs.biases().back(), {options.dtype});
+  const Tensor result = inputs.last_product(down, hidden, {options.dtype});
   node->set_result(result, preactivations);
   return result;
 }
@@ -105,22 +107,24 @@ Tensor run_mlp(const Inputs& inputs, const Options& options) {
 Tensor mlp(const Tensor& x, const Tensor& w1, const OptionalTensor& b1, const Tensor& w2,
            const OptionalTensor& b2, std::string_view activation,
            std::optional<ScalarType> fp8_result, OptionalName kernel, OptionalName backward_kernel,
-           const OptionalTensor& up, const OptionalTensor& up_bias) {
+           const OptionalTensor& up, const OptionalTensor& up_bias,
+           const OptionalTensor& residual) {
+  TORCH_CHECK(!residual || !(b2 || fp8_result), "_mlp: a residual takes no last bias, and no FP8");
   TORCH_CHECK(!fp8_result || (up && !b1 && !up_bias), "_mlp: FP8 takes a gate, with no biases");
   Tensors weights{w1, w2}, biases{b1.value_or(Tensor()), b2.value_or(Tensor())};
   if (up)
     weights.insert(weights.begin() + 1, *up),
         biases.insert(biases.begin() + 1, up_bias.value_or(Tensor()));
-  const Inputs inputs(x, weights, biases, !fp8_result);
+  const Inputs inputs(x, weights, biases, residual.value_or(Tensor()), !fp8_result);
   using Name = std::optional<std::string>;
   const Options options{fp8_result.value_or(inputs.x().scalar_type()), Name(activation),
                         Name(kernel), Name(backward_kernel)};
-  if (fp8_result) return shaped_like(x, run_mlp<Fp8Weight>(inputs, options));
-  if (!inputs.are_transformed()) return shaped_like(x, run_mlp<DenseWeight>(inputs, options));
+  if (fp8_result) return run_mlp<Fp8Weight>(inputs, options);
+  if (!are_transformed(inputs.all)) return run_mlp<DenseWeight>(inputs, options);
   const DenseWeight first{inputs.weights().slice(0, weights.size() - 1)},
       down{inputs.weights().back()};
   const Operand hidden = first.activated_in_steps(inputs.x(), inputs.biases(), options).hidden;
-  return shaped_like(x, down.forward(hidden, inputs.biases().back(), {options.dtype}));
+  return inputs.last_product(down, hidden, {options.dtype});
 }
 
 }  // namespace
@@ -130,7 +134,8 @@ TORCH_LIBRARY_FRAGMENT(cutlass_ops, library) {
       library, "_mlp",
       "(Tensor x, Tensor w1, Tensor? b1, Tensor w2, Tensor? b2, str activation, ScalarType? "
       "fp8_result, "
-      "str? kernel_name, str? backward_kernel, Tensor? up=None, Tensor? up_bias=None) -> Tensor",
+      "str? kernel_name, str? backward_kernel, Tensor? up=None, Tensor? up_bias=None, Tensor? "
+      "residual=None) -> Tensor",
       TORCH_FN(mlp));
 }
 

@@ -2,15 +2,25 @@
 // has the same members, so a layer is written once.
 #pragma once
 
+#include <variant>
+
 #include "binding/call/arguments.h"
+#include "binding/call/block.h"
 
 namespace cutlass_ops::layers {
 
 // Of one call of a layer.
 struct Options {
-  ScalarType dtype;  // of its result
+  ScalarType dtype;  // of its products' results
   std::optional<std::string> activation, kernel, backward_kernel;
   std::optional<int64_t> split_k;
+  std::variant<std::monostate, Norm, Heads> pass;
+};
+
+// Where a weight's gradient goes.
+struct Destination {
+  ScalarType dtype;
+  Tensor grad;  // the weight's own, if the product may add to that and give nothing
 };
 
 // An activation or its gradient as the products read it: by rows forward and in dgrad, and by
@@ -29,17 +39,18 @@ struct Activated {
   Tensors preactivations;  // if they are saved. Those of ReLU are its result
 };
 
-// One matrix, or a gate's two, which multiply the same input. Autograd can follow its products.
+// One matrix, or several that multiply the same input. Autograd can follow its products.
 struct DenseWeight {
   at::TensorList matrices;
 
   static Operand read_input(const Tensor& x, Uses) { return {x, x}; }
   static Operand read_gradient(const Tensor& grad, Uses) { return {grad, grad}; }
 
-  Tensor forward(const Operand& x, const Tensor& bias, const Options& options) const;
+  // Their results side by side, plus a bias or a residual.
+  Tensor forward(const Operand& x, const Tensor& added, const Options& options) const;
   // From the gradient of each matrix's result.
   Tensor dgrad(at::ArrayRef<Operand> grads, const Options& options) const;
-  static Tensor wgrad(const Operand& grad, const Operand& x, ScalarType dtype);
+  static Tensor wgrad(const Operand& grad, const Operand& x, const Destination& to);
 
   // The activation, or the gate, of its results.
   Activated activated(const Operand& x, at::TensorList biases, const Options& options, bool saves,
@@ -62,7 +73,7 @@ struct Fp8Weight {
 
   Tensor forward(const Operand& x, const Tensor& bias, const Options& options) const;
   Tensor dgrad(at::ArrayRef<Operand> grads, const Options& options) const;
-  static Tensor wgrad(const Operand& grad, const Operand& x, ScalarType dtype);
+  static Tensor wgrad(const Operand& grad, const Operand& x, const Destination& to);
 
   Activated activated(const Operand& x, at::TensorList biases, const Options& options, bool saves,
                       Uses uses) const;
@@ -70,12 +81,8 @@ struct Fp8Weight {
                                   const Options& options, Uses uses) const;
 };
 
-Tensor plain_product(const Tensor& a, const Tensor& b);
+Tensor plain_product(const Tensor& a, const Tensor& b, std::optional<ScalarType> dtype = {});
 // The activation or the gate by its reference.
 Tensor activate(at::TensorList preactivations, const Options& options);
-
-inline OptionalTensor if_defined(const Tensor& tensor) {
-  return tensor.defined() ? OptionalTensor(tensor) : std::nullopt;
-}
 
 }  // namespace cutlass_ops::layers

@@ -59,6 +59,11 @@ const c10::TypedOperatorHandle<GemmOp>& gemm_op() {
   return op;
 }
 
+const c10::TypedOperatorHandle<GemmOutOp>& gemm_out_op() {
+  static const auto op = op_named<GemmOutOp>("cutlass_ops::_gemm_out");
+  return op;
+}
+
 TORCH_LIBRARY(cutlass_ops, library) {
   const auto arguments = [](const std::string& kernel) {
     return "Tensor a, Tensor b, Tensor? c=None, Scalar alpha=1, Scalar beta=1, *, "

@@ -15,6 +15,10 @@ using GemmOp = Tensor(const Tensor& a, const Tensor& b, const OptionalTensor& c,
                       const Scalar& alpha, const Scalar& beta, std::optional<ScalarType> out_dtype,
                       OptionalName precision, OptionalName kernel, std::optional<int64_t> split_k,
                       OptionalStream stream);
+using GemmOutOp = void(const Tensor& out, const Tensor& a, const Tensor& b, const OptionalTensor& c,
+                       const Scalar& alpha, const Scalar& beta, std::optional<ScalarType> out_dtype,
+                       OptionalName precision, OptionalName kernel, std::optional<int64_t> split_k,
+                       OptionalStream stream);
 using GroupedOp = Tensor(const Tensor& a, const Tensor& b, const Tensor& offsets,
                          const OptionalTensor& bias, std::optional<ScalarType> out_dtype,
                          OptionalName kernel);
@@ -24,12 +28,22 @@ using ProductOp = Tensors(at::TensorList a, at::TensorList b, const OptionalTens
                           const OptionalTensor& offsets, const OptionalTensor& rows,
                           bool side_by_side, at::ArrayRef<double> scalars);
 
+using OptionalTensors = c10::List<OptionalTensor>;
+
+// With an undefined tensor for each None.
+inline Tensors tensors_in(const OptionalTensors& list) {
+  Tensors tensors;
+  for (const OptionalTensor own : list) tensors.push_back(own.value_or(Tensor()));
+  return tensors;
+}
+
 template <class Signature>
 auto op_named(const char* name) {
   return c10::Dispatcher::singleton().findSchemaOrThrow(name, "").typed<Signature>();
 }
 
 const c10::TypedOperatorHandle<GemmOp>& gemm_op();
+const c10::TypedOperatorHandle<GemmOutOp>& gemm_out_op();
 const c10::TypedOperatorHandle<GroupedOp>& grouped_op();
 const c10::TypedOperatorHandle<ProductOp>& product_op();
 
@@ -40,6 +54,14 @@ void define_op(torch::Library& library, const char* name, const std::string& sig
   library.def((name + signature).c_str(), {at::Tag::pt2_compliant_tag});
   library.impl(name, c10::DispatchKey::CompositeExplicitAutograd, kernel);
   library.impl(name, c10::DispatchKey::Autograd, std::move(derivatives));
+}
+
+// One that only a layer calls, which has the derivatives.
+template <class Kernel, class Fake>
+void define_pass(torch::Library& library, const char* name, const std::string& signature,
+                 Kernel kernel, Fake fake) {
+  define_op(library, name, signature, kernel, torch::CppFunction::makeFallthrough());
+  library.impl(name, c10::DispatchKey::Meta, fake);
 }
 
 // Made of other ops, under autograd and vmap too.

@@ -1,0 +1,9 @@
+// The widths that the passes between a block's products take: multiples of a step, up to a limit.
+#pragma once
+
+namespace cutlass_ops {
+
+constexpr int kNormStep = 8, kMostNormWidth = 8192;
+constexpr int kHeadStep = 16, kMostHeadWidth = 512;  // the step is also the rotary width's
+
+}  // namespace cutlass_ops

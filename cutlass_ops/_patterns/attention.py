@@ -1,0 +1,107 @@
+"""The patterns around attention: its projections, and what happens to their heads."""
+
+import operator
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+
+import torch
+from torch.fx import Node
+
+from . import fused, layout
+from .affine import Affine, affine_at
+from .hardware import fault_of
+from .heads import fuse_heads
+from .nodes import (
+    Mismatch,
+    are_ready,
+    check_members,
+    check_movable,
+    inserted,
+    is_fused,
+    is_tensor,
+    replace,
+    value_of,
+)
+
+_MOST_SEGMENTS = 3
+
+
+def fuse_attention(nodes: Collection[Node]) -> tuple[str, bool]:
+    """Gives what it fused, and whether torch keeps the products."""
+    layers, fault = _layers_in(nodes)
+    by_input: dict[Node, list[Affine]] = defaultdict(list)
+    for layer in layers:
+        by_input[layer.x].append(layer)
+    parts: list[Node] = []
+    for found in by_input.values():
+        for first in range(0, len(found), _MOST_SEGMENTS):
+            group = found[first : first + _MOST_SEGMENTS]
+            with suppress(Mismatch):
+                parts += _join(group)
+                continue
+            for layer in group:
+                replace(layer.members, layer.result, fused.linear, layer.x, layer.operands)
+    has_heads = fuse_heads(dict.fromkeys(own for own in nodes if not own._erased))
+    for part in parts:
+        if not (part._erased or layout.takes_any_strides(part)):
+            dense = inserted(part.next, value_of(part), torch.clone, part)
+            part.replace_all_uses_with(dense, lambda user, own=dense: user is not own)
+    if not (layers or has_heads):
+        raise Mismatch(fault)
+    return "attention", bool(fault)
+
+
+def _layers_in(nodes: Collection[Node]) -> tuple[list[Affine], str]:
+    """Those that our products may serve, and why not if there are others."""
+    layers, taken, fault = [], set(), ""
+    for node in sorted(nodes, reverse=True):
+        layer = (
+            affine_at(node)
+            if node not in taken and is_tensor(node) and not is_fused(node)
+            else None
+        )
+        if (
+            layer is None
+            or not all(own in nodes for own in layer.members)
+            or not _is_weight(layer.weight)
+        ):
+            continue
+        with suppress(Mismatch):
+            check_members(layer.members, node, [value_of(node).dtype])
+            taken.update(layer.members)
+            if reason := fault_of(value_of(node).device):
+                fault = reason
+            else:
+                layers.insert(0, layer)
+    return layers, fault
+
+
+def _is_weight(node: Node) -> bool:
+    """And not the keys, in a product that is attention itself."""
+    return node.op == "placeholder" or (
+        len(node.all_input_nodes) == 1 and _is_weight(node.all_input_nodes[0])
+    )
+
+
+def _join(layers: Sequence[Affine]) -> list[Node]:
+    """Makes their results parts of one product's, and gives those."""
+    results = [value_of(own.result) for own in layers]
+    first, members = layers[0].result, {own for layer in layers for own in layer.members}
+    widths = [int(own.size(-1)) for own in results]
+    has_kernel = results[0].element_size() == 2 or results[0].device.type == "cpu"
+    are_alike = len({(value_of(own.result).dtype, own.is_transposed) for own in layers}) == 1
+    if len(layers) < 2 or not (has_kernel and are_alike and all(widths) and results[0].dim() > 1):
+        raise Mismatch
+    if not are_ready([own for layer in layers for own in layer.operands], first):
+        raise Mismatch
+    check_movable(members, layers[-1].result)
+    with results[0].fake_mode:
+        example = results[0].new_empty(*results[0].shape[:-1], sum(widths))
+    whole = inserted(
+        first, example, fused.projections, layers[0].x, [own.operands for own in layers]
+    )
+    parts = inserted(first, results, torch.split, whole, widths, -1)
+    for index, layer in enumerate(layers):
+        replace(layer.members, layer.result, operator.getitem, parts, index)
+    return [own.result for own in layers]
