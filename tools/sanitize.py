@@ -1,6 +1,7 @@
 """Runs the built kernels under compute-sanitizer, with torch's caching allocator off.
 
 memcheck takes every row. racecheck and initcheck take the kernels that are not CUTLASS's.
+Each takes the passes of a transformer block too.
 """
 
 import argparse
@@ -18,6 +19,7 @@ from torch import Tensor
 import cutlass_ops
 from cutlass_ops._native import native
 from cutlass_ops._ops.call import call_of
+from cutlass_ops._patterns.fused import Step
 from cutlass_ops._planning.arguments import planned_call
 
 WGMMA_KINDS = ("pingpong", "cooperative", "streamk")
@@ -270,6 +272,59 @@ def run_scaled_plans(
     check_each_way(call, call.candidates_on_gpu(0), exact)
 
 
+def run_block_passes() -> None:
+    ops = torch.ops.cutlass_ops
+
+    def drawn(*shape: int, dtype: torch.dtype) -> Tensor:
+        return torch.randn(shape).to(dtype).cuda().requires_grad_()
+
+    def differentiate(results: list[Tensor], inputs: list[Tensor]) -> None:
+        torch.autograd.grad(results, inputs, [own.detach() for own in results])
+
+    for dtype in (torch.bfloat16, torch.float32):
+        for rows, width in ((1101, 136), (3, 2304), (135, 8192)):
+            x, residual, gain = (
+                drawn(*own, dtype=dtype) for own in [(rows, width)] * 2 + [(width,)]
+            )
+            for centers, after in ((False, False), (True, True)):
+                results = ops._norm(
+                    x,
+                    gain,
+                    residual,
+                    1e-5,
+                    1,
+                    1 if after else 0.5,
+                    centers,
+                    after,
+                    not after,
+                    dtype,
+                )
+                differentiate(results, [x, gain, residual])
+        for width, rotary, table, interleaved in (
+            (72, 32, 16, False),
+            (256, 256, 128, True),
+            (16, 16, 16, False),
+        ):
+            x, gain = drawn(2, 19, 13, width, dtype=dtype), drawn(width, dtype=dtype)
+            cos, sin = drawn(2, 1, 19, 1, table, dtype=dtype).detach()
+            steps = [Step.NORMALIZES | Step.ROTATES, Step.ROTATES, 0]
+            results = ops._heads(
+                x,
+                cos,
+                sin,
+                [gain, None, None],
+                [11, 1, 1],
+                steps,
+                rotary,
+                interleaved,
+                1e-5,
+                0,
+                dtype,
+            )
+            differentiate(results, [x, gain])
+    torch.cuda.synchronize()
+
+
 def check(call: Any, plan: Any, expected: Tensor) -> None:
     # initcheck does not see TMA's stores, so it is this NaN that shows an unwritten result.
     out = torch.full_like(expected, torch.nan).cuda()
@@ -307,6 +362,8 @@ def main() -> None:
     if given.shard is not None:
         for row in rows_for(tools[0], given.rows)[given.shard :: given.jobs]:
             exercise(row, tools[0])
+        if given.shard == 0:
+            run_block_passes()
         return
     with ThreadPoolExecutor(len(tools) * given.jobs) as pool:
         shards = range(given.jobs)

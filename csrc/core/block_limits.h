@@ -4,6 +4,6 @@
 namespace cutlass_ops {
 
 constexpr int kNormStep = 8, kMostNormWidth = 8192;
-constexpr int kHeadStep = 16, kMostHeadWidth = 512;  // the step is also the rotary width's
+constexpr int kHeadStep = 8, kMostHeadWidth = 256, kRotaryStep = 16;
 
 }  // namespace cutlass_ops

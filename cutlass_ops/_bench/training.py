@@ -9,12 +9,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._models.optimize import optimize
+from .._patterns import hardware
 from .._routing import enable
 from .extras import needed
 
 PEER_STACKS = "eager", "liger", "compiled"
-STACKS = *PEER_STACKS, "ours", "routed", "both"
-"""Ours is `optimize()` alone. "routed" adds `enable()`, and "both" compiles the layers too."""
+STACKS = *PEER_STACKS, "ours", "routed", "both", "passes"
+"""Ours is `optimize()` alone. "routed" adds `enable()`, and "both" compiles the layers. "passes"
+leaves the products to torch, as `optimize()` does on a GPU other than Hopper."""
 _LORA_RANK = 16
 
 
@@ -81,9 +83,11 @@ class Training:
         self._optimizer = torch.optim.AdamW(self._trained, lr=0, fused=True)
 
     def _put_on(self, stack: str, fp8: bool) -> None:
+        if stack == "passes":
+            hardware.MULTIPLIED_ON.clear()
         if stack not in PEER_STACKS:
             optimize(self._model, fp8=fp8)
-        if stack in ("routed", "both"):
+        if stack == "routed":
             enable()
         if stack == "compiled":
             self._head = torch.compile(_head_loss)

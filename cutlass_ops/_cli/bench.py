@@ -90,8 +90,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         choices=STACKS,
         default=STACKS,
-        help="for --mode steps (default: all). ours is optimize() alone, routed adds enable(), and "
-        "both compiles the layers too. eager and ours are always timed",
+        help="for --mode steps (default: all). ours is optimize() alone, routed adds enable(), "
+        "both compiles the layers, and passes leaves the products to torch. "
+        "eager and ours are always timed",
     )
     add(
         "--conditions",

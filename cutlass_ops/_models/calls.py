@@ -132,8 +132,8 @@ def fused(module: Module, stock: Any, name: str, arguments: Any, options: Any) -
 def _give_up(site: Site) -> NoReturn:
     site.fault = "a call inside it changes what its code reads after that call"
     raise RuntimeError(
-        f"cutlass_ops: {site.name or 'the model'} ran fused, but {site.fault}, so its result may be "
-        "wrong. It runs its own code from now on. To have that from the start, pass optimize() "
+        f"cutlass_ops: {site.name or 'the model'} ran fused, but {site.fault}, so its result "
+        "may be wrong. It runs its own code from now on. To have that from the start, pass optimize() "
         "attention=False."
     )
 

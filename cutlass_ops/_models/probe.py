@@ -15,7 +15,10 @@ from .site import SITE, Group, Site
 
 _MOST_PARAMETERS = 64
 """No MLP has more, so a whole model or a stack of layers is not traced."""
-_ATTENDS = r"^\w*(Att(entio)?n|MHA|GQA)|\b(scaled_dot_product_attention|flex_attention|flash_attn\w*|\w*rotary\w*|\w*rope\w*)\b"
+_ATTENDS = (
+    r"^\w*(Att(entio)?n|MHA|GQA)|"
+    r"\b(scaled_dot_product_attention|flex_attention|flash_attn\w*|\w*rotary\w*|\w*rope\w*)\b"
+)
 _NAMES = {"mlp": r"MLP|Mlp|FeedForward|FFN|GLU$", "norm": r"RMS_?Norm|RmsNorm"}
 
 

@@ -125,7 +125,8 @@ def norm_and_stream(
 
 
 def norm_plus(
-    x: Tensor, gain: Tensor | None, eps: float, offset: float, centers: bool, dtype: torch.dtype, residual: Tensor
+    x: Tensor, gain: Tensor | None, eps: float, offset: float, centers: bool, dtype: torch.dtype,
+    residual: Tensor,
 ) -> Any:  # fmt: skip
     return ops._norm.default(x, gain, residual, eps, offset, 1.0, centers, True, False, dtype)[0]
 
@@ -157,7 +158,7 @@ def heads(
     dtype: torch.dtype,
     may_narrow: bool,
 ) -> Any:
-    """With `may_narrow` only attention reads the results, so they may be what autocast makes them."""
+    """With `may_narrow` only attention reads the results, to which autocast would round them."""
     if may_narrow:
         device = x.device.type
         if torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == x.dtype:

@@ -6,6 +6,9 @@ import torch
 
 from .._planning.menu import kernels
 
+MULTIPLIED_ON = {(9, 0)}
+"""By compute capability. The benchmark empties it, to time the way of other GPUs."""
+
 
 def fault_of(device: torch.device, fp8: bool = False) -> str:
     """Why torch should multiply on it, if so. The CPU's products are ATen's either way."""
@@ -13,7 +16,7 @@ def fault_of(device: torch.device, fp8: bool = False) -> str:
         return ""
     if device.type != "cuda":
         return f"it is on a {device.type} device"
-    if torch.cuda.get_device_capability(device) != (9, 0):
+    if torch.cuda.get_device_capability(device) not in MULTIPLIED_ON:
         if fp8:
             return "this GPU has no FP8 kernels on the menu"
         return "torch's products are likely faster on this GPU"

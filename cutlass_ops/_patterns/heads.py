@@ -22,6 +22,7 @@ from .nodes import (
     constant,
     erase_unused,
     inserted,
+    is_pure,
     is_same_size,
     is_tensor,
     keeps_values,
@@ -213,7 +214,13 @@ def _fuse(parts: Sequence[_Part], steps: Sequence[Node], source_at: Any) -> None
         part.end.replace_all_uses_with(
             inserted(place, examples[index], operator.getitem, call, index)
         )
-    erase_unused(members)
+    of_tables = {
+        own
+        for node in members
+        for own in node.all_input_nodes
+        if name_of(own) in ("neg", "unsqueeze") and is_pure(own)
+    }
+    erase_unused(members | of_tables)
 
 
 def _tables_of(rotation: Rotation, order: Order, place: Node) -> tuple[Node, Node]:
@@ -234,4 +241,6 @@ def _tables_of(rotation: Rotation, order: Order, place: Node) -> tuple[Node, Nod
 def _in_order(node: Node, order: Order, place: Node) -> Node:
     if order == _TOKENS_FIRST:
         return node
+    if order == _HEADS_FIRST and name_of(node) == "unsqueeze" and node.args[1:] == (1,):
+        return inserted(place, None, torch.unsqueeze, node.args[0], 2)
     return inserted(place, None, torch.permute, node, (*map(order.index, range(3)), 3))

@@ -15,7 +15,7 @@ _ATTENTION = "scaled_dot_product_attention"
 
 
 def splits_into_heads(node: Node) -> bool:
-    """From (outer, inner, heads * width) to (outer, inner, heads, width), which any strides allow."""
+    """From (outer, inner, heads * width) to (..., heads, width). Any strides allow it."""
     if (
         name_of(node) not in ("view", "reshape", "unflatten")
         or not is_tensor(node)

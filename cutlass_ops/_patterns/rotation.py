@@ -89,6 +89,8 @@ def _steps_to(last: Node, reached: set[Node]) -> set[Node]:
 def _rotation_in(x: Node, steps: list[Node]) -> Rotation | None:
     factors = [own for step in steps if name_of(step) == "mul" for own in step.all_input_nodes]
     factors = [own for own in factors if own is not x and own not in steps and is_tensor(own)]
+    negated: dict[Node, Any] = {own: own.args[0] for own in factors if name_of(own) == "neg"}
+    factors = [negated.get(own, own) for own in factors]
     same = {own: next(first for first in factors if is_same_value(first, own)) for own in factors}
     tables = list(dict.fromkeys(same.values()))
     is_complex = [value_of(own).is_complex() for own in tables]
@@ -107,6 +109,7 @@ def _rotation_in(x: Node, steps: list[Node]) -> Rotation | None:
     with unobserved(), torch._C.DisableTorchFunction(), torch.no_grad():
         known = {own: sample(own) for own in (x, *tables)}
         known |= {own: known[first] for own, first in same.items()}
+        known |= {own: -known[inner] for own, inner in negated.items()}
         try:
             for step in steps:
                 known[step] = _evaluated(step, known)

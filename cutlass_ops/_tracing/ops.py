@@ -129,7 +129,7 @@ def _leading_after(name: str, arguments: Sequence[Any]) -> tuple[int, ...] | Non
 
 
 def _indexed(tracer: "Tracer", tensor: Symbol, index: Any) -> Tensor:
-    """An axis of tokens must stay whole. One of fixed size may give as many rows as there are tokens."""
+    """An axis of tokens must stay whole. One of fixed size may give a row for each token."""
     example, recorder = tensor.example(), tracer.recorder
     entries = list(index) if type(index) is tuple else [index]
     axis, plain, lengths = 0, [], {}

@@ -113,7 +113,7 @@ class Symbol(Recorded):
     """Its name in the guards, if it is an input."""
 
     def example(self) -> Tensor:
-        """An argument gets one only now, so that no guard holds the shape of one that is passed on."""
+        """An argument gets one only now, so that one which is just passed on may have any shape."""
         if "example_value" not in self.node.meta:
             self.tracer.describe(self)
         example: Tensor = self.node.meta["example_value"]

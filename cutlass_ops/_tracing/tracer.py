@@ -314,7 +314,7 @@ class Tracer:
         has_width = self.guards.holds(f"{variable}.is_floating_point() or {variable}.is_complex()")
         axes = list(range(rank - has_width))
         found: dict[int, int] = {}
-        # The last of the tokens' axes is the sequence, which such a tensor is the likeliest to have.
+        # The sequence comes first, since such a tensor is the likeliest to have that axis.
         for leading in reversed(range(len(primes))):
             nearest = sorted(
                 axes, key=lambda own: own != leading + min(0, rank - has_width - len(primes))

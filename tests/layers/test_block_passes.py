@@ -11,6 +11,7 @@ from support import assert_as_accurate, integers, needs_memory, never_waiting, o
 
 ops = torch.ops.cutlass_ops
 BF16, F16, F32, F64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
+STEPS_OF_REFERENCES = {"aten::rsqrt", "aten::cat", "aten::rms_norm", "aten::layer_norm"}
 
 
 def outputs_and_gradients(function, inputs, dtype=None):
@@ -33,7 +34,7 @@ def check(ours, stock, inputs, passes):
     found = []
     ran = ops_run_by(lambda: found.extend(outputs_and_gradients(ours, inputs)))
     assert [ran[f"cutlass_ops::_{passes}_{way}"] for way in ("forward", "backward")] == [1, 1]
-    assert not (inputs[0].is_cuda and ran["aten::mul"])
+    assert not (inputs[0].is_cuda and ran.keys() & STEPS_OF_REFERENCES)
     assert_as_accurate(
         found, outputs_and_gradients(stock, inputs), outputs_and_gradients(stock, inputs, F64)
     )
@@ -179,7 +180,7 @@ def heads_pair(
 
 @pytest.mark.parametrize("dtype", [BF16, F16, F32], ids=str)
 @pytest.mark.parametrize(
-    ("head", "width"), [(16, 16), (64, 64), (96, 96), (128, 96), (80, 32), (256, 256), (512, 64)]
+    ("head", "width"), [(16, 16), (64, 64), (96, 96), (128, 96), (80, 32), (256, 256), (72, 64)]
 )
 def test_rope_in_each_form(device, dtype, head, width):
     """The tables are any numbers, so the derivative must be the transpose and not the inverse."""

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from hand_written import HEAD, ROTATIONS, Block, not_a_rotation
+from hand_written import HEAD, ROTATIONS, Block, not_a_rotation, of_complex
 from torch import nn
 
 from cutlass_ops import optimize
@@ -56,9 +56,9 @@ def test_rope_in_any_spelling(device, rotate, compiles):
     for others in [(9,), (1, 5), (20, 3)][: 1 if compiles else 3]:
         assert_alike(model, stock, *others)
     ran = ops_run_by(lambda: outcome(model))
-    assert not report.skipped and ran["cutlass_ops::_norm_forward"] == 2
-    assert ran["cutlass_ops::_heads_forward"] == 1 or rotate.__name__ in ("backwards", "of_complex")
-    assert ran["cutlass_ops::_heads_forward"] and not ran["aten::cat"] > 8
+    # In float32, a GPU has a product and a pass for each of q, k and v.
+    assert ran["cutlass_ops::_heads_forward"] == 1 + (device == "cuda" or rotate is of_complex)
+    assert not report.skipped and not ran["SubBackward0"] and ran["cutlass_ops::_norm_forward"] == 2
 
 
 def test_what_is_no_rotation_stays_and_the_rest_fuses():

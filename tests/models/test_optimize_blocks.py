@@ -54,7 +54,7 @@ def test_families(name):
     assert_alike(model, stock)
     ran = assert_fused(model, report)
     assert ran["cutlass_ops::_projections"] == 2 * (FAMILIES[name][0] != "phi3")
-    assert ran["NegBackward0"] == 0
+    assert not ran["NegBackward0"]
 
 
 @pytest.mark.gpu
@@ -63,7 +63,7 @@ def test_families(name):
 def test_each_gradient_is_within_twice_eagers_error(name, mode):
     needs_hopper()
     # Each token takes all the experts, so that a rounding changes no choice.
-    stock, model, report = blocks(name, "cuda", initializer_range=0.05, num_experts_per_tok=4)
+    stock, model, _ = blocks(name, "cuda", initializer_range=0.05, num_experts_per_tok=4)
     dtype = torch.float32 if mode == "autocast" else getattr(torch, mode)
     wide = copy.deepcopy(stock.to(dtype)).double()
     if hasattr(wide, "set_experts_implementation") and hasattr(wide.model.layers[0].mlp, "experts"):
@@ -167,7 +167,8 @@ def test_checkpointing(device, reentrant):
     stock, model, report = blocks("qwen3", device)
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     assert_alike(model, stock)
-    assert ops_run_by(lambda: trained(model))["cutlass_ops::_heads_forward"] == 4
+    ran = ops_run_by(lambda: trained(model))
+    assert ran["cutlass_ops::_heads_forward"] == 2 * ran["cutlass_ops::_heads_backward"] > 0
     assert not report.skipped
 
 

@@ -67,17 +67,18 @@ Tensors heads_layer(const Tensor& x, const OptionalTensor& cos, const OptionalTe
   const c10::SymInt width = x.sym_size(3);
   const bool fuses = suit_block_passes(all, dtype) && !are_transformed(all) &&
                      !autograd::compute_requires_grad(cos, sin) &&
-                     (x.is_cpu() || (width % kHeadStep == 0 && rotary_width % kHeadStep == 0 &&
+                     (x.is_cpu() || (width % kHeadStep == 0 && rotary_width % kRotaryStep == 0 &&
                                      width <= kMostHeadWidth));
   const bool trains = fuses && autograd::compute_requires_grad(inputs);
-  const at::AutoGradMode mode(!fuses && at::GradMode::is_enabled());
+  std::optional<Unrecorded> unrecorded;
+  if (fuses) unrecorded.emplace(x);
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   Tensors results = (fuses ? heads_forward : heads_in_steps)(heads, given, dtype);
   for (size_t i = 0; i < heads.size(); ++i) {
     if (!heads.has(i, Heads::kHeadsFirst)) continue;
     results[i] = results[i].transpose(1, 2);
     // Autograd cannot give a view a history of our own.
-    if (fuses) results[i] = results[i].detach();
+    if (fuses && results[i].is_view()) results[i] = results[i].detach();
   }
   if (!trains) return results;
   const auto node = make_node<LayerBackward>();

@@ -1,9 +1,11 @@
 #include "binding/layers/layer.h"
 
+#include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/autocast_mode.h>
 #include <ATen/ops/_unsafe_view.h>
 
 #include "binding/layers/support.h"
+#include "binding/ops/norm.h"
 
 namespace cutlass_ops::layers {
 
@@ -29,6 +31,10 @@ bool are_transformed(at::TensorList tensors) {
   return std::any_of(tensors.begin(), tensors.end(), [&](const Tensor& own) {
     return own.defined() && (own.key_set().has_any(kWrapped) || autograd::isFwGradDefined(own));
   });
+}
+
+Unrecorded::Unrecorded(const Tensor& tensor) {
+  if (!at::isTensorSubclassLike(tensor)) below_.emplace();
 }
 
 Tensor rows_of(const Tensor& tensor) {
@@ -104,6 +110,12 @@ Tensors LayerBackward::apply(Tensors&& grads) {
   for (size_t edge = 1; edge < num_outputs(); ++edge)
     backward.destinations[edge].grad = grad_to_add_to(*this, edge);
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  std::optional<Unrecorded> unrecorded;
+  if (grads[0].defined() && !is_followed(grads)) unrecorded.emplace(grads[0]);
+  // Below autograd, a product that adds to one would not count as a write.
+  for (const Destination& own : backward.destinations) {
+    if (own.grad.defined()) autograd::impl::bump_version(own.grad);
+  }
   return derivative_(grads, std::move(backward));
 }
 

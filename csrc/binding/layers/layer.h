@@ -44,6 +44,17 @@ struct Inputs {
 // By torch.func or forward-mode AD, which take a layer in steps.
 bool are_transformed(at::TensorList tensors);
 
+// While it lives, autograd records nothing. For a plain tensor it is not even asked, which saves
+// the host about a microsecond on each view and each product.
+class Unrecorded {
+ public:
+  explicit Unrecorded(const Tensor& tensor);
+
+ private:
+  const at::NoGradGuard no_grad_;
+  std::optional<at::AutoDispatchBelowADInplaceOrView> below_;
+};
+
 // With its leading dimensions as one.
 Tensor rows_of(const Tensor& tensor);
 

@@ -35,7 +35,7 @@ Tensor run_linear(const Inputs& inputs, const Options& options) {
   Operand x;
   Tensor result, preactivation;
   {
-    const at::NoGradGuard no_grad;
+    const Unrecorded unrecorded(inputs.x());
     x = Weight::read_input(inputs.x(), {true, wants_matrix});
     if (options.activation) {
       const auto [hidden, saved] = weight.activated(x, inputs.biases(), options, trains, {});

@@ -79,7 +79,7 @@ Tensor run_mlp(const Inputs& inputs, const Options& options) {
   const Wanted wanted{places};
   const Weight first{inputs.weights().slice(0, wanted.parts)}, down{inputs.weights().back()};
   const bool wants_down = wanted.at[wanted.down];
-  std::optional<at::NoGradGuard> no_grad(std::in_place);
+  std::optional<Unrecorded> unrecorded(inputs.x());
   Operand x = Weight::read_input(inputs.x(), {true, wanted.first_weights()});
   const auto [hidden, preactivations] =
       first.activated(x, inputs.biases(), options, wanted.preactivations(), {true, wants_down});
@@ -87,7 +87,7 @@ Tensor run_mlp(const Inputs& inputs, const Options& options) {
   if (!trains) return inputs.last_product(down, hidden, {options.dtype});
 
   // Saved before the last product, so that a checkpoint's second pass can stop short of it.
-  no_grad.reset();
+  unrecorded.reset();
   const auto node = make_node<LayerBackward>();
   node->set_up("FusedMlpBackward", mlp_derivative<Weight>, inputs.sources, options);
   for (const Tensor& own : preactivations) autograd::set_history(own, node);
@@ -98,7 +98,7 @@ Tensor run_mlp(const Inputs& inputs, const Options& options) {
   node->save(down.matrices[0], wanted.preactivations());
   for (const Tensor& own : first.matrices) node->save(own, wanted.at[0]);
   for (const Tensor& own : preactivations) node->save(own);
-  no_grad.emplace();
+  unrecorded.emplace(inputs.x());
   const Tensor result = inputs.last_product(down, hidden, {options.dtype});
   node->set_result(result, preactivations);
   return result;

@@ -38,6 +38,12 @@ Tensors norm_layer(const Tensor& x, const OptionalTensor& given_gain,
               "_norm: the gain or the residual does not suit x of shape ", x.sym_sizes());
   TORCH_CHECK(adds_first ? gives_stream : scale == 1,
               "_norm: a scale and a stream go with a residual that is added first");
+  const ScalarType of_sum =
+      adds_after
+          ? dtype
+          : c10::promoteTypes(x.scalar_type(), residual.defined() ? residual.scalar_type() : dtype);
+  TORCH_CHECK(!residual.defined() || residual.scalar_type() == of_sum,
+              "_norm: the residual must have the dtype of the sum");
   const c10::SymInt cols = x.sym_size(-1);
   const bool fuses = suit_block_passes(inputs, dtype) && !are_transformed(inputs) &&
                      (x.is_cpu() || (cols % kNormStep == 0 && cols <= kMostNormWidth));

@@ -76,7 +76,8 @@ Tensor projections(const Tensor& x, at::TensorList weights, const OptionalTensor
   const Options options{inputs.x().scalar_type()};
   const bool in_steps = are_transformed(inputs.all);
   const bool trains = !in_steps && autograd::compute_requires_grad(inputs.sources);
-  const at::AutoGradMode mode(in_steps && at::GradMode::is_enabled());
+  std::optional<Unrecorded> unrecorded;
+  if (!in_steps) unrecorded.emplace(x);
   const Tensor result = shaped_like(
       x, DenseWeight{inputs.weights()}.forward({inputs.x()}, joined_biases(inputs), options));
   if (!trains) return result;

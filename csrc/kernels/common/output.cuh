@@ -59,6 +59,15 @@ __device__ __forceinline__ uint32_t pack(float low, float high) {
 }
 
 template <class T>
+__device__ __forceinline__ float2 unpack(uint32_t pair) {
+  if constexpr (std::is_same_v<T, f16>) {
+    return __half22float2(reinterpret_cast<const __half2&>(pair));
+  } else {
+    return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
+  }
+}
+
+template <class T>
 __device__ __forceinline__ bool holds_wide(const View& view) {
   return sizeof(T) > 2 || view.dtype == DType::f32;
 }

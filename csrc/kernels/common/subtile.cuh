@@ -201,7 +201,7 @@ struct Subtile {
       uint32_t words[4];
       cute::SM75_U32x4_LDSM_N::copy(matrix_row(group), words[0], words[1], words[2], words[3]);
 #pragma unroll
-      for (int i = 0; i < 4; ++i) reinterpret_cast<float2*>(&values)[i] = unpack(words[i]);
+      for (int i = 0; i < 4; ++i) reinterpret_cast<float2*>(&values)[i] = unpack<Out>(words[i]);
     } else {
 #pragma unroll
       for (int i = 0; i < 4; ++i) reinterpret_cast<float2*>(&values)[i] = pair(group, i);
@@ -250,14 +250,6 @@ struct Subtile {
   __device__ static uint4 packed(const float* group) {
     return {pack<Out>(group[0], group[1]), pack<Out>(group[2], group[3]),
             pack<Out>(group[4], group[5]), pack<Out>(group[6], group[7])};
-  }
-
-  __device__ static float2 unpack(uint32_t word) {
-    if constexpr (std::is_same_v<Out, f16>) {
-      return __half22float2(reinterpret_cast<const __half2&>(word));
-    } else {
-      return {__uint_as_float(word << 16), __uint_as_float(word & 0xffff0000)};
-    }
   }
 
  private:

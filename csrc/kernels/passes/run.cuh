@@ -10,28 +10,40 @@ namespace cutlass_ops {
 constexpr int kRunLength = 8;
 using Floats = Vector<float, kRunLength>;
 
+// What a kernel knows of a tensor's dtype. `either` costs it registers and branches.
+enum class Bits { narrow, wide, either };
+
 // As they were loaded. A thread widens them later, so that all its loads are in flight together.
-// Without kMayBeWide they are of T, and take half the registers.
-template <class T, bool kMayBeWide>
+template <class T, Bits kBits>
 struct Run {
-  uint4 words[1 + kMayBeWide] = {};
+  static constexpr int kWords = kBits == Bits::narrow ? 1 : 2;
+  uint4 words[kWords] = {};
+
+  __device__ static bool is_wide(DType dtype) {
+    return kBits == Bits::either ? dtype == DType::f32 : kBits == Bits::wide;
+  }
 
   template <class AnyView>
   __device__ __forceinline__ void load(const AnyView& view, int64_t offset) {
-    const bool is_wide = kMayBeWide && view.dtype == DType::f32;
-    const auto* from =
-        reinterpret_cast<const uint4*>(static_cast<T*>(view.data) + (offset << is_wide));
+    const auto* from = reinterpret_cast<const uint4*>(static_cast<T*>(view.data) +
+                                                      (offset << is_wide(view.dtype)));
     words[0] = from[0];
-    if (is_wide) words[kMayBeWide] = from[1];
+    if (is_wide(view.dtype)) words[kWords - 1] = from[1];
   }
 
   template <class AnyView>
   __device__ __forceinline__ Floats widened(const AnyView& view) const {
     Floats wide;
-    Vector<T, kRunLength> narrow;
-    memcpy(&narrow, words, sizeof(narrow));
-    if (!kMayBeWide || view.dtype != DType::f32) return convert<float>(narrow);
-    memcpy(&wide, words, sizeof(words));
+    if (is_wide(view.dtype)) {
+      memcpy(&wide, words, sizeof(words));
+      return wide;
+    }
+    const uint32_t pairs[] = {words[0].x, words[0].y, words[0].z, words[0].w};
+#pragma unroll
+    for (int i = 0; i < kRunLength; i += 2) {
+      const float2 pair = unpack<T>(pairs[i / 2]);
+      wide.values[i] = pair.x, wide.values[i + 1] = pair.y;
+    }
     return wide;
   }
 
@@ -39,7 +51,7 @@ struct Run {
   template <class AnyView>
   __device__ __forceinline__ static Floats store(const AnyView& view, int64_t offset,
                                                  const Floats& wide) {
-    if (kMayBeWide && view.dtype == DType::f32) {
+    if (is_wide(view.dtype)) {
       *reinterpret_cast<Floats*>(static_cast<float*>(view.data) + offset) = wide;
       return wide;
     }
@@ -51,30 +63,28 @@ struct Run {
   }
 };
 
+template <class T, class AnyView>
+__device__ __forceinline__ Floats floats_at(const AnyView& view, int64_t offset) {
+  Run<T, Bits::either> run;
+  run.load(view, offset);
+  return run.widened(view);
+}
+
 // `offset + gain` from `col` on, or 1 with no gain.
 template <class T>
 __device__ __forceinline__ Floats gains_at(const View& gain, int col, float offset) {
-  Run<T, true> run;
-  if (gain.data) run.load(gain, col);
-  Floats found = run.widened(gain);
+  Floats found = gain.data ? floats_at<T>(gain, col) : Floats{};
 #pragma unroll
   for (float& own : found.values) own += gain.data ? offset : 1;
   return found;
 }
 
-// Chooses among a pass's kernels: for float16 or bfloat16, and with float32 among them or not.
-struct RunTypes {
-  bool is_bf16 = false, has_wide = false;
-
-  template <class AnyView>
-  void add(std::initializer_list<AnyView> views) {
-    for (const AnyView& view : views) {
-      is_bf16 |= view.data && view.dtype == DType::bf16;
-      has_wide |= view.data && view.dtype == DType::f32;
-    }
+template <class AnyView>
+bool any_holds(DType dtype, std::initializer_list<AnyView> views) {
+  for (const AnyView& view : views) {
+    if (view.data && view.dtype == dtype) return true;
   }
-  // Every kernel takes a float32 gain.
-  void add_gain(const View& gain) { is_bf16 |= gain.data && gain.dtype == DType::bf16; }
-};
+  return false;
+}
 
 }  // namespace cutlass_ops

@@ -264,7 +264,7 @@ class FusedStore {
   }
 
   __device__ __forceinline__ static float column_value(const ColumnPairs& pairs, int index) {
-    const float2 pair = Subtile<T>::unpack(pairs[index / 4]);
+    const float2 pair = unpack<T>(pairs[index / 4]);
     return index % 2 ? pair.y : pair.x;
   }
 
