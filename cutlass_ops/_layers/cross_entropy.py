@@ -180,7 +180,7 @@ class Settings(NamedTuple):
         of_x, of_weight, of_bias = (
             own if wants else None for own, wants in zip(found, wanted, strict=True)
         )
-        return [of_x, of_weight, of_bias if of_bias is None else of_bias.view(-1)]
+        return [of_x, to.deliver(of_weight), of_bias if of_bias is None else of_bias.view(-1)]
 
     def unfused(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, ignore_index: int

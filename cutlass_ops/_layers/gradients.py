@@ -23,14 +23,27 @@ class Destination(NamedTuple):
     """Where a weight's gradient goes."""
 
     dtype: torch.dtype
-    grad: Tensor | None = None
-    """The weight's own, if the product may add to that and give nothing."""
+    leaf: Tensor | None = None
+    """The weight, if the backward pass may itself add to its `.grad`, and give nothing."""
 
     @staticmethod
     def of_input(place: int, dtype: torch.dtype) -> "Destination":
         """In `backward`, for the tensor at that place among the inputs."""
-        grad = None if torch.compiler.is_compiling() else native.grad_to_add_to(place)
-        return Destination(dtype, grad if grad is not None and grad.dtype == dtype else None)
+        leaf = None if torch.compiler.is_compiling() else native.input_to_add_to(place)
+        suits = leaf is not None and leaf.dtype == getattr(leaf, "grad_dtype", dtype) == dtype
+        return Destination(dtype, leaf if suits else None)
+
+    @property
+    def grad(self) -> Tensor | None:
+        return None if self.leaf is None else self.leaf.grad
+
+    def deliver(self, grad: Tensor | None) -> Tensor | None:
+        """Gives what is left for autograd. The first gradient of a tied head is `.grad` at once,
+        so that the embedding can add its few rows there."""
+        if grad is None or self.leaf is None or self.leaf.grad is not None:
+            return grad
+        self.leaf.grad = grad.to(self.dtype)
+        return None
 
 
 def factors_needed(ctx: Any, x: Tensor, weight: Tensor) -> tuple[Tensor | None, Tensor | None]:

@@ -11,6 +11,7 @@ from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 
 from .._patterns.rewrite import BLOCK_KINDS, mark
+from .._tracing.opaque import ChangedMidCall
 from .._tracing.tracer import Trace, Tracer, trace
 from ..nn import Linear
 from . import audit, experts
@@ -32,13 +33,16 @@ def traced(module: Any, stock: Any, name: str, arguments: Any, options: Any) -> 
     is_training = module.training and torch.is_grad_enabled()
     if site.kind == "experts":
         return _traced_experts(module, stock, is_training, arguments, options)
+    # A compiled backward pass cannot add to `.grad`.
+    if site.kind == "embedding" and torch.compiler.is_dynamo_compiling():
+        return method(module, *arguments, **options)
     reason, lends_weight = "", False
     if site.kind == "head":
         reason = "" if module.training else "it is not in training mode"
         lends_weight = bool(module._forward_hooks) or hasattr(module, "_is_fsdp_managed_module")
     if method is Linear.forward and not module.fp8 and not reason:
         method = Linear._in_torch_functions
-    _mark(site.token, (site.kind, is_training, reason, lends_weight))
+    _mark(site.token, (site.kind, is_training, reason, lends_weight, site.input_may_change))
     result = method(module, *arguments, **options)
     _mark(site.token, ())
     return result
@@ -117,8 +121,9 @@ def fused(module: Module, stock: Any, name: str, arguments: Any, options: Any) -
     if plan.run is None or inputs is None:
         site.count(plan.reason or "it has changed", is_training)
     else:
-        result = plan.run(*inputs)
-        if plan.late and not plan.still_holds(inputs, module, given, options):
+        try:
+            result = plan.run(*inputs)
+        except ChangedMidCall:
             _give_up(site)
         for place, *outcome in plan.outcomes:
             inputs[place].site().count(*outcome)
@@ -132,10 +137,10 @@ def fused(module: Module, stock: Any, name: str, arguments: Any, options: Any) -
 def _give_up(site: Site) -> NoReturn:
     site.fault = "a call inside it changes what its code reads after that call"
     raise RuntimeError(
-        f"cutlass_ops: {site.name or 'the model'} ran fused, but {site.fault}, so its result "
-        "may be wrong. It runs its own code from now on. To have that from the start, pass optimize() "
+        f"cutlass_ops: {site.name or 'the model'} cannot finish this fused call: {site.fault}. It "
+        "runs its own code from now on. To have that from the start, pass optimize() "
         "attention=False."
-    )
+    ) from None
 
 
 def _is_recorded() -> bool:

@@ -17,6 +17,8 @@ from .report import Report
 from .site import SITE, Group, Site
 
 _OUR_MLPS = MLP, GatedMLP
+_LEAST_WORDS = 16384
+"""Of an embedding whose whole gradient is worth avoiding."""
 _LEAST_USES_FOR_FP8 = 768
 """Of K * N / (K + N): the products that a layer computes for each value that it quantizes."""
 
@@ -39,7 +41,8 @@ def optimize(
     Args:
         mlp: MLPs run `gated_mlp` or `mlp`.
         loss: In training mode, the head's logits are computed only if something reads them. A
-            cross-entropy of them runs `linear_cross_entropy` instead.
+            cross-entropy of them runs `linear_cross_entropy` instead. A large embedding adds
+            only the rows that it looked up to a gradient that is there already.
         experts: The experts of a model of transformers run `experts`.
         norms: RMS norms, and layer norms with no bias, run as one pass each way. A block's
             residual adds join those passes or its products.
@@ -71,6 +74,7 @@ def optimize(
                 survey.add_blocks()
             if loss:
                 survey.add_guessed_heads()
+                survey.add_embeddings()
     except BaseException:
         survey.report().undo()
         raise
@@ -95,6 +99,7 @@ def _as_in_training(model: Module) -> Iterator[None]:
 class _Survey:
     def __init__(self, model: Module) -> None:
         self._names = {module: name for name, module in model.named_modules()}
+        self._parents = {child: own for own in self._names for child in own.children()}
         self._heads, self._group, self._prober = head_finder.Heads(model), Group(), probe.Prober()
         self._sites: dict[Module, Site] = {}
         self._skipped: dict[Module, str] = {}
@@ -193,6 +198,19 @@ class _Survey:
             ):
                 self._add_untried(module, "block", "fused residual adds")
 
+    def add_embeddings(self) -> None:
+        for module in self._names:
+            is_large = (
+                isinstance(module, torch.nn.Embedding) and module.num_embeddings >= _LEAST_WORDS
+            )
+            if (
+                is_large
+                and module not in self._sites
+                and not module.sparse
+                and module.max_norm is None
+            ):
+                self._add_untried(module, "embedding", "embedding")
+
     def _add_untried(self, module: Module, kind: Kind, function: str) -> None:
         """Its first call tells whether it fuses."""
         if reason := subclass.fault_of(module, "forward"):
@@ -204,9 +222,9 @@ class _Survey:
         """The last site before the head, which runs whatever a trainer does about the head."""
         last = None
         for site in filter(None, map(self._sites.get, self._names)):
-            if site.kind != "head":
+            if site.kind not in ("head", "embedding"):
                 last = site
-            elif last is not None:
+            elif site.kind == "head" and last is not None:
                 break
         if last is not None:
             last.watches = True
@@ -227,6 +245,9 @@ class _Survey:
         return ""
 
     def _install(self, module: Module, method: str, site: Site) -> None:
+        site.input_may_change = site.kind == "norm" and probe.writes_in_place(
+            self._parents.get(module, module)
+        )
         subclass.install(module, method, site)
         self._sites[module] = site
         self._skipped.pop(module, None)

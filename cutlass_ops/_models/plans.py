@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from torch import Tensor, fx
+import torch
+from torch import fx
 from torch.nn import Module
 
 from .._patterns.rewrite import Span, rewrite
@@ -11,7 +12,7 @@ from .._tracing.guards import Check
 from .._tracing.tracer import Trace
 from .site import Site
 
-_OWN_PLANS, _SHARED_PLANS = 8, 64
+_OWN_PLANS, _SHARED_PLANS, _MOST_NUMBERS = 8, 64, 4
 _FREE_TRACES, _CALLS_FOR_A_TRACE = 32, 1000
 """A trace takes some milliseconds, so a module that changes at every call gets only a few."""
 
@@ -29,16 +30,6 @@ class Plan(NamedTuple):
     function: str = ""
     outcomes: tuple[tuple[int, str, bool, bool], ...] = ()
     """For each site in it: its token's place among the inputs, and the arguments of its `count`."""
-    late: tuple[Check, list[int]] | None = None
-
-    def still_holds(self, inputs: Any, module: Module, arguments: Any, options: Any) -> bool:
-        """After a run, of all that the code read after a call that was not traced."""
-        check, places = self.late or (_never, [])
-        found = check(module, arguments, options)
-        return found is not None and all(
-            own is inputs[place] or (not isinstance(own, Tensor) and own == inputs[place])
-            for own, place in zip(found, places, strict=True)
-        )
 
     @staticmethod
     def of_stock(reason: str, check: Check = _never) -> "Plan":
@@ -60,7 +51,9 @@ def plan_for(
         if (inputs := plan.check(module, arguments, options)) is not None:
             break
     else:
-        if site.traces >= _FREE_TRACES + site.entered // _CALLS_FOR_A_TRACE:
+        if site.traces >= _FREE_TRACES + site.entered // _CALLS_FOR_A_TRACE or _counts_up(
+            site, module, [*arguments, *options.values()]
+        ):
             return _UNSETTLED, None
         site.traces += 1
         plan = plan_of(trace(module, arguments, options), module, arguments, options)
@@ -72,10 +65,29 @@ def plan_for(
     return plan, inputs
 
 
+def _counts_up(site: Site, module: Module, values: list[Any]) -> bool:
+    """Whether its arguments have a number that is new at each call, such as a position to decode.
+
+    Once one layer shows that, the others need not find it out.
+    """
+    numbers = tuple(own for own in values if type(own) is int)
+    key = type(module), torch.is_grad_enabled()
+    seen = site.numbers.setdefault(key[1], set())
+    if len(seen) >= _MOST_NUMBERS:
+        site.group.counting.add(key)
+    if seen and numbers not in seen and key in site.group.counting:
+        return True
+    seen.add(numbers)
+    return False
+
+
 def plan_of(trace: Trace, module: Module, arguments: Any, options: Any) -> Plan:
     if trace.graph is None:
         return Plan.of_stock(_wrapper_in(module) or trace.reason, trace.check)
-    spans = rewrite(trace.graph)
+    try:
+        spans = rewrite(trace.graph)
+    except Exception as error:
+        return Plan.of_stock(f"matching its steps raised {error!r:.120}", trace.check)
     own = spans[-1]
     # A block's plan serves its parts, whatever it adds to them.
     if own.reason and own.mark.kind != "block":
@@ -89,7 +101,7 @@ def plan_of(trace: Trace, module: Module, arguments: Any, options: Any) -> Plan:
         if span.reason or span.mark.kind != "head"
     )
     run = fx.GraphModule(Module(), trace.graph).forward
-    return Plan(trace.check, trace.read, run, "", own.function, outcomes, trace.late)
+    return Plan(trace.check, trace.read, run, "", own.function, outcomes)
 
 
 def _reason_of(span: Span, values: dict[fx.Node, Any]) -> str:

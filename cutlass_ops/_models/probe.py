@@ -1,8 +1,10 @@
 """Tells what a module would fuse, before the model has seen any input."""
 
+import dis
 import inspect
 import re
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -84,6 +86,20 @@ def could_be_block(module: Module) -> bool:
     return not type(module).__module__.startswith("torch.") and all(
         own.bias is None for own in norms
     )
+
+
+def writes_in_place(module: Module) -> bool:
+    """Whether its `forward` has `x += ...` or the like, other than to extend a tuple or a list."""
+    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+    for before, own in pairwise(dis.get_instructions(code) if code else ()):
+        is_augmented = own.opname.startswith("INPLACE_") or (
+            own.opname == "BINARY_OP" and own.argrepr.endswith("=")
+        )
+        if own.argval in ("add_", "mul_", "addcmul_") or (
+            is_augmented and not before.opname.startswith("BUILD_")
+        ):
+            return True
+    return False
 
 
 def is_named_as(module: Module, kind: Kind) -> bool:

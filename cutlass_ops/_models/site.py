@@ -13,7 +13,7 @@ from .._patterns.rewrite import Kind
 
 SITE = "_cutlass_ops_site"
 """The attribute by which a module has its site."""
-_OPTIONS = {"activation": "mlp", "norm": "norms", "head": "loss"}
+_OPTIONS = {"activation": "mlp", "norm": "norms", "head": "loss", "embedding": "loss"}
 
 
 @dataclass(eq=False)
@@ -24,6 +24,8 @@ class Group:
     """By a module's class."""
     sites: "weakref.WeakSet[Site]" = field(default_factory=weakref.WeakSet)
     warned: set[str] = field(default_factory=set)
+    counting: set[Any] = field(default_factory=set)
+    """The classes, with gradients or without, whose numbers are new at each call."""
     head_calls: list[int] = field(default_factory=lambda: [0])
     """Copies share it, since peft trains a copy of a head in its place."""
     head_calls_seen: int = 0
@@ -53,6 +55,10 @@ class Site:
         self.fault = ""
         """Why it must never be fused again, if so."""
         self.plans: list[Any] = []
+        self.numbers: dict[bool, set[Any]] = {}
+        """Those among its arguments that it was traced with, with gradients and without."""
+        self.input_may_change = False
+        """Whether the code that calls it writes to tensors in place."""
         # Compiled code is shared among layers, and only a tensor can tell it which one runs.
         with torch._C._DisableTorchDispatch():
             self.token = torch.empty(0, device="cpu")
@@ -62,7 +68,14 @@ class Site:
         own = self.group
         group = memo.setdefault(id(own), Group(own.plans, head_calls=own.head_calls, is_copy=True))
         twin = Site(self.name, self.kind, self.function, group)
-        for name in ("is_active", "is_guess", "watches", "implementation", "fault"):
+        for name in (
+            "is_active",
+            "is_guess",
+            "watches",
+            "implementation",
+            "fault",
+            "input_may_change",
+        ):
             setattr(twin, name, getattr(self, name))
         return twin
 
@@ -83,8 +96,11 @@ class Site:
             self.is_guess = False
         if is_training:
             self.bypass = reason
-            # Nothing was known of attention before its first call. A block's parts warn themselves.
-            is_expected = self.kind == "block" or (self.kind == "attention" and not self.fused)
+            # Nothing was known of attention before its first call. A block's parts warn themselves,
+            # and an embedding gains too little to warn of.
+            is_expected = self.kind in ("block", "embedding") or (
+                self.kind == "attention" and not self.fused
+            )
             if reason and not (self.is_guess or self.group.is_copy or is_expected):
                 self._warn(reason)
 

@@ -13,6 +13,7 @@ from .affine import Affine, affine_at
 from .hardware import fault_of
 from .heads import fuse_heads
 from .nodes import (
+    VIEWS,
     Mismatch,
     are_ready,
     check_members,
@@ -20,6 +21,8 @@ from .nodes import (
     inserted,
     is_fused,
     is_tensor,
+    keeps_values,
+    name_of,
     replace,
     value_of,
 )
@@ -79,9 +82,14 @@ def _layers_in(nodes: Collection[Node]) -> tuple[list[Affine], str]:
 
 def _is_weight(node: Node) -> bool:
     """And not the keys, in a product that is attention itself."""
-    return node.op == "placeholder" or (
-        len(node.all_input_nodes) == 1 and _is_weight(node.all_input_nodes[0])
-    )
+    inputs = node.all_input_nodes[:1] if keeps_values(node) else node.all_input_nodes
+    return node.op == "placeholder" or (len(inputs) == 1 and _is_weight(inputs[0]))
+
+
+def _is_used(node: Node) -> bool:
+    """Or else its weight must get no gradient, where a part of one product would get zeros."""
+    views = *VIEWS, *layout.AXIS_MOVES
+    return any(name_of(own) not in views or _is_used(own) for own in node.users)
 
 
 def _join(layers: Sequence[Affine]) -> list[Node]:
@@ -93,9 +101,20 @@ def _join(layers: Sequence[Affine]) -> list[Node]:
     are_alike = len({(value_of(own.result).dtype, own.is_transposed) for own in layers}) == 1
     if len(layers) < 2 or not (has_kernel and are_alike and all(widths) and results[0].dim() > 1):
         raise Mismatch
-    if not are_ready([own for layer in layers for own in layer.operands], first):
+    operands = [own for layer in layers for own in layer.operands]
+    # Some layers cast their own weights.
+    casts = [
+        own
+        for own in operands
+        if not are_ready([own], first) and keeps_values(own) and are_ready(own.args, first)
+    ]
+    if not are_ready([own for own in operands if own not in casts], first) or not all(
+        _is_used(own.result) for own in layers
+    ):
         raise Mismatch
     check_movable(members, layers[-1].result)
+    for cast in casts:
+        first.prepend(cast)
     with results[0].fake_mode:
         example = results[0].new_empty(*results[0].shape[:-1], sum(widths))
     whole = inserted(

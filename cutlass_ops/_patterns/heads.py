@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from .._tracing.recorder import is_fixed
 from . import fused, layout
 from .fused import Step
 from .nodes import (
@@ -86,11 +87,7 @@ def fuse_heads(nodes: Collection[Node]) -> bool:
             and value_of(node).dim() == 4
             and value_of(node).is_floating_point()
         )
-        for order in (
-            (_TOKENS_FIRST, _HEADS_FIRST)
-            if is_heads and node.target is not operator.getitem
-            else ()
-        ):
+        for order in (_TOKENS_FIRST, _HEADS_FIRST) if is_heads else ():
             with suppress(Mismatch):
                 if (part := _part_from(node, order, nodes)).rotation:
                     _fuse(
@@ -105,6 +102,8 @@ def fuse_heads(nodes: Collection[Node]) -> bool:
 
 def _part_from(start: Node, order: Order, nodes: Collection[Node]) -> _Part:
     """As far as one pass can follow it."""
+    if not is_fixed(value_of(start).size(order.index(2))) or not is_fixed(value_of(start).size(3)):
+        raise Mismatch
     best = part = _Part(start, order, start, order)
     while part := _extended(part, nodes):  # type: ignore[assignment]
         keeps_dtype = part.has_work or value_of(part.end).dtype == value_of(start).dtype

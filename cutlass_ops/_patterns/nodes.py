@@ -71,6 +71,7 @@ def is_in_place(node: Node) -> bool:
     flag = {"relu": 1, "silu": 1, "dropout": 3}.get(name)
     return (
         node.target in _AUGMENTED
+        or name in ("setitem", "__setitem__")
         or name.split(".")[0].endswith("_")
         or "out" in node.kwargs
         or bool(node.kwargs.get("inplace"))

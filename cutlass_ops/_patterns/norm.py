@@ -52,7 +52,17 @@ class _Product(NamedTuple):
         return _Product(self.number**exponent, powers)
 
 
-def fuse_norm(last: Node, nodes: Collection[Node]) -> str:
+def fuse_norm(last: Node, nodes: Collection[Node], input_may_change: bool) -> str:
+    name = _fuse(last, nodes)
+    x: Any = last.args[0]
+    is_written = input_may_change or any(is_in_place(own) and own.args[0] is x for own in x.users)
+    # The stock code saves a wider copy of x, and so allows `x += ...` after it.
+    if is_written and value_of(x).element_size() == 2:
+        last.update_arg(0, inserted(last, value_of(x), torch.clone, x))
+    return name
+
+
+def _fuse(last: Node, nodes: Collection[Node]) -> str:
     members: set[Node] = set()
     centered: dict[Node, Node] = {}
     """For a tensor, the first node that takes its mean from it. Code may do that twice."""
@@ -199,9 +209,6 @@ def _replace(
     dtypes = value.dtype, value_of(last).dtype
     # Llama's rounds to the dtype of x before the gain, and T5's to that of the gain.
     check_members(members, last, dtypes)
-    # The stock code keeps a cast of x, and so allows `x += ...` after it.
-    if any(own not in members and is_in_place(own) and own.args[0] is x for own in x.users):
-        x = inserted(last, value, torch.clone, x)
     replace(members, last, fused.norm, x, gain, float(eps), offset, centers, dtypes[1])
     return "layer_norm" if centers else "rms_norm"
 

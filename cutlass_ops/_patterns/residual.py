@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
+from .._tracing.recorder import HAS_OTHER_STRIDES
 from . import fused
 from .nodes import (
     Mismatch,
@@ -46,6 +47,10 @@ def fuse_residuals(nodes: Collection[Node]) -> bool:
     """Tells whether anything changed."""
     norms = [own for own in nodes if own.target is fused.norm and not own._erased]
     changes = list(map(_narrow, norms))
+    # A sum lies as its residual does, and our results are contiguous.
+    inputs = next(iter(nodes)).graph.find_nodes(op="placeholder") if nodes else []
+    if any(HAS_OTHER_STRIDES in own.meta for own in inputs):
+        return any(changes)
     for node in nodes:
         if not node._erased and name_of(node) == "add" and not node.kwargs and is_tensor(node):
             changes.append(_fold(node, nodes))
@@ -96,13 +101,15 @@ def _fold(node: Node, nodes: Collection[Node]) -> bool:
 
 
 def _sum_at(node: Node, residual: Node, branch: Any, nodes: Collection[Node]) -> _Sum | None:
-    if value_of(residual).dtype != value_of(node).dtype:
+    if value_of(residual).dtype != value_of(node).dtype or not value_of(node).is_contiguous():
         return None
     scale, members = 1.0, {node}
     while branch in nodes and len(branch.users) == 1 and not is_in_place(branch):
         if name_of(branch) == "mul" and not branch.kwargs:
             inner, number = sorted(branch.args, key=is_tensor, reverse=True)
-            if not isinstance(value_of(number), int | float | torch.SymFloat):
+            if not isinstance(number, int | float) and not isinstance(
+                value_of(number), torch.SymFloat
+            ):
                 break
             scale *= constant(number)
         elif keeps_values(branch):
@@ -182,7 +189,11 @@ def _pass_stream(norm: Node) -> bool:
     x: Any = norm.args[0]
     others = [own for own in x.users if own is not norm and name_of(own) != "size"]
     adds = [own for own in others if own > norm and _adds_residual(own, x)]
-    if not adds or not all(own in adds or is_pure(own) for own in others) or value_of(x).dim() > 3:
+    if (
+        not adds
+        or not all(own in adds or is_pure(own) for own in others)
+        or not value_of(x).is_contiguous()
+    ):
         return False
     call = inserted(norm, [value_of(norm), value_of(x)], fused.norm_and_stream, *norm.args)
     stream = inserted(norm, value_of(x), operator.getitem, call, 1)

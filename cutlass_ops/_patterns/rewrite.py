@@ -9,6 +9,7 @@ from torch import Tensor, fx
 from torch.fx import Node
 
 from .._deferred.logits import defer
+from .._layers.embedding import embedding
 from .._ops.prologue import FLOATS
 from . import fused
 from .affine import affine_at
@@ -19,7 +20,9 @@ from .nodes import Mismatch, check_members, is_fused, is_tensor, name_of, replac
 from .norm import fuse_norm
 from .residual import fuse_residuals
 
-Kind = Literal["mlp", "activation", "norm", "fp8", "head", "experts", "attention", "block"]
+Kind = Literal[
+    "mlp", "activation", "norm", "fp8", "head", "experts", "attention", "block", "embedding"
+]
 BLOCK_KINDS = "attention", "block"
 """Their code calls attention, which stays as it is."""
 ROOT_TOKEN = "cutlass_ops_token"
@@ -35,6 +38,7 @@ class Mark(NamedTuple):
     """Why it must not be fused, if so."""
     lends_weight: bool = False
     """A hook or a sharding tool may take its weight away after the call."""
+    input_may_change: bool = False
 
 
 @fx.node.has_side_effect
@@ -61,6 +65,7 @@ def rewrite(graph: fx.Graph) -> list[Span]:
     """In place, and it removes the marks. Inner spans come first."""
     spans = _take_spans(graph)
     _drop_sizes(graph)
+    _name_no_input(graph)
     heads = {node for span in spans if span.mark.kind == "head" for node in span.nodes}
     in_fp8 = {node for span in spans if _suits_fp8(span) for node in span.nodes}
     for kind, fuse in _PATTERNS.items():
@@ -128,6 +133,15 @@ def _drop_sizes(graph: fx.Graph) -> None:
             graph.erase_node(node)
 
 
+def _name_no_input(graph: fx.Graph) -> None:
+    """The patterns look for it in the first place."""
+    for node in graph.nodes:
+        name = next((own for own in ("input", "tensors") if own in node.kwargs), None)
+        if name and not node.args and name_of(node):
+            others = dict(node.kwargs)
+            node.args, node.kwargs = (others.pop(name),), others
+
+
 def _fuse_span(
     span: Span, fuse: "_Fuse", others: Collection[Node], in_fp8: Collection[Node]
 ) -> None:
@@ -185,11 +199,19 @@ def _fuse_head(span: Span, last: Node, *others: Any) -> str:
     return "linear_cross_entropy"
 
 
+def _fuse_embedding(span: Span, last: Node, *others: Any) -> str:
+    if name_of(last) != "embedding" or len(last.args) != 5 or any(last.args[3:]):
+        raise Mismatch
+    replace([], last, embedding, *last.args[:3])
+    return "embedding"
+
+
 _Fuse = Callable[[Span, Node, Collection[Node], Collection[Node]], str]
 _PATTERNS: dict[Kind, _Fuse] = {
     "mlp": lambda _, *others: fuse_mlp(*others),
     "activation": lambda _, *others: fuse_activation(*others),
-    "norm": lambda _, last, nodes, in_fp8: fuse_norm(last, nodes),
+    "norm": lambda span, last, nodes, in_fp8: fuse_norm(last, nodes, span.mark.input_may_change),
     "fp8": _fuse_fp8,
     "head": _fuse_head,
+    "embedding": _fuse_embedding,
 }

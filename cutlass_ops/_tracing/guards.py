@@ -15,10 +15,9 @@ class Guards:
         self._values = {"module": module, "arguments": arguments, "options": options}
         self._variables: dict[str, str] = {}
         self._lines: dict[str, None] = {}
-        self.is_late = False
-        """Whether a call that was not traced has run, and may have changed anything."""
-        self._late: dict[str, None] = {}
-        """The variables that were read since, and the conditions."""
+        self._late: list[dict[str, None]] = []
+        """For each call that was not traced, and so may have changed anything: the variables that
+        were read between it and the next, and the conditions."""
 
     def constant(self, value: Any) -> str:
         """A name for `value`, which the check then keeps alive. So never a model or its parts."""
@@ -34,8 +33,8 @@ class Guards:
             self._variables[expression] = name
             self._lines[f"{name} = {expression}"] = None
         name = self._variables[expression]
-        if self.is_late:
-            self._late[name] = None
+        if self._late:
+            self._late[-1][name] = None
         return name, self._values[name]
 
     def holds(self, condition: str) -> bool:
@@ -47,29 +46,31 @@ class Guards:
     def require(self, condition: str) -> None:
         line = f"if not ({condition}): return None"
         self._lines[line] = None
-        if self.is_late:
-            self._late[line] = None
+        if self._late:
+            self._late[-1][line] = None
 
-    def records(self) -> list[dict[str, Any]]:
+    def records(self) -> list[Any]:
         """All that grows as the trace goes on."""
-        return [self._variables, self._lines, self._late]
+        return [self._variables, self._lines, self._late, *self._late[-1:]]
 
     def check(self, results: Sequence[str], only_reads: bool = False) -> Check:
         return self._compiled(
             [own for own in self._lines if not (only_reads and own.startswith("if "))], results
         )
 
-    def late_check(self, inputs: Sequence[str]) -> tuple[Check, list[int]] | None:
-        """Of what was read late. It gives those of the inputs, whose places come with it."""
-        if not self._late:
-            return None
-        needed, kept = set(self._late), []
+    def begin_late(self) -> None:
+        self._late.append({})
+
+    def late_check(self, call: int, inputs: Sequence[str]) -> tuple[Check, list[str]]:
+        """Of what was read after that call. It gives those of the inputs, whose names follow."""
+        late = self._late[call]
+        needed, kept = set(late), []
         for line in reversed(self._lines):
             if line in needed or line.partition(" = ")[0] in needed:
                 needed.update(re.findall(r"\bv\d+\b", line))
                 kept.append(line)
-        places = [place for place, name in enumerate(inputs) if name in self._late]
-        return self._compiled(kept[::-1], [inputs[own] for own in places]), places
+        names = [own for own in inputs if own in late]
+        return self._compiled(kept[::-1], names), names
 
     def _compiled(self, kept: Sequence[str], results: Sequence[str]) -> Check:
         body = [*kept, f"return ({''.join(f'{name}, ' for name in results)})"]

@@ -2,24 +2,25 @@
 
 The graph makes the real call, and the code gets an `Unknown`. That is right as long as the code
 only passes it on, and the call does not change what the code reads after it. So the trace ends if
-the code could look at it, catch its errors or read what it plainly writes. Whatever else it read
-after the call is checked once more when the graph has run.
+the code could look at it, catch its errors or read what it may well write. Whatever else it reads
+after the call, the graph checks again at that point.
 """
 
 import dis
 import sys
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
-from types import CodeType, FrameType
-from typing import TYPE_CHECKING, Any
+from types import CodeType, FrameType, MethodType
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch.nn import Module
 
 from .functions import Globals, instructions_of
-from .objects import CONTAINERS, Source, StandIn, source_of
+from .guards import Check
+from .objects import Source, StandIn, source_of
 from .origin import is_from
 from .tensors import Recorded, Unknown
 
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
 CALLEE = "cutlass_ops_callee"
 """In a node's meta: "attention" or "cache" for transformers' own, and else "other"."""
 _PLAIN_ARGUMENTS = {bool, int, float, str, type(None), type(...), torch.dtype, torch.device}
-_PLAIN_ARGUMENTS |= {torch.memory_format}
+_PLAIN_ARGUMENTS |= {torch.memory_format, complex}
 
 
 def kind_of(function: Any) -> str:
@@ -86,14 +87,62 @@ def record_call(
     )
     node.meta[CALLEE] = kind
     if kind == "other":
-        tracer.guards.is_late = True
-        objects = [source_of(own).value for own in values if type(own) is StandIn]
+        tracer.guards.begin_late()
         callee = source.value
-        written = list(callee.modules()) if isinstance(callee, Module) else []
-        written += [own for own in objects if type(own) in CONTAINERS]
-        tracer.written += map(id, written)
-        tracer.written += _stored_by(callee.__code__) if hasattr(callee, "__code__") else ()
+        objects = [source_of(own).value for own in values if type(own) is StandIn]
+        modules = [own for own in objects if isinstance(own, Module)]
+        others = [own for own in objects if not isinstance(own, Module)]
+        others += callee.modules() if isinstance(callee, Module) else [callee]
+        names = _stored_by(callee.__code__) if hasattr(callee, "__code__") else set()
+        tracer.writes.append(Writes(set(map(id, others)), set(map(id, modules)), names))
     return Unknown(tracer, node)
+
+
+class Writes(NamedTuple):
+    """What one call may well write. Objects go by their ids."""
+
+    objects: set[int]
+    modules: set[int]
+    """That it was given. Their layers and their settings are likely to stay, but not a buffer."""
+    names: set[str]
+
+    def cover(self, owner: Any, name: str) -> bool:
+        """With no name, the owner is a container."""
+        if id(owner) not in self.objects and id(owner) not in self.modules:
+            return name in self.names
+        value = getattr(owner, name, None)
+        is_setting = type(value) in _PLAIN_ARGUMENTS or isinstance(value, torch.nn.Parameter)
+        stays = callable(value) or (id(owner) not in self.objects and is_setting)
+        return name in self.names or not stays
+
+
+class ChangedMidCall(Exception):
+    """A call that was not traced has changed what the code reads after it."""
+
+
+def add_late_checks(tracer: "Tracer") -> None:
+    graph = tracer.recorder.graph
+    calls = [own for own in graph.nodes if own.meta.get(CALLEE) == "other"]
+    for index, call in enumerate(calls):
+        check, names = tracer.guards.late_check(index, tracer.inputs)
+        with graph.inserting_before(call.next):
+            given = [
+                tracer.input_for(own, own) for own in ("module", "arguments", "options", *names)
+            ]
+            graph.call_function(_verifier(check), tuple(given))
+
+
+def _verifier(check: Check) -> Callable[..., None]:
+    def verify(module: Any, arguments: Any, options: Any, *inputs: Any) -> None:
+        found = check(module, arguments, options)
+        # A method is a new object each time that it is read.
+        if found is None or not all(
+            own is before or (isinstance(own, MethodType) and own == before)
+            for own, before in zip(found, inputs, strict=True)
+        ):
+            raise ChangedMidCall
+
+    return verify
 
 
 def invoke(function: Any, /, *arguments: Any, **options: Any) -> Any:

@@ -21,6 +21,9 @@ PRIMES = {
 """The input's leading extents during a trace, by their count. A later extent's factors then show
 where it is from. They are as large as a tensor's size allows, since no width may share them."""
 
+HAS_OTHER_STRIDES = "cutlass_ops_has_other_strides"
+"""In an input's meta, if it is not contiguous as its example is."""
+
 SPLITS = {"chunk", "split", "tensor_split", "unbind"}
 _AXIS_PLACES = {**dict.fromkeys(SPLITS, 2), "unbind": 1, "cat": 1, "concat": 1, "squeeze": 1}
 """Among the arguments of the ops that are followed only along an axis of fixed size."""
@@ -32,7 +35,7 @@ _OPS = _AXIS_PLACES.keys() | {
     *("gelu", "silu", "mish", "relu", "multiply", "divide", "true_divide", "square"),
     *("tensor", "unsqueeze", "transpose", "permute", "stack", "expand", "view_as", "reshape_as"),
     *("view_as_complex", "view_as_real", "repeat", "repeat_interleave"),
-    *("arange", "outer", "einsum", "polar", "ones_like"),
+    *("arange", "outer", "einsum", "polar", "ones_like", "embedding"),
 }
 _RESHAPES_IN_PLACE = "t_", "transpose_", "squeeze_", "unsqueeze_"
 
@@ -55,12 +58,18 @@ def unobserved() -> Iterator[None]:
     is_profiled = torch._C._autograd._profiler_enabled()
     with ExitStack() as stack:
         stack.enter_context(_disable_current_modes())
+        stack.enter_context(torch._C._DisableFuncTorch())
         logger.addFilter(drop)
         stack.callback(logger.removeFilter, drop)
         if is_profiled:
             torch._C._autograd._enable_record_function(False)
             stack.callback(torch._C._autograd._enable_record_function, True)
         yield
+
+
+def is_fixed(size: Any) -> bool:
+    """In an example of either tracer's: whether it is the same for any number of tokens."""
+    return type(size) is int and all(size % prime for own in PRIMES.values() for prime in own)
 
 
 def name_of_target(target: Any) -> str:

@@ -14,7 +14,7 @@ from .recorder import is_traced_op
 if TYPE_CHECKING:
     from .tracer import Tracer
 
-_BINARY = "add", "sub", "mul", "truediv", "floordiv", "pow", "matmul"
+_BINARY = "add", "sub", "mul", "truediv", "floordiv", "pow", "matmul", "and", "or"
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _METADATA = "dtype", "device", "ndim", "layout", "is_cuda", "is_cpu", "is_meta", "is_nested"
 
@@ -45,10 +45,13 @@ class Recorded:
 
     def apply(self, name: str, *operands: Any) -> Any:
         self.tracer.require_unpatched(f"__{'r' * (operands[0] is not self)}{name}__")
-        return self.tracer.result_of(getattr(operator, name), operands, {})
+        return self.tracer.result_of(getattr(operator, f"__{name}__"), operands, {})
 
-    def compare(self, sign: str, other: Any) -> bool:
-        self._refuse()
+    def compare(self, name: str, other: Any) -> Any:
+        return self.apply(name, self, other)
+
+    def __invert__(self) -> Any:
+        return self.apply("invert", self)
 
     def __neg__(self) -> Any:
         return self.apply("neg", self)
@@ -70,8 +73,8 @@ def _add_operator(name: str) -> None:
 
 for _name in _BINARY:
     _add_operator(_name)
-for _name, _sign in _COMPARISONS.items():
-    setattr(Recorded, f"__{_name}__", lambda self, other, sign=_sign: self.compare(sign, other))
+for _name in _COMPARISONS:
+    setattr(Recorded, f"__{_name}__", lambda self, other, name=_name: self.compare(name, other))
 
 
 class Extent(Recorded):
@@ -96,10 +99,12 @@ class Extent(Recorded):
         expression = f"({f' {sign} '.join(map(_expression_of, operands))})"
         return Extent(self.tracer, node, expression=expression, shift=sum(numbers) * (sign == "+"))
 
-    def compare(self, sign: str, other: Any) -> bool:
+    def compare(self, name: str, other: Any) -> bool:
         if type(other) not in (int, Extent):
             self._refuse()
-        return self.tracer.guards.holds(f"{self.expression} {sign} {_expression_of(other)}")
+        return self.tracer.guards.holds(
+            f"{self.expression} {_COMPARISONS[name]} {_expression_of(other)}"
+        )
 
 
 def _expression_of(size: Any) -> str:

@@ -26,7 +26,7 @@ from .calls import call
 from .guards import MISSING, Check, Guards
 from .objects import CONTAINERS, Source, StandIn, source_of
 from .origin import is_torchs
-from .recorder import PRIMES, Recorder, unobserved
+from .recorder import HAS_OTHER_STRIDES, PRIMES, Recorder, unobserved
 from .tensors import Extent, Symbol, Unknown
 
 _CONSTANTS = {bool, int, float, str, bytes, type(None), type(...), torch.dtype, torch.device}
@@ -52,8 +52,6 @@ class Trace(NamedTuple):
     """The graph's inputs, whatever has changed."""
     graph: fx.Graph | None
     reason: str
-    late: tuple[Check, list[int]] | None
-    """As `Guards.late_check`, for when the graph has run."""
 
 
 class _Refusal(BaseException):
@@ -86,14 +84,15 @@ def trace(
             pass
         except Exception as error:
             tracer.reason = tracer.reason or f"tracing it raised {error!r:.120}"
-    late = tracer.guards.late_check(tracer.inputs)
+    if not tracer.reason:
+        opaque.add_late_checks(tracer)
     tracer.require_distinct()
     graph = None if tracer.reason else tracer.recorder.graph
     checks = [tracer.guards.check(tracer.inputs, only_reads) for only_reads in (False, True)]
     reason = tracer.reason
     # The tracer is part of cycles, which would keep the module until the next collection.
     tracer.forget()
-    return Trace(checks[0], checks[1], graph, reason, late)
+    return Trace(checks[0], checks[1], graph, reason)
 
 
 class Tracer:
@@ -111,8 +110,8 @@ class Tracer:
         self.special, self._by_shape, self.is_block = special, by_shape, is_block
         self.leaves_calls = False
         """Whether the code that is now running is a block's own: see `opaque`."""
-        self.written: list[int | str] = []
-        """What the calls that it left may write: objects by their ids, and names of attributes."""
+        self.writes: list[opaque.Writes] = []
+        """Of the calls that it left."""
         self.doubts: list[str] = []
         """Reasons to refuse, which were found where raising was not safe."""
         self._described: list[fx.Node] = []
@@ -126,7 +125,7 @@ class Tracer:
 
     @property
     def inputs(self) -> list[str]:
-        return list(self._placeholders)
+        return sorted(self._placeholders, key=self._placeholders.__getitem__)
 
     def run(self, function: Callable[..., Any]) -> None:
         module = self.read("module", "")
@@ -170,12 +169,11 @@ class Tracer:
             self._seen,
             self._placeholders,
             self._instances,
-            self.written,
+            self.writes,
             self.doubts,
             *self.guards.records(),
         ]
         sizes, nodes, described = list(map(len, records)), len(graph.nodes), len(self._described)
-        was_late = self.guards.is_late
         try:
             yield
         except _Refusal as refusal:
@@ -183,7 +181,7 @@ class Tracer:
             refusal.__traceback__ = refusal.__context__ = None
             if self._is_final:
                 raise
-            self.reason, self.guards.is_late = "", was_late
+            self.reason = ""
             self._forget_stand_ins(sizes[0])
             for record, size in zip(records, sizes, strict=True):
                 while len(record) > size:
@@ -283,6 +281,15 @@ class Tracer:
         self._read_autocast(device)
         if is_argument and self.is_block and self._tokens is not None:
             shape = self._shape_beside_tokens(variable)
+        elif (
+            is_argument
+            and self._tokens is None
+            and dtype in (torch.int64, torch.int32)
+            and guards.holds(f"0 < {variable}.ndim <= {len(PRIMES)}")
+        ):
+            # Ids, of which each is a token.
+            shape = self.recorder.primes = PRIMES[self.read(f"{variable}.ndim", "")]
+            self._tokens = symbol
         elif is_argument and guards.holds(f"1 < {variable}.ndim <= {len(PRIMES) + 1}"):
             shape = self._shape_of_tokens(symbol)
         else:
@@ -300,6 +307,8 @@ class Tracer:
         rank, width = (self.read(f"{variable}.{own}", "") for own in ("ndim", "shape[-1]"))
         if self._tokens is None:
             self._tokens, self.recorder.primes = symbol, PRIMES[rank - 1]
+            if self.is_block and not self.guards.holds(f"{variable}.is_contiguous()"):
+                symbol.node.meta[HAS_OTHER_STRIDES] = True
         elif not self.guards.holds(f"{variable}.shape[:-1] == {self._tokens.variable}.shape[:-1]"):
             self.refuse("its arguments have different tokens")
         return (*PRIMES[rank - 1], width)
@@ -359,7 +368,7 @@ class Tracer:
         return value
 
     def check_unwritten(self, owner: Any, label: str, name: str = "") -> None:
-        if id(owner) in self.written or name in self.written:
+        if any(own.cover(owner, name) for own in self.writes):
             self.refuse(f"it reads {label} after a call that may change it")
 
     def _call_container(self, variable: str, label: str, name: str, *arguments: Any) -> Any:

@@ -198,3 +198,35 @@ def test_micro_batches_of_a_model_with_a_tied_head(wrap, process_group):
             grad = own.grad.full_tensor() if wrap is under_fsdp2 else own.grad
             assert not is_rounded(grad) and relative_error(grad, 7 * once.grad) < 1e-5
     assert not report.skipped
+
+
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_an_embedding_adds_only_its_rows(device, tied, dtype):
+    model = tiny_model("gemma", vocab_size=20000, tie_word_embeddings=tied, num_hidden_layers=1).to(
+        device, dtype
+    )
+    watched = copy.deepcopy(model)
+    report = optimize(model)
+    optimize(watched)
+    for own in watched.parameters():
+        own.register_hook(lambda grad: None)
+    # With repeats, and with the padding, whose row gets nothing from the embedding.
+    tokens = torch.randint(40, (3, 4, 30), device=device) * 400
+
+    def accumulate(own):
+        own.zero_grad()
+        for rows in tokens:
+            own(rows, labels=rows).loss.backward()
+        return own.model.embed_tokens.weight.grad
+
+    ours, autograds = accumulate(model), accumulate(watched)
+    assert (
+        relative_error(ours, autograds.double()) < 2 * torch.finfo(dtype).eps
+        if tied
+        else torch.equal(ours, autograds)
+    )
+    assert report.calls["model.embed_tokens"] == (3, {}, 0)
+    in_rows = ops_run_by(lambda: accumulate(model))["aten::searchsorted"]
+    assert in_rows == (2 + tied) * (device == "cuda")
+    model.model.embed_tokens(tokens[0]).mul_(2).sum().backward()

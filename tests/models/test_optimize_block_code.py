@@ -186,10 +186,11 @@ def test_code_that_looks_at_a_call_which_is_not_traced(kind, extra):
     assert report.calls["mixer"].fused == 3
 
 
-def test_a_residual_that_is_added_in_place():
+@pytest.mark.parametrize("attention", [False, True])
+def test_a_residual_that_is_added_in_place(attention):
     stock = AddsInPlace().bfloat16()
     stock.extra = nn.Linear(64, 64).bfloat16()
-    stock, model, _ = twins(stock)
+    optimize(model := copy.deepcopy(stock), attention=attention)
     found = []
     for own in (stock, model):
         x = torch.randn(2, 9, 64, generator=torch.Generator().manual_seed(2)).bfloat16()

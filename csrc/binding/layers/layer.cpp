@@ -107,15 +107,16 @@ Backward LayerBackward::unpacked() {
 Tensors LayerBackward::apply(Tensors&& grads) {
   Backward backward = unpacked();
   if (releases_) release_variables();
-  for (size_t edge = 1; edge < num_outputs(); ++edge)
-    backward.destinations[edge].grad = grad_to_add_to(*this, edge);
+  for (size_t edge = 1; edge < num_outputs(); ++edge) {
+    const Tensor leaf = leaf_to_add_to(*this, edge);
+    if (!leaf.defined() || !leaf.grad().defined()) continue;
+    backward.destinations[edge].grad = leaf.grad();
+    // Below autograd, a product that adds to it would not count as a write.
+    autograd::impl::bump_version(leaf.grad());
+  }
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   std::optional<Unrecorded> unrecorded;
   if (grads[0].defined() && !is_followed(grads)) unrecorded.emplace(grads[0]);
-  // Below autograd, a product that adds to one would not count as a write.
-  for (const Destination& own : backward.destinations) {
-    if (own.grad.defined()) autograd::impl::bump_version(own.grad);
-  }
   return derivative_(grads, std::move(backward));
 }
 

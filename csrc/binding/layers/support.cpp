@@ -38,26 +38,27 @@ bool is_much_of_a_leaf(const at::Tensor& tensor) {
 
 }  // namespace
 
-at::Tensor grad_to_add_to(const torch::autograd::Node& node, size_t edge) {
+at::Tensor leaf_to_add_to(const torch::autograd::Node& node, size_t edge) {
   auto* const leaf =
       dynamic_cast<torch::autograd::AccumulateGrad*>(node.next_edge(edge).function.get());
   // Only on a GPU does one stream order all who add to it.
   if (!leaf || !leaf->variable.is_cuda() || !leaf->variable.requires_grad()) return {};
-  const at::Tensor& grad = leaf->variable.grad();
-  const bool is_plain = grad.defined() && !at::isTensorSubclassLike(grad) &&
-                        !grad.requires_grad() && grad.is_contiguous() &&
-                        grad.scalar_type() == leaf->variable.scalar_type();
-  if (!is_plain || at::GradMode::is_enabled() || torch::autograd::AnomalyMode::is_enabled())
-    return {};
-  const c10::Stream stream = c10::impl::VirtualGuardImpl(at::kCUDA).getStream(grad.device());
+  const at::Tensor &weight = leaf->variable, &grad = weight.grad();
+  const auto is_plain = [&](const at::Tensor& own) {
+    return !at::isTensorSubclassLike(own) && own.is_contiguous() &&
+           own.scalar_type() == weight.scalar_type();
+  };
+  if (!is_plain(weight) || (grad.defined() && (!is_plain(grad) || grad.requires_grad()))) return {};
+  if (at::GradMode::is_enabled() || torch::autograd::AnomalyMode::is_enabled()) return {};
+  const c10::Stream stream = c10::impl::VirtualGuardImpl(at::kCUDA).getStream(weight.device());
   const bool is_unseen = will_run(leaf) && !has_watchers(*leaf) && node.post_hooks().empty() &&
                          leaf->stream() == stream;
-  return is_unseen ? grad : at::Tensor();
+  return is_unseen ? weight : at::Tensor();
 }
 
-at::Tensor grad_of_input_to_add_to(size_t edge) {
+at::Tensor input_to_add_to(size_t edge) {
   const auto node = torch::autograd::get_current_node();
-  return node && edge < node->num_outputs() ? grad_to_add_to(*node, edge) : at::Tensor();
+  return node && edge < node->num_outputs() ? leaf_to_add_to(*node, edge) : at::Tensor();
 }
 
 // The node has an edge for each tensor, which is valid if that needs a gradient.

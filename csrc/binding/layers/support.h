@@ -11,13 +11,13 @@ namespace cutlass_ops {
 // this pass has a use for. autograd.grad may ask for only some.
 std::vector<bool> gradients_asked_for(std::vector<bool> needs_input_grad);
 
-// In a node's backward: the `.grad` of the leaf at that edge, if a product may add to it, and the
-// node then gives no gradient there. Undefined wherever anything could tell that from autograd's
+// In a node's backward: the leaf at that edge, if the node may itself add to its `.grad`, and
+// then give no gradient there. Undefined wherever anything could tell that from autograd's
 // own adding.
-at::Tensor grad_to_add_to(const torch::autograd::Node& node, size_t edge);
+at::Tensor leaf_to_add_to(const torch::autograd::Node& node, size_t edge);
 
 // The same for the autograd function whose backward is running. Its edges count only its tensors.
-at::Tensor grad_of_input_to_add_to(size_t edge);
+at::Tensor input_to_add_to(size_t edge);
 
 // As autocast casts it for a product. The cast of a weight lasts until the region ends.
 at::Tensor autocast_cast(const at::Tensor& tensor);

@@ -14,7 +14,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   define_planning(module);
   define_tuning(module);
   module.def("gradients_asked_for", gradients_asked_for);
-  module.def("grad_to_add_to", grad_of_input_to_add_to);
+  module.def("input_to_add_to", input_to_add_to);
   module.def("autocast_cast", autocast_cast);
   module.def("free_tile_counters", cuda::free_tile_counters);
   module.def("sum_rows", cuda::sum_rows);
