@@ -58,6 +58,9 @@ def multiply(
     out: Tensor, a: Tensor, b: Tensor, c: Tensor | None, by_torch: bool, kernel: str | None = None
 ) -> None:
     """`out = a @ b + c`, in the dtype of `out`."""
+    if not by_torch and c is out:
+        ops._add_product.default(out, a, b, kernel)
+        return
     if not by_torch:
         ops._gemm_out.default(out, a, b, c, kernel_name=kernel)
         return

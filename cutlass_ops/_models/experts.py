@@ -68,7 +68,7 @@ def plan_for(module: Any, stock: Any, site: Site) -> Plan:
         return run(module, activation, *arguments, **options)
 
     is_training = module.training and torch.is_grad_enabled()
-    return Plan(read, read, run_read, outcomes=((0, "", is_training),))
+    return Plan(read, read, run_read, outcomes=((0, "", is_training, False),))
 
 
 def read_premises(module: Any, stock: Any, has_gate: bool) -> None:

@@ -4,6 +4,7 @@ import operator
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from contextlib import suppress
+from typing import Any
 
 import torch
 from torch.fx import Node
@@ -49,7 +50,8 @@ def fuse_attention(nodes: Collection[Node]) -> tuple[str, bool]:
     for part in parts:
         if not (part._erased or layout.takes_any_strides(part)):
             dense = inserted(part.next, value_of(part), torch.clone, part)
-            part.replace_all_uses_with(dense, lambda user, own=dense: user is not own)
+            part.replace_all_uses_with(dense)
+            dense.args = (part,)
     if not (layers or has_heads):
         raise Mismatch(fault)
     return "attention", bool(fault)
@@ -57,7 +59,9 @@ def fuse_attention(nodes: Collection[Node]) -> tuple[str, bool]:
 
 def _layers_in(nodes: Collection[Node]) -> tuple[list[Affine], str]:
     """Those that our products may serve, and why not if there are others."""
-    layers, taken, fault = [], set(), ""
+    layers: list[Affine] = []
+    taken: set[Node] = set()
+    fault = ""
     for node in sorted(nodes, reverse=True):
         layer = (
             affine_at(node)
@@ -101,7 +105,7 @@ def _join(layers: Sequence[Affine]) -> list[Node]:
     are_alike = len({(value_of(own.result).dtype, own.is_transposed) for own in layers}) == 1
     if len(layers) < 2 or not (has_kernel and are_alike and all(widths) and results[0].dim() > 1):
         raise Mismatch
-    operands = [own for layer in layers for own in layer.operands]
+    operands: list[Any] = [own for layer in layers for own in layer.operands]
     # Some layers cast their own weights.
     casts = [
         own

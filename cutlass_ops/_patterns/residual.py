@@ -91,7 +91,9 @@ def _fold(node: Node, nodes: Collection[Node]) -> bool:
         return False
     # The branch is what was computed last.
     order: Any = sorted((first, second))
-    sums = [found for own in (order, order[::-1]) if (found := _sum_at(node, *own, nodes))]
+    sums = [
+        found for own in (order, order[::-1]) if (found := _sum_at(node, own[0], own[1], nodes))
+    ]
     for fuse in (_into_earlier_norm, _into_product, _into_next_norm, _into_one_step):
         for own in sums:
             with suppress(Mismatch):
@@ -158,7 +160,7 @@ def _into_product(found: _Sum, nodes: Collection[Node]) -> None:
 
 def _norm_of(found: _Sum, nodes: Collection[Node]) -> Node | None:
     """If that is the first to read the sum."""
-    first = min(found.result.users, default=None)
+    first: Any = min(found.result.users, default=None)
     is_norm = first in nodes and first.target is fused.norm and first.args[0] is found.result
     return first if is_norm else None
 

@@ -67,7 +67,7 @@ def nodes_of(tracer: "Tracer", value: Any, takes_objects: bool = False) -> Any:
     if issubclass(kind, Recorded):
         return value.node
     if kind is StandIn and takes_objects:
-        return tracer.input_for(source_of(value).variable, source_of(value).label)
+        return tracer.inputs.node_for(source_of(value).variable, source_of(value).label)
     if kind not in _PLAIN_ARGUMENTS:
         tracer.refuse("it passes an object to torch")
     return value
@@ -83,7 +83,7 @@ def record_call(
         tracer.refuse(f"it passes a list or a dict to {source.label}")
     given, named = nodes_of(tracer, (tuple(arguments), dict(options)), takes_objects=True)
     node = tracer.recorder.add(
-        invoke, (tracer.input_for(source.variable, source.label), *given), named
+        invoke, (tracer.inputs.node_for(source.variable, source.label), *given), named
     )
     node.meta[CALLEE] = kind
     if kind == "other":
@@ -124,10 +124,11 @@ def add_late_checks(tracer: "Tracer") -> None:
     graph = tracer.recorder.graph
     calls = [own for own in graph.nodes if own.meta.get(CALLEE) == "other"]
     for index, call in enumerate(calls):
-        check, names = tracer.guards.late_check(index, tracer.inputs)
+        check, names = tracer.guards.late_check(index, tracer.inputs.variables)
         with graph.inserting_before(call.next):
             given = [
-                tracer.input_for(own, own) for own in ("module", "arguments", "options", *names)
+                tracer.inputs.node_for(own, own)
+                for own in ("module", "arguments", "options", *names)
             ]
             graph.call_function(_verifier(check), tuple(given))
 

@@ -124,7 +124,9 @@ def _leading_after(name: str, arguments: Sequence[Any]) -> tuple[int, ...] | Non
         for own in sizes[:-1]
         if (type(own) is Extent and not own.shift) or (type(own) is int and own >= 0)
     ]
-    found = tuple(own.node.meta["example_value"] if type(own) is Extent else own for own in known)
+    found: tuple[Any, ...] = tuple(
+        own.node.meta["example_value"] if type(own) is Extent else own for own in known
+    )
     return found if len(found) == len(sizes) - 1 else None
 
 

@@ -120,7 +120,7 @@ class Symbol(Recorded):
     def example(self) -> Tensor:
         """An argument gets one only now, so that one which is just passed on may have any shape."""
         if "example_value" not in self.node.meta:
-            self.tracer.describe(self)
+            self.tracer.inputs.describe(self)
         example: Tensor = self.node.meta["example_value"]
         return example
 
@@ -142,7 +142,7 @@ class Symbol(Recorded):
         axes, rest = tracer.recorder.factors(size)
         if not axes:
             return size
-        extents = [tracer.extent(axis) for axis in axes]
+        extents = [tracer.inputs.extent(axis) for axis in axes]
         return reduce(operator.mul, extents if rest == 1 else [*extents, rest])
 
     def __getitem__(self, index: Any) -> Any:

@@ -20,14 +20,14 @@ import torch
 from torch import Tensor, fx
 from torch.nn import Module
 
-from .._plain import PLAIN_TENSORS, needs_torch_functions
 from . import opaque, ops
 from .calls import call
 from .guards import MISSING, Check, Guards
+from .inputs import Inputs
 from .objects import CONTAINERS, Source, StandIn, source_of
 from .origin import is_torchs
-from .recorder import HAS_OTHER_STRIDES, PRIMES, Recorder, unobserved
-from .tensors import Extent, Symbol, Unknown
+from .recorder import Recorder, unobserved
+from .tensors import Symbol, Unknown
 
 _CONSTANTS = {bool, int, float, str, bytes, type(None), type(...), torch.dtype, torch.device}
 _CONSTANTS |= {torch.Size, torch.layout, torch.memory_format}
@@ -88,7 +88,9 @@ def trace(
         opaque.add_late_checks(tracer)
     tracer.require_distinct()
     graph = None if tracer.reason else tracer.recorder.graph
-    checks = [tracer.guards.check(tracer.inputs, only_reads) for only_reads in (False, True)]
+    checks = [
+        tracer.guards.check(tracer.inputs.variables, only_reads) for only_reads in (False, True)
+    ]
     reason = tracer.reason
     # The tracer is part of cycles, which would keep the module until the next collection.
     tracer.forget()
@@ -104,28 +106,20 @@ class Tracer:
         is_block: bool,
     ) -> None:
         self.guards, self.recorder = guards, Recorder(self.refuse)
-        self._placeholders: dict[str, fx.Node] = {}
-        """By the variable that each stands for."""
+        self.inputs = Inputs(self, by_shape)
         self.reason, self._is_final = "", False
-        self.special, self._by_shape, self.is_block = special, by_shape, is_block
+        self.special, self.is_block = special, is_block
         self.leaves_calls = False
         """Whether the code that is now running is a block's own: see `opaque`."""
         self.writes: list[opaque.Writes] = []
         """Of the calls that it left."""
         self.doubts: list[str] = []
         """Reasons to refuse, which were found where raising was not safe."""
-        self._described: list[fx.Node] = []
         self._seen: dict[int, tuple[str, Any]] = {}
         """By an object's id, its variable and its stand-in."""
         self._instances: list[str] = []
-        self._tokens: Symbol | None = None
-        """The first tensor among the arguments."""
         self.children: list[Source] = []
         """Those that are being called."""
-
-    @property
-    def inputs(self) -> list[str]:
-        return sorted(self._placeholders, key=self._placeholders.__getitem__)
 
     def run(self, function: Callable[..., Any]) -> None:
         module = self.read("module", "")
@@ -145,7 +139,7 @@ class Tracer:
         if not (self.is_block and type(value) is int and name.startswith(_COUNTS)):
             return self.read(f"options[{name!r}]", name, is_argument=True)
         self.guards.require(f"type({variable}) is int")
-        return Unknown(self, self.input_for(variable, name))
+        return Unknown(self, self.inputs.node_for(variable, name))
 
     def refuse(self, reason: str, is_final: bool = False) -> NoReturn:
         """One that `is_final` ends the whole trace, and not just an attempt."""
@@ -167,13 +161,17 @@ class Tracer:
         graph = self.recorder.graph
         records: list[Any] = [
             self._seen,
-            self._placeholders,
+            self.inputs.placeholders,
             self._instances,
             self.writes,
             self.doubts,
             *self.guards.records(),
         ]
-        sizes, nodes, described = list(map(len, records)), len(graph.nodes), len(self._described)
+        sizes, nodes, described = (
+            list(map(len, records)),
+            len(graph.nodes),
+            len(self.inputs.described),
+        )
         try:
             yield
         except _Refusal as refusal:
@@ -186,13 +184,13 @@ class Tracer:
             for record, size in zip(records, sizes, strict=True):
                 while len(record) > size:
                     record.popitem() if isinstance(record, dict) else record.pop()
-            while len(self._described) > described:
-                del self._described.pop().meta["example_value"]
+            while len(self.inputs.described) > described:
+                del self.inputs.described.pop().meta["example_value"]
             for node in reversed(list(graph.nodes)[nodes:]):
                 graph.erase_node(node)
 
     def count_calls(self) -> int:
-        return len(self.recorder.graph.nodes) - len(self._placeholders)
+        return len(self.recorder.graph.nodes) - len(self.inputs.placeholders)
 
     def require_distinct(self) -> None:
         """The code may have asked whether two objects are one."""
@@ -201,6 +199,7 @@ class Tracer:
 
     def forget(self) -> None:
         self._forget_stand_ins(0)
+        vars(self.inputs).clear()
         vars(self).clear()
 
     def _forget_stand_ins(self, first: int) -> None:
@@ -227,7 +226,8 @@ class Tracer:
             if id(value) in _PURE or (isinstance(value, type) and issubclass(value, Exception)):
                 return value
         elif isinstance(value, Tensor):
-            symbol = self._tensor(variable, label, is_argument)
+            self._instances.append(variable)
+            symbol = self.inputs.tensor(variable, label, is_argument)
             self._seen[id(value)] = variable, symbol
             return symbol
         else:
@@ -244,114 +244,6 @@ class Tracer:
         stand_in = StandIn(Source(self, variable, label, value))
         self._seen[id(value)] = variable, stand_in
         return stand_in
-
-    def input_for(self, variable: str, label: str) -> fx.Node:
-        if variable not in self._placeholders:
-            self._placeholders[variable] = self.recorder.placeholder(label)
-        return self._placeholders[variable]
-
-    def _tensor(self, variable: str, label: str, is_argument: bool) -> Symbol:
-        self._instances.append(variable)
-        symbol = Symbol(self, self.input_for(variable, label), variable=variable)
-        if is_argument and self.is_block and self._tokens is not None:
-            self.guards.require(f"isinstance({variable}, {self.guards.constant(Tensor)})")
-        else:
-            self.describe(symbol, is_argument)
-        return symbol
-
-    def describe(self, symbol: Symbol, is_argument: bool = True) -> None:
-        """Gives an input its example, and guards on all that this shows."""
-        guards, label, variable = self.guards, symbol.node.meta["label"], str(symbol.variable)
-        if self._by_shape:
-            dtype, device = torch.float32, torch.device("cpu")
-            is_plain = not guards.holds(f"{guards.constant(needs_torch_functions)}({variable})")
-            # ZeRO-3 empties a parameter between its uses.
-            shape_of = f"getattr({variable}, 'ds_shape', {variable}.shape)"
-        else:
-            kinds, strided = map(guards.constant, (PLAIN_TENSORS, torch.strided))
-            dense = f"{variable}.layout is {strided} and not {variable}.is_nested"
-            is_plain = guards.holds(f"type({variable}) in {kinds} and {dense}")
-            shape_of = f"{variable}.shape"
-        if not is_plain:
-            tensor = guards.read(variable)[1]
-            kind = type(tensor).__name__ if tensor.layout == torch.strided else str(tensor.layout)
-            self.refuse(f"{label} is a {kind} tensor")
-        if not self._by_shape:
-            dtype, device = (self.read(f"{variable}.{own}", "") for own in ("dtype", "device"))
-        self._read_autocast(device)
-        if is_argument and self.is_block and self._tokens is not None:
-            shape = self._shape_beside_tokens(variable)
-        elif (
-            is_argument
-            and self._tokens is None
-            and dtype in (torch.int64, torch.int32)
-            and guards.holds(f"0 < {variable}.ndim <= {len(PRIMES)}")
-        ):
-            # Ids, of which each is a token.
-            shape = self.recorder.primes = PRIMES[self.read(f"{variable}.ndim", "")]
-            self._tokens = symbol
-        elif is_argument and guards.holds(f"1 < {variable}.ndim <= {len(PRIMES) + 1}"):
-            shape = self._shape_of_tokens(symbol)
-        else:
-            shape = self._fixed(self.read(shape_of, ""), label)
-        symbol.node.meta["example_value"] = self.recorder.empty(shape, dtype, device)
-        self._described.append(symbol.node)
-
-    def _fixed(self, shape: Sequence[int], label: str) -> Sequence[int]:
-        if any(map(self.recorder.varies, shape)):
-            self.refuse(f"{label} has a shape that the tracer reserves")
-        return shape
-
-    def _shape_of_tokens(self, symbol: Symbol) -> Sequence[int]:
-        variable = symbol.variable
-        rank, width = (self.read(f"{variable}.{own}", "") for own in ("ndim", "shape[-1]"))
-        if self._tokens is None:
-            self._tokens, self.recorder.primes = symbol, PRIMES[rank - 1]
-            if self.is_block and not self.guards.holds(f"{variable}.is_contiguous()"):
-                symbol.node.meta[HAS_OTHER_STRIDES] = True
-        elif not self.guards.holds(f"{variable}.shape[:-1] == {self._tokens.variable}.shape[:-1]"):
-            self.refuse("its arguments have different tokens")
-        return (*PRIMES[rank - 1], width)
-
-    def _shape_beside_tokens(self, variable: str) -> Sequence[int]:
-        """Of cos, sin or positions: each axis is one of the tokens', or has a fixed size.
-
-        The guards hold whatever is assumed, so a wrong guess can only make the trace fail.
-        """
-        primes, tokens = self.recorder.primes, getattr(self._tokens, "variable", "")
-        sizes, rank = self.guards.read(f"{variable}.shape")[0], self.read(f"{variable}.ndim", "")
-        has_width = self.guards.holds(f"{variable}.is_floating_point() or {variable}.is_complex()")
-        axes = list(range(rank - has_width))
-        found: dict[int, int] = {}
-        # The sequence comes first, since such a tensor is the likeliest to have that axis.
-        for leading in reversed(range(len(primes))):
-            nearest = sorted(
-                axes, key=lambda own: own != leading + min(0, rank - has_width - len(primes))
-            )
-            for axis in nearest:
-                if self.guards.holds(f"{sizes}[{axis}] == {tokens}.shape[{leading}]"):
-                    found[axis], axes = primes[leading], axes[: axes.index(axis)]
-                    break
-        fixed = {
-            axis: self.read(f"{sizes}[{axis}]", "") for axis in range(rank) if axis not in found
-        }
-        self._fixed(list(fixed.values()), "an argument")
-        return [(fixed | found)[axis] for axis in range(rank)]
-
-    def extent(self, axis: int) -> Extent:
-        """One of the tokens'."""
-        assert self._tokens is not None
-        node = self.recorder.add("size", (self._tokens.node, axis), {}, self.recorder.primes[axis])
-        return Extent(self, node, expression=f"{self._tokens.variable}.shape[{axis}]", shift=0)
-
-    def _read_autocast(self, device: torch.device) -> None:
-        """It decides the dtypes in the graph."""
-        if torch.amp.autocast_mode.is_autocast_available(device.type):
-            is_on, dtype_of = map(
-                self.guards.constant, (torch.is_autocast_enabled, torch.get_autocast_dtype)
-            )
-            if self.guards.holds(f"{is_on}({device.type!r})"):
-                self.read(f"{dtype_of}({device.type!r})", "")
 
     def attribute(self, variable: str, label: str, name: str) -> Any:
         _, owner = self.guards.read(variable)

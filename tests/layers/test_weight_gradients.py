@@ -13,7 +13,7 @@ from optimized import batch
 from support import ops_run_by, relative_error, tiny_model
 
 ops = torch.ops.cutlass_ops
-ADDS = "cutlass_ops::_gemm_out"
+ADDS = "cutlass_ops::_add_product"
 WIDTH = 64
 
 

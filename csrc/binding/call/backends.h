@@ -28,6 +28,9 @@ Ran gemm(const Arguments& arguments, at::IntArrayRef shape);
 // A given `plan` must be one of candidates() for the problem of these very arguments.
 Ran gemm_into(const Arguments& arguments, const Tensor& out, const Plan* plan = nullptr);
 
+// Adds a product that has no c to `out`. Returns whether its plan can do that.
+bool add_in_place(const Arguments& arguments, const Tensor& out);
+
 // Of a call with a fusion.
 struct RanFused {
   const Plan& plan;

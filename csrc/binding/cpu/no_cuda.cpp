@@ -16,6 +16,8 @@ Ran gemm(const Arguments&, at::IntArrayRef) { refuse(); }
 
 Ran gemm_into(const Arguments&, const Tensor&, const Plan*) { refuse(); }
 
+bool add_in_place(const Arguments&, const Tensor&) { refuse(); }
+
 RanFused fuse_into(const Arguments&, at::TensorList, const Plan*) { refuse(); }
 
 Tensors exponentiate(const Arguments&, const Tensor&, const OptionalTensor&, float, float, bool) {

@@ -7,6 +7,7 @@
 #include "binding/call/loaded_tuning.h"
 #include "binding/call/scales.h"
 #include "binding/call/settings.h"
+#include "core/families/family.h"
 #include "core/plan_cache.h"
 #include "kernels/execute.h"
 #include "kernels/passes/passes.h"
@@ -52,7 +53,7 @@ const Tensor& gather(const Tensor& view, Tensor tensor) {
 }
 
 void run(const Plan& plan, const Problem& problem, const Arguments& arguments, const Tensor& out,
-         const Fused* fused = nullptr) {
+         Extras extras = {}) {
   if (out.numel() == 0) return;
   const at::Device device = out.device();
   Tensor workspace;
@@ -83,8 +84,8 @@ void run(const Plan& plan, const Problem& problem, const Arguments& arguments, c
                       : nullptr;
   const Tensor offsets = arguments.offsets ? arguments.offsets->contiguous() : Tensor();
   const Tensor rows = arguments.rows_of_a ? arguments.rows_of_a->contiguous() : Tensor();
-  Extras extras{fused, offsets.defined() ? offsets.const_data_ptr<int32_t>() : nullptr,
-                rows.defined() ? rows.const_data_ptr<int32_t>() : nullptr};
+  if (offsets.defined()) extras.offsets = offsets.const_data_ptr<int32_t>();
+  if (rows.defined()) extras.rows_of_a = rows.const_data_ptr<int32_t>();
   if (arguments.scaled) {
     extras.a_scales = ScaleMatrix::of_a(arguments).in_memory();
     extras.b_scales = ScaleMatrix::of_b(arguments).in_memory();
@@ -127,6 +128,18 @@ Ran gemm_into(const Arguments& arguments, const Tensor& out, const Plan* plan) {
   return {out, plan->kernel};
 }
 
+bool add_in_place(const Arguments& arguments, const Tensor& out) {
+  const c10::cuda::CUDAGuard guard(out.device());
+  const Request request = request_of(arguments, compiled_menu());
+  const Problem problem = problem_of(arguments, request, out);
+  const Plan& plan = cached_plan(problem, out.get_device(), request);
+  if (!plan.kernel || !plan.kernel->family->can_add_in_place(plan, problem)) return false;
+  Extras extras;
+  extras.adds_in_place = true;
+  run(plan, problem, arguments, out, extras);
+  return true;
+}
+
 RanFused fuse_into(const Arguments& arguments, at::TensorList given, const Plan* plan) {
   const Fusion& fusion = *arguments.fusion;
   const Tensor& out = given[0];
@@ -165,7 +178,7 @@ RanFused fuse_into(const Arguments& arguments, at::TensorList given, const Plan*
     fused.outputs[place] = {output.mutable_data_ptr(), output.stride(-2), 1, 0,
                             *dtype_of(output.scalar_type())};
   }
-  run(*plan, problem, arguments, out, &fused);
+  run(*plan, problem, arguments, out, {&fused});
 
   for (size_t place = 1; place < fields.size(); ++place) {
     if (fields[place].kind != Field::row_sum) continue;

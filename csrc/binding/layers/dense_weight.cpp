@@ -1,5 +1,3 @@
-#include <ATen/TensorSubclassLikeUtils.h>
-
 #include "binding/call/fusion.h"
 #include "binding/layers/weight.h"
 #include "binding/ops/ops.h"
@@ -54,9 +52,8 @@ Tensor DenseWeight::dgrad(at::ArrayRef<Operand> grads, const Options&) const {
 }
 
 Tensor DenseWeight::wgrad(const Operand& grad, const Operand& x, const Destination& to) {
-  // A batch of gradients, under vmap, has no one sum to add to.
-  if (to.grad.defined() && !at::isTensorSubclassLike(grad.columns)) {
-    gemm_out_op().call(to.grad, grad.columns.t(), x.columns, to.grad, 1, 1, {}, {}, {}, {}, {});
+  if (to.grad.defined()) {
+    add_product_op().call(to.grad, grad.columns.t(), x.columns, {});
     return {};
   }
   // Autograd converts it to any other dtype.

@@ -36,6 +36,18 @@ void gemm_out(const Tensor& out, const Tensor& a, const Tensor& b, const Optiona
   out.copy_(gemm_op().call(a, b, c, alpha, beta, dtype, precision, kernel, split_k, std::nullopt));
 }
 
+// Unlike gemm with `out` as c, it may flush subnormal sums to zero.
+void add_product(const Tensor& out, const Tensor& a, const Tensor& b, OptionalName kernel) {
+  const OptionalTensor no_c;
+  const Scalar one = 1;
+  const Arguments arguments{a, b, no_c, one, one, out.scalar_type(), {}, kernel};
+  check_out(arguments, out);
+  check_no_overlap(arguments, out);
+  const bool is_plain = on_gpu(a) && !(out.is_neg() || a.is_neg() || b.is_neg());
+  if (!is_plain || !cuda::add_in_place(arguments, out))
+    gemm_out(out, a, b, out, one, one, {}, {}, kernel, {}, {});
+}
+
 void bump_version_of_out(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                          torch::jit::Stack* stack) {
   const Tensor out = stack->end()[-int64_t(op.schema().arguments().size())].toTensor();
@@ -59,8 +71,8 @@ const c10::TypedOperatorHandle<GemmOp>& gemm_op() {
   return op;
 }
 
-const c10::TypedOperatorHandle<GemmOutOp>& gemm_out_op() {
-  static const auto op = op_named<GemmOutOp>("cutlass_ops::_gemm_out");
+const c10::TypedOperatorHandle<AddProductOp>& add_product_op() {
+  static const auto op = op_named<AddProductOp>("cutlass_ops::_add_product");
   return op;
 }
 
@@ -78,6 +90,7 @@ TORCH_LIBRARY(cutlass_ops, library) {
   // Inductor cannot pass an argument named `kernel`, so it calls these.
   define("_gemm(" + arguments("kernel_name") + ") -> Tensor");
   define("_gemm_out(Tensor(a!) out, " + arguments("kernel_name") + ") -> ()");
+  define("_add_product(Tensor(a!) out, Tensor a, Tensor b, str? kernel_name=None) -> ()");
 }
 
 // This key covers every backend, so that a sparse tensor meets our checks and their message.
@@ -85,14 +98,17 @@ TORCH_LIBRARY_IMPL(cutlass_ops, CompositeExplicitAutograd, library) {
   library.impl("gemm", TORCH_FN(gemm));
   library.impl("_gemm", TORCH_FN(gemm));
   library.impl("_gemm_out", TORCH_FN(gemm_out));
+  library.impl("_add_product", TORCH_FN(add_product));
 }
 
 TORCH_LIBRARY_IMPL(cutlass_ops, ADInplaceOrView, library) {
-  library.impl("_gemm_out", torch::CppFunction::makeFromBoxedFunction<bump_version_of_out>());
+  for (const char* name : {"_gemm_out", "_add_product"})
+    library.impl(name, torch::CppFunction::makeFromBoxedFunction<bump_version_of_out>());
 }
 
 TORCH_LIBRARY_IMPL(cutlass_ops, Negative, library) {
-  library.impl("_gemm_out", torch::CppFunction::makeFallthrough());
+  for (const char* name : {"_gemm_out", "_add_product"})
+    library.impl(name, torch::CppFunction::makeFallthrough());
 }
 
 }  // namespace cutlass_ops

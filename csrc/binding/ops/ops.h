@@ -15,10 +15,7 @@ using GemmOp = Tensor(const Tensor& a, const Tensor& b, const OptionalTensor& c,
                       const Scalar& alpha, const Scalar& beta, std::optional<ScalarType> out_dtype,
                       OptionalName precision, OptionalName kernel, std::optional<int64_t> split_k,
                       OptionalStream stream);
-using GemmOutOp = void(const Tensor& out, const Tensor& a, const Tensor& b, const OptionalTensor& c,
-                       const Scalar& alpha, const Scalar& beta, std::optional<ScalarType> out_dtype,
-                       OptionalName precision, OptionalName kernel, std::optional<int64_t> split_k,
-                       OptionalStream stream);
+using AddProductOp = void(const Tensor& out, const Tensor& a, const Tensor& b, OptionalName kernel);
 using GroupedOp = Tensor(const Tensor& a, const Tensor& b, const Tensor& offsets,
                          const OptionalTensor& bias, std::optional<ScalarType> out_dtype,
                          OptionalName kernel);
@@ -43,7 +40,7 @@ auto op_named(const char* name) {
 }
 
 const c10::TypedOperatorHandle<GemmOp>& gemm_op();
-const c10::TypedOperatorHandle<GemmOutOp>& gemm_out_op();
+const c10::TypedOperatorHandle<AddProductOp>& add_product_op();
 const c10::TypedOperatorHandle<GroupedOp>& grouped_op();
 const c10::TypedOperatorHandle<ProductOp>& product_op();
 

@@ -22,6 +22,8 @@ class Family {
   virtual bool takes_triangles() const { return true; }
   // Whether it can also store each of them across the diagonal.
   virtual bool can_mirror_tiles(const Problem&) const { return false; }
+  // Whether a plan for a product with no c can add to its result as it stores it.
+  virtual bool can_add_in_place(const Plan&, const Problem&) const { return false; }
   virtual bool runs_unforced(const Problem&) const { return true; }
   virtual int64_t most_extent() const { return kMaxTiledExtent; }
   virtual int64_t most_k() const { return kMaxExtent; }

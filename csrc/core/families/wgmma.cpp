@@ -44,6 +44,15 @@ std::vector<Tile> widest_that_fits(const Kernel& kernel, const Problem& problem)
 // Ours, in which two warp groups share each tile.
 struct Cooperative : Wgmma {
   // Only TMA does that.
+  // For a weight's float32 gradient. TMA must store all of it, in whole boxes.
+  bool can_add_in_place(const Plan& plan, const Problem& problem) const override {
+    const bool is_one_store = !plan.partials.in_workspace() && plan.slices == 1 &&
+                              plan.passes == 1 && !plan.triangular && !plan.mirrored;
+    return plan.kernel->layout_a == Layout::col && problem.widens_result() && is_one_store &&
+           plan.tile.n % 64 == 0 && problem.batch == 1 && problem.m > 1 && !problem.d.scattered &&
+           problem.d.col_stride == 1 && has_whole_vectors(problem.d, problem.n);
+  }
+
   bool can_mirror_tiles(const Problem& problem) const override {
     return problem.d.col_stride == 1 && has_whole_vectors(problem.d, problem.n);
   }

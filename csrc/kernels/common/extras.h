@@ -21,6 +21,7 @@ struct Extras {
   const int32_t* rows_of_a = nullptr;  // for each row of d, if they are gathered
   Scales a_scales, b_scales;
   bool fast_sums = false;
+  bool adds_in_place = false;  // whether the result is added to d, by a plan that can
 };
 
 }  // namespace cutlass_ops

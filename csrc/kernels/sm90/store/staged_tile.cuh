@@ -29,6 +29,8 @@ class StagedTile {
   static constexpr bool kTight = kTileM * kTileN / (32 * kWarps) > (kIsFp8 ? 64 : 128);
 
   static constexpr bool kInWindows = Row::kGrouped == Grouped::in_m;
+  static constexpr bool kMayAdd =
+      Row::kLayoutA == Layout::col && sizeof(typename Row::Element) == 2;
   using Spec = typename Row::Spec;
 
   template <class Out>
@@ -53,7 +55,7 @@ class StagedTile {
     SubtileAccess access;
     Activation activation;
     // With both of the first two, each tile of a symmetric result is stored both ways.
-    bool d_by_tma, d_transposed, c_prefetched, c_by_group, fused, only_bias, saves;
+    bool d_by_tma, d_transposed, c_prefetched, c_by_group, fused, only_bias, saves, adds;
     View inputs[std::max(1, Spec::Inputs::kSize)], outputs[kOutputViews];
     float scalars[std::max(1, Spec::kScalars)];
   };
@@ -132,6 +134,13 @@ class StagedTile {
           "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group.L2::cache_hint"
           " [%0, {%2, %3, %4, %6}], [%1], %5;" ::"l"(&map),
           "r"(from), "r"(x), "r"(y), "r"(matrix), "l"(uint64_t(p_.d_policy)), "r"(p_.outer)
+          : "memory");
+    } else if (kMayAdd && p_.adds) {
+      // L2 adds each element once, so the order is fixed, and no warp waits for the old values.
+      asm volatile(
+          "cp.reduce.async.bulk.tensor.3d.global.shared::cta.add.bulk_group.L2::cache_hint"
+          " [%0, {%2, %3, %4}], [%1], %5;" ::"l"(&map),
+          "r"(from), "r"(x), "r"(y), "r"(matrix), "l"(uint64_t(p_.d_policy))
           : "memory");
     } else {
       asm volatile(

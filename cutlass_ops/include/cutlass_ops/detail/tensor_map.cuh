@@ -18,7 +18,8 @@ struct RowMajor {
 // What TMA moves at a time. Rows of 32, 64 or 128 bytes are swizzled over their length.
 struct Box {
   int rows, row_bytes;
-  bool as_tf32 = false;  // rounds float32 on the way
+  bool as_tf32 = false;   // rounds float32 on the way
+  bool is_added = false;  // float32 that is added to what is there
 };
 
 inline cudaError_t encode_tensor_map(CUtensorMap& map, const RowMajor& view, Box box) {
@@ -41,10 +42,11 @@ inline cudaError_t encode_tensor_map(CUtensorMap& map, const RowMajor& view, Box
   }
   const cuuint32_t sizes[] = {cuuint32_t(box.row_bytes / size), cuuint32_t(box.rows), 1, 1};
   const cuuint32_t steps[] = {1, 1, 1, 1};
-  const auto type = size == 1     ? CU_TENSOR_MAP_DATA_TYPE_UINT8
-                    : size == 2   ? CU_TENSOR_MAP_DATA_TYPE_UINT16
-                    : box.as_tf32 ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
-                                  : CU_TENSOR_MAP_DATA_TYPE_UINT32;
+  const auto type = size == 1      ? CU_TENSOR_MAP_DATA_TYPE_UINT8
+                    : size == 2    ? CU_TENSOR_MAP_DATA_TYPE_UINT16
+                    : box.as_tf32  ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
+                    : box.is_added ? CU_TENSOR_MAP_DATA_TYPE_FLOAT32
+                                   : CU_TENSOR_MAP_DATA_TYPE_UINT32;
   const auto swizzle = box.row_bytes == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
                        : box.row_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
                                              : CU_TENSOR_MAP_SWIZZLE_32B;
