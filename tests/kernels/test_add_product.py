@@ -17,7 +17,9 @@ pytestmark = pytest.mark.gpu
 OF_WGRAD = [
     row
     for row in gemm_rows()
-    if row.arch == 90 and row.dtype.itemsize == 2 and row.layouts[0] == "col"
+    if row.kind in ("pingpong", "cooperative", "streamk")
+    and row.dtype.itemsize == 2
+    and row.layouts[0] == "col"
 ]
 SHAPES = [
     (2048, 2048, 512),
@@ -66,6 +68,7 @@ def test_the_chosen_plan_and_results_that_tma_cannot_add_to(placement):
 def test_it_rounds_as_an_add_after_the_product_does():
     a, b = torch.randn(2, 512, 2048, device="cuda").bfloat16()
     out = torch.randn(2048, 2048, device="cuda")
+    a[:, 0], out[0] = 0, 1e-40
     expected = out + torch.ops.cutlass_ops.gemm(a.T, b, out_dtype=torch.float32)
     torch.ops.cutlass_ops._add_product(out, a.T, b)
     assert torch.equal(out, expected)

@@ -217,7 +217,7 @@ def test_a_norm_keeps_its_dtype(device, name, weight, autocast):
     optimize(module := copy.deepcopy(stock))
     with torch.autocast(device, torch.bfloat16, autocast):
         ours, theirs = module(x), stock(x)
-        assert ops_run_by(lambda: module(x))["aten::rms_norm"] == 1
+        assert ops_run_by(lambda: module(x))["cutlass_ops::_norm_forward"] == 1
     exact = stock.double()(x.double())
     assert ours.dtype == theirs.dtype
     assert relative_error(ours, exact) < 1.5 * relative_error(theirs, exact)

@@ -36,7 +36,8 @@ void gemm_out(const Tensor& out, const Tensor& a, const Tensor& b, const Optiona
   out.copy_(gemm_op().call(a, b, c, alpha, beta, dtype, precision, kernel, split_k, std::nullopt));
 }
 
-// Unlike gemm with `out` as c, it may flush subnormal sums to zero.
+// out += a @ b. Where it can, it has the plan of the bare product, and so not the bits of gemm with
+// a c.
 void add_product(const Tensor& out, const Tensor& a, const Tensor& b, OptionalName kernel) {
   const OptionalTensor no_c;
   const Scalar one = 1;

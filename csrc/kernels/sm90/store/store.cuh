@@ -54,10 +54,10 @@ class Store {
                        !launch.is_grouped();
     params.fused = !is_linear || params.only_bias;
     params.c_by_group = launch.grouped == Grouped::in_m;
+    // To prefetch the old values would only push the operands out of L2.
     params.adds = launch.extras.adds_in_place;
     if (params.adds && !(Tile::kMayAdd && params.d_by_tma != params.d_transposed))
       return cudaErrorInvalidValue;
-    if (params.adds && d.col_stride == 1 && getenv("XPF")) params.c_prefetched = true;
     params.saves = launch.epilogue.saves;
     const auto encode = [&](CUtensorMap& map, const View& view, int box_rows) {
       const Layout layout = params.d_by_tma ? Layout::row : Layout::col;
@@ -97,13 +97,12 @@ class Store {
 
   // Runs on one warp: brings a tile of c into L2 while its product is computed.
   __device__ static void prefetch_c(const Params& p, const WorkTile& work) {
-    const View& c = Tile::kMayAdd && p.adds ? p.d : p.c;
-    const int size = holds_wide<T>(c) ? sizeof(float) : 2;
+    const int size = holds_wide<T>(p.c) ? sizeof(float) : 2;
     const int rows = min(Row::kTileM, p.m - work.m0), bytes = min(p.tile_n, p.n - work.n0) * size;
 #pragma unroll 1
     for (int row = threadIdx.x % 32; row < rows; row += 32) {
-      const char* start = static_cast<const char*>(c.data) +
-                          offset_of(c, work.out_matrix, work.m0 + row, work.n0) * size;
+      const char* start = static_cast<const char*>(p.c.data) +
+                          offset_of(p.c, work.out_matrix, work.m0 + row, work.n0) * size;
 #pragma unroll 1
       for (int byte = 0; byte < bytes; byte += 128) {
         asm volatile("prefetch.global.L2 [%0];" ::"l"(start + byte));
