@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from .._plain import has_global_hooks, has_hooks
-from . import opaque
+from . import hub_kernels, opaque
 from .functions import Globals, rebuilt
 from .objects import Source, StandIn, source_of
 from .origin import is_from, is_linear, is_torchs
@@ -74,6 +74,8 @@ def _follow(
     if is_linear(value):
         tracer.guards.require(f"{variable} is {tracer.guards.constant(value)}")
         return tracer.result_of(torch._C._nn.linear, arguments, options)
+    if isinstance(value, FunctionType) and hub_kernels.is_wrapper(value):
+        return hub_kernels.follow(tracer, source, arguments, options)
     if isinstance(value, FunctionType):
         return rebuilt(tracer, source)(*arguments, **options)
     if isinstance(value, MethodType):

@@ -1,6 +1,7 @@
 """A whole decoder layer of each family fuses, and trains as the stock one does."""
 
 import copy
+from types import MethodType
 
 import pytest
 import torch
@@ -41,9 +42,10 @@ def blocks(name="llama", device="cpu", **changes):
 
 def assert_fused(model, report, **more):
     ran = ops_run_by(lambda: trained(model, **more))
-    assert not [own for own in report.skipped if own.endswith(("self_attn", "layers.0", "norm"))], (
-        report
-    )
+    # Before transformers 5, a block asks for the type of its experts' result.
+    has_old_experts = any(".experts.0" in own for own in report.changed)
+    parts = ("self_attn", "norm") if has_old_experts else ("self_attn", "norm", "layers.0")
+    assert not [own for own in report.skipped if own.endswith(parts)], report
     assert ran["cutlass_ops::_heads_forward"] == ran["cutlass_ops::_heads_backward"] >= 2
     return ran
 
@@ -274,3 +276,17 @@ def test_a_token_keeps_its_bits_under_batch_invariance(monkeypatch):
             ).last_hidden_state
             assert torch.equal(alone, whole[2:3, part])
     assert not report.calls["model.layers.0"].unfused
+
+
+def test_a_kernel_from_the_hub_in_the_place_of_rope_runs():
+    stock, model, report = blocks()
+    assert_alike(model, stock)
+    for own in (stock, model):
+        swappable = getattr(own.model.layers[0].self_attn, "_kernel_funcs", None)
+        if not swappable or not hasattr(type(own.model.layers[0].self_attn).forward, "__wrapped__"):
+            pytest.skip("the package kernels does not wrap attention here")
+        for function in swappable.values():
+            function.forward = MethodType(lambda self, q, k, *others: (2 * q, k), function)
+    with pytest.warns(UserWarning, match="hub"):
+        assert_alike(model, stock)
+    assert "hub" in report.skipped["model.layers.0.self_attn"]
