@@ -283,7 +283,9 @@ def test_a_kernel_from_the_hub_in_the_place_of_rope_runs():
     assert_alike(model, stock)
     for own in (stock, model):
         swappable = getattr(own.model.layers[0].self_attn, "_kernel_funcs", None)
-        if not swappable or not hasattr(type(own.model.layers[0].self_attn).forward, "__wrapped__"):
+        if not swappable or not hasattr(
+            type(stock.model.layers[0].self_attn).forward, "__wrapped__"
+        ):
             pytest.skip("the package kernels does not wrap attention here")
         for function in swappable.values():
             function.forward = MethodType(lambda self, q, k, *others: (2 * q, k), function)
