@@ -374,7 +374,7 @@ def main() -> None:
     clean = {tool: all(run.result() for run in own) for tool, own in runs.items()}
     for tool in tools:
         verdict = "clean" if clean[tool] else "NOT clean"
-        print(f"{tool}: {verdict} on {len(rows_for(tool, given.rows))} rows")
+        print(f"{tool}: {verdict} on {len(rows_for(tool, given.rows))} rows and the passes")
     sys.exit(not all(clean.values()))
 
 

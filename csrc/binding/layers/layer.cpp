@@ -170,8 +170,10 @@ Tensor column_sums(const Tensor& grad, const Destination& to) {
   constexpr int64_t kLeastRowsToMultiply = 2048;
   // A dynamic number of rows counts as many: to compare it would tie the graph to one answer.
   const c10::SymInt rows = grad.sym_size(0);
-  if (rows.maybe_as_int().value_or(kLeastRowsToMultiply) < kLeastRowsToMultiply ||
-      !grad.is_cuda() || grad.element_size() != 2 || grad.sym_size(1) % 8 != 0 ||
+  // A float32 sum would show the order of its terms, so it takes one way for any number.
+  const bool are_few = dtype == grad.scalar_type() &&
+                       rows.maybe_as_int().value_or(kLeastRowsToMultiply) < kLeastRowsToMultiply;
+  if (are_few || !grad.is_cuda() || grad.element_size() != 2 || grad.sym_size(1) % 8 != 0 ||
       !grad.is_contiguous()) {
     return grad.sum(0, false, dtype);
   }

@@ -62,15 +62,17 @@ class Rows {
                : values;
   }
 
-  // Each thread reads only what it has written, though those of other rows write the same.
+  // Into shared memory, since the registers are full.
   template <class T>
   __device__ __forceinline__ void load_gains() const {
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) {
+      if (threadIdx.y > 0) break;
       const Floats found = has(run) ? gains_at<T>(job_.gain, col(run), job_.offset) : Floats{};
       const float* const v = found.values;
       gains_of(run, 0) = {v[0], v[1], v[2], v[3]}, gains_of(run, 1) = {v[4], v[5], v[6], v[7]};
     }
+    __syncthreads();
   }
 
   __device__ __forceinline__ Floats gains(int run) const {
