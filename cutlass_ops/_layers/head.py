@@ -1,7 +1,8 @@
 """The gradients of a head from its logits' terms, and the loop that takes tokens in chunks."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import torch
@@ -40,15 +41,19 @@ def _row_factors(terms: Tensor, factors: Tensor, row_grads: Tensor | None) -> It
 
 def _multiply_terms(
     x: Tensor, weight: Tensor, terms: Tensor, factors: Tensor, row_grads: Tensor | None,
-    wanted: list[bool], sums: Sequence[Tensor], adds: Sequence[bool], by_torch: bool,
+    wanted: list[bool], sums: Callable[[], Sequence[Tensor]], adds: Sequence[bool], by_torch: bool,
 ) -> Tensor | None:  # fmt: skip
-    """Gives the gradient of x. Those of the weight and the bias go into `sums`, or add to them."""
-    terms, of_x, (of_weight, of_bias) = terms[:, : weight.size(0)], None, sums
+    """Gives the gradient of x. Those of the weight and the bias go into `sums`, or add to them.
+
+    It asks for those only once the wide gradient of x is gone, since a step's memory peaks here.
+    """
+    terms, of_x = terms[:, : weight.size(0)], None
     with _row_factors(terms, factors, row_grads) as factors:
         if wanted[0]:
             of_x = weight.new_empty(x.shape, dtype=wide(weight))
             multiply(of_x, terms, weight, None, by_torch)
             of_x = ops._scaled.default(of_x, factors, weight.dtype)
+        of_weight, of_bias = sums()
         if wanted[1]:
             scaled = ops._scaled.default(x, factors, x.dtype)
             multiply(of_weight, terms.T, scaled, of_weight if adds[0] else None, by_torch)
@@ -74,10 +79,12 @@ def head_gradients(
     The last two have `dtype`. The weight's is added to `into`, which only a direct call may give.
     """
     shape, of_weight, of_bias = _gradient_shapes(x, weight, wanted)
-    sums = (
-        x.new_empty(of_weight, dtype=dtype) if into is None else into,
-        x.new_empty(of_bias, dtype=dtype),
-    )
+
+    @cache
+    def sums() -> tuple[Tensor, Tensor]:
+        first = x.new_empty(of_weight, dtype=dtype) if into is None else into
+        return first, x.new_empty(of_bias, dtype=dtype)
+
     of_x = _multiply_terms(
         x,
         weight,
@@ -89,7 +96,7 @@ def head_gradients(
         [into is not None, False],
         by_torch,
     )
-    return x.new_empty(shape) if of_x is None else of_x, *sums
+    return x.new_empty(shape) if of_x is None else of_x, *sums()
 
 
 @registry.fake_of("_head_gradients", head_gradients)
@@ -125,7 +132,7 @@ def chunked_loss(
         )  # fmt: skip
         late = None if early else grads
         found = _multiply_terms(
-            x[rows], weight, terms, factors, late, wanted, sums, [first > 0] * 2, by_torch
+            x[rows], weight, terms, factors, late, wanted, lambda: sums, [first > 0] * 2, by_torch
         )
         if found is not None:
             of_x[rows] = found
