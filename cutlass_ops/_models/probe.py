@@ -5,6 +5,7 @@ import inspect
 import re
 from collections.abc import Iterator
 from itertools import pairwise
+from types import CodeType
 from typing import Any
 
 import torch
@@ -67,7 +68,7 @@ def could_be(module: Module, kind: Kind) -> bool:
 
 def could_attend(module: Module) -> bool:
     """By its names alone, since what its code computes shows only with its real arguments."""
-    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+    code = _code_of(module)
     names = " ".join([type(module).__name__, *(code.co_names if code else ())])
     layers = [
         own
@@ -75,22 +76,19 @@ def could_attend(module: Module) -> bool:
         if hasattr(own, "in_features")
         or [len(shape) for shape in _shapes_in(own, recurse=False)][:1] == [2]
     ]
-    is_torchs = type(module).__module__.startswith("torch.")
     has_layers = any(not isinstance(own, torch.nn.Embedding) for own in layers)
-    return has_layers and not is_torchs and bool(re.search(_ATTENDS, names))
+    return has_layers and not _is_torchs(module) and bool(re.search(_ATTENDS, names))
 
 
 def could_be_block(module: Module) -> bool:
     """One with GPT-2's norms has biases throughout, which leave no room for a residual."""
     norms = [own for own in module.children() if isinstance(own, torch.nn.LayerNorm)]
-    return not type(module).__module__.startswith("torch.") and all(
-        own.bias is None for own in norms
-    )
+    return not _is_torchs(module) and all(own.bias is None for own in norms)
 
 
 def writes_in_place(module: Module) -> bool:
     """Whether its `forward` has `x += ...` or the like, other than to extend a tuple or a list."""
-    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+    code = _code_of(module)
     for before, own in pairwise(dis.get_instructions(code) if code else ()):
         is_augmented = own.opname.startswith("INPLACE_") or (
             own.opname == "BINARY_OP" and own.argrepr.endswith("=")
@@ -121,11 +119,20 @@ def looks_like(module: Module, kind: Kind) -> bool:
 def methods_of(module: Module) -> Iterator[str]:
     """`forward`, and those that it names: BERT's MLP is a method of the whole layer."""
     yield "forward"
-    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+    code = _code_of(module)
     for name in code.co_names if code else ():
         method = inspect.getattr_static(type(module), name, None)
         if inspect.isfunction(method) and not hasattr(Module, name):
             yield name
+
+
+def _code_of(module: Module) -> CodeType | None:
+    """Of its `forward`, inside any decorators."""
+    return getattr(inspect.unwrap(type(module).forward), "__code__", None)
+
+
+def _is_torchs(module: Module) -> bool:
+    return type(module).__module__.startswith("torch.")
 
 
 def _count_inputs(function: Any) -> int:

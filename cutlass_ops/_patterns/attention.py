@@ -28,24 +28,22 @@ from .nodes import (
     value_of,
 )
 
-_MOST_SEGMENTS = 3
 
-
-def fuse_attention(nodes: Collection[Node]) -> tuple[str, bool]:
-    """Gives what it fused, and whether torch keeps the products."""
+def fuse_attention(nodes: Collection[Node]) -> bool:
+    """Tells whether torch keeps the products."""
     layers, fault = _layers_in(nodes)
     by_input: dict[Node, list[Affine]] = defaultdict(list)
     for layer in layers:
         by_input[layer.x].append(layer)
     parts: list[Node] = []
     for found in by_input.values():
-        for first in range(0, len(found), _MOST_SEGMENTS):
-            group = found[first : first + _MOST_SEGMENTS]
-            with suppress(Mismatch):
+        for first in range(0, len(found), fused.MOST_PARTS):
+            group = found[first : first + fused.MOST_PARTS]
+            try:
                 parts += _join(group)
-                continue
-            for layer in group:
-                replace(layer.members, layer.result, fused.linear, layer.x, layer.operands)
+            except Mismatch:
+                for layer in group:
+                    replace(layer.members, layer.result, fused.linear, layer.x, layer.operands)
     has_heads = fuse_heads(dict.fromkeys(own for own in nodes if not own._erased))
     for part in parts:
         if not (part._erased or layout.takes_any_strides(part)):
@@ -54,7 +52,7 @@ def fuse_attention(nodes: Collection[Node]) -> tuple[str, bool]:
             dense.args = (part,)
     if not (layers or has_heads):
         raise Mismatch(fault)
-    return "attention", bool(fault)
+    return bool(fault)
 
 
 def _layers_in(nodes: Collection[Node]) -> tuple[list[Affine], str]:

@@ -16,6 +16,8 @@ from .._ops.call import ops
 
 Operands = Sequence[Any]
 """A layer's weight, its bias, and whether the weight is transposed."""
+MOST_PARTS = 3
+"""Of `projections` and of `heads`."""
 _LEAST_TOKENS_FOR_FP8 = 1024
 """With fewer, a forward pass spends more on quantizing the weight than FP8 saves."""
 

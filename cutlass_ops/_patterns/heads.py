@@ -25,6 +25,7 @@ from .nodes import (
     inserted,
     is_pure,
     is_same_size,
+    is_same_value,
     is_tensor,
     keeps_values,
     name_of,
@@ -35,7 +36,6 @@ from .rotation import Rotation, rotation_from
 Order = tuple[int, ...]
 """For each of a tensor's first three axes: 0 and 1 for the tokens', and 2 for the heads'."""
 _TOKENS_FIRST, _HEADS_FIRST = (0, 1, 2), (0, 2, 1)
-_MOST_PARTS = 3
 
 
 @dataclass(frozen=True)
@@ -166,7 +166,7 @@ def _fuse_together(whole: Node, found: Sequence[tuple[Columns, _Part]]) -> None:
     if (
         columns != list(range(value_of(whole).size(-1)))
         or len(widths) != 1
-        or len(parts) > _MOST_PARTS
+        or len(parts) > fused.MOST_PARTS
     ):
         raise Mismatch
     if any(user not in members for node in members - ends for user in node.users):
@@ -184,7 +184,7 @@ def _fuse(parts: Sequence[_Part], steps: Sequence[Node], source_at: Any) -> None
         value_of(parts[0].end).dtype
     }
     differ = any(
-        not rotation.is_same(own.rotation) or own.table_order != rotated[0].table_order
+        not is_same_value(rotation, own.rotation) or own.table_order != rotated[0].table_order
         for own in rotated
     )
     if differ or len(norms) > 1 or len(dtypes) > 1:

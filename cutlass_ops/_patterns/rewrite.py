@@ -84,7 +84,8 @@ def _fuse_blocks(spans: Sequence[Span]) -> None:
     for span in spans:
         if span.mark.kind == "attention":
             try:
-                span.function, span.by_torch = fuse_attention(_steps_of(span))
+                span.by_torch = fuse_attention(_steps_of(span))
+                span.function = "attention"
             except Mismatch as mismatch:
                 span.reason = str(mismatch) or "it has no plain linear layer, and no RoPE"
     for span in blocks:

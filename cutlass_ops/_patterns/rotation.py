@@ -42,9 +42,6 @@ class Rotation(NamedTuple):
     is_interleaved: bool
     negates_sin: bool
 
-    def is_same(self, other: "Rotation") -> bool:
-        return is_same_value(self, other)
-
 
 def rotation_from(x: Node, nodes: Collection[Node]) -> tuple[Rotation, Node, set[Node]]:
     """Of a tensor of four axes. Also gives the rotated tensor, and the steps to it."""

@@ -8,6 +8,20 @@
 #include "binding/ops/norm.h"
 
 namespace cutlass_ops::layers {
+namespace {
+
+c10::SymIntArrayRef leading_of(const Tensor& tensor) {
+  return tensor.sym_sizes().slice(0, tensor.dim() - 1);
+}
+
+Tensor with_leading(c10::SymIntArrayRef leading, const Tensor& rows) {
+  if (leading.size() == 1) return rows;
+  c10::SymDimVector shape(leading);
+  shape.push_back(rows.sym_size(1));
+  return at::_unsafe_view_symint(rows, shape);
+}
+
+}  // namespace
 
 Inputs::Inputs(const Tensor& x, at::TensorList weights, at::TensorList biases,
                const Tensor& residual, bool casts) {
@@ -39,32 +53,23 @@ Unrecorded::Unrecorded(const Tensor& tensor) {
 
 Tensor rows_of(const Tensor& tensor) {
   if (tensor.dim() == 2) return tensor;
-  const c10::SymIntArrayRef sizes = tensor.sym_sizes();
   return tensor.reshape_symint(
-      {c10::multiply_integers(sizes.slice(0, sizes.size() - 1)), sizes.back()});
+      {c10::multiply_integers(leading_of(tensor)), tensor.sym_sizes().back()});
 }
 
 Tensor shaped_like(const Tensor& x, const Tensor& rows) {
-  if (x.dim() == 2) return rows;
-  c10::SymDimVector shape(x.sym_sizes());
-  shape.back() = rows.sym_size(1);
-  return at::_unsafe_view_symint(rows, shape);
+  return with_leading(leading_of(x), rows);
 }
 
 Tensor Backward::take_gradient(const Tensor& grad, Tensors& found) {
   if (!grad.defined()) return grad;
   if (wanted.back()) found.back() = grad;
   // Compiled autograd runs one derivative on gradients of many sizes.
-  leading.assign(grad.sym_sizes().begin(), grad.sym_sizes().end() - 1);
+  leading = c10::SymDimVector(leading_of(grad));
   return rows_of(grad.scalar_type() == options.dtype ? grad : grad.to(options.dtype));
 }
 
-Tensor Backward::shaped_like_x(const Tensor& rows) const {
-  if (leading.size() == 1) return rows;
-  c10::SymDimVector shape(leading);
-  shape.push_back(rows.sym_size(1));
-  return at::_unsafe_view_symint(rows, shape);
-}
+Tensor Backward::shaped_like_x(const Tensor& rows) const { return with_leading(leading, rows); }
 
 void LayerBackward::set_up(const char* name, Derivative derivative, at::TensorList inputs,
                            const Options& options) {
@@ -73,7 +78,7 @@ void LayerBackward::set_up(const char* name, Derivative derivative, at::TensorLi
   add_input_metadata(undefined_input{});  // keeps the result's place
   for (const Tensor& own : inputs)
     dtypes_.push_back(own.defined() ? own.scalar_type() : options.dtype);
-  leading_.assign(inputs[0].sym_sizes().begin(), inputs[0].sym_sizes().end() - 1);
+  leading_ = c10::SymDimVector(leading_of(inputs[0]));
 }
 
 void LayerBackward::set_result(const Tensor& result, at::TensorList others) {
