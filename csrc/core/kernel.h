@@ -31,9 +31,9 @@ struct Kernel {
   int epilogue;  // the index of the one that it has besides "linear"
   Grouped grouped;
   int most_segments;
-  bool gathers;
-  bool
-      is_variant;  // whether it is there for its epilogue, and runs other products only when forced
+  bool takes_low_rank, gathers;
+  // Whether it is there for its epilogue, and runs other products only when forced.
+  bool is_variant;
   bool built;
 
   bool fuses() const { return epilogue > 0; }

@@ -98,16 +98,18 @@ Plan sourced_plan(const Kernel& kernel, const Problem& problem, bool swap, bool 
   plan.kernel = &kernel;
   plan.swap = swap;
   plan.fused = problem.has_fusion();
-  if (const Segments& segments = problem.segments; segments.count > 1) {
+  if (const Segments& segments = problem.segments; segments.count > 1 || segments.low_rank) {
     Problem first = problem;
-    (segments.axis == Segments::k ? first.k : first.n) = segments.extents[0];
+    if (segments.count > 1)
+      (segments.axis == Segments::k ? first.k : first.n) = segments.extents[0];
     first.segments = {};
     plan = sourced_plan(kernel, first, swap, whole_k);
     plan.fused = true;
-    if (segments.axis == Segments::n) return plan;
+    if (!segments.along(Segments::k) && !segments.low_rank) return plan;
     // Each segment starts a new step.
-    plan.padded_k = 0;
-    for (const int64_t k : segments.extents) plan.padded_k += round_up(k, kernel.tile.k);
+    plan.padded_k = round_up(first.k, kernel.tile.k) + round_up(segments.low_rank, kernel.tile.k);
+    for (int i = 1; i < segments.count && segments.axis == Segments::k; ++i)
+      plan.padded_k += round_up(segments.extents[i], kernel.tile.k);
     plan.slice_k = plan.padded_k;
     return plan;
   }

@@ -63,7 +63,8 @@ auto fields(const Problem& p) {
       std::tie(p.batch, p.m, p.n, p.k, p.grouped, p.symmetric, p.gathers_a, p.has_c, p.precision,
                p.epilogue.index, p.epilogue.activation, p.epilogue.saves, p.suits_fusion,
                p.segments.axis, p.segments.extents[0], p.segments.extents[1], p.segments.extents[2],
-               p.a_scaling.outer, p.a_scaling.k, p.b_scaling.outer, p.b_scaling.k),
+               p.segments.low_rank, p.a_scaling.outer, p.a_scaling.k, p.b_scaling.outer,
+               p.b_scaling.k),
       fields(p.a), fields(p.b), fields(p.c), fields(p.d));
 }
 

@@ -73,7 +73,9 @@ struct Problem : Domain {
 
   // That of its kernels. Those of e4m3 also take e5m2, on either side.
   DType dtype() const { return a.dtype == DType::e5m2 ? DType::e4m3 : a.dtype; }
-  bool has_fusion() const { return !epilogue.is_linear() || segments.count > 1; }
+  bool has_fusion() const {
+    return !epilogue.is_linear() || segments.count > 1 || segments.low_rank;
+  }
   bool is_scaled() const { return size_of(a.dtype) == 1; }
   bool widens_result() const { return size_of(a.dtype) == 2 && d.dtype == DType::f32; }
   // Whether the rows or columns of a, b and a contiguous result of a's dtype all start on vectors.

@@ -30,7 +30,8 @@ bool can_fuse(const Kernel& kernel, const Problem& p, const Request& request) {
       as_fused(p).n > kernel.family->most_extent()) {
     return false;
   }
-  if (p.epilogue.is_linear()) return true;
+  if (p.segments.low_rank && !kernel.takes_low_rank) return false;
+  if (p.epilogue.is_linear()) return !kernel.is_variant;
   const int size = size_of(p.dtype());
   return kernel.epilogue == p.epilogue.index && request.slices <= 1 && p.d.col_stride == 1 &&
          !p.d.scattered && p.d.alignment == kVectorBytes &&
@@ -46,6 +47,10 @@ bool reads_as_it_must(const Plan& fused, const Problem& p) {
   const int64_t* const extents = p.segments.extents;
   if (p.segments.along(Segments::k) &&
       (fused.a.in_workspace() || !std::all_of(extents, extents + kMaxSegments, is_whole))) {
+    return false;
+  }
+  if (p.segments.low_rank && (fused.a.in_workspace() || fused.b.in_workspace() || !is_whole(p.k) ||
+                              !is_whole(p.segments.low_rank))) {
     return false;
   }
   const bool can_gather = fused.kernel->gathers && !fused.a.in_workspace() && is_whole(p.k) &&
@@ -142,8 +147,10 @@ class Search {
         add(orientations_[1], true);
       }
     }
-    // Groups have K whole, and so always take tensor cores and fuse where they can.
-    if (request.whole_k || problem.is_grouped()) keep_ways_that_sum_alike();
+    // Groups have K whole, and so always take tensor cores and fuse where they can. So does a
+    // low-rank term, which would cost the host another call.
+    if (request.whole_k || problem.is_grouped() || problem.segments.low_rank)
+      keep_ways_that_sum_alike();
   }
 
   std::vector<Plan> all(const Kernel* only = nullptr) const {

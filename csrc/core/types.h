@@ -24,12 +24,13 @@ struct Domain {
 constexpr int kMaxSegments = 3;
 
 // Operands in several tensors. Along N the product is a @ [b0, b1, ...], and along K it is
-// a0 @ b0 + a1 @ b1 + ...
+// a0 @ b0 + a1 @ b1 + ... A low-rank term, as an adapter's, is one more along K, across all of N.
 struct Segments {
   enum Axis { n, k };
   Axis axis = n;
   int count = 1;
   int64_t extents[kMaxSegments] = {};  // if there are several
+  int64_t low_rank = 0;                // that term's K
 
   constexpr bool along(Axis own) const { return count > 1 && axis == own; }
 };

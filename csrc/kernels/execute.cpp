@@ -61,6 +61,7 @@ cudaError_t execute_pass(const Plan& plan, const Problem& seen, const Call& call
                 view_of(plan.b, call.b, call),
                 out};
   launch.k = plan.passes > 1 ? seen.k : plan.padded_k;
+  launch.unpadded_k = seen.k;
   launch.extras = call.extras;
   launch.scratch = call.workspace + plan.scratch.workspace_offset;
   std::optional<TileCounter> counter;

@@ -39,6 +39,8 @@ class Epilogue:
     activations: tuple[str, ...] = ("none",)
     """With several, the functor is a template of them."""
     takes_groups: bool = False
+    takes_low_rank: bool = False
+    """Whether the rows that are there for it have the descriptors of a low-rank term."""
     pads_rows: bool = False
     """Whether the caller pads the bias and the result's rows to whole vectors, so any N fuses."""
     unfused_passes: int | None = None
@@ -70,10 +72,12 @@ _TABLE = (
     Epilogue("linear", bias=True, outputs=dict(result=ELEMENT), takes_groups=True, unfused_passes=0),
     Epilogue("activate", bias=True, outputs=dict(result=ELEMENT, preactivation=SAVED), activations=_ACTIVATIONS),
     Epilogue("dactivate", inputs=dict(preactivation=ELEMENT), outputs=dict(dpreactivation=ELEMENT), activations=_ACTIVATIONS, unfused_passes=1),
-    Epilogue("gate", accumulators=2, outputs=dict(hidden=ELEMENT, gate=SAVED, up=SAVED), activations=_ACTIVATIONS, takes_groups=True),
-    Epilogue("dgate", inputs=dict(gate=ELEMENT, up=ELEMENT), outputs=dict(dgate=ELEMENT, dup=ELEMENT), activations=_ACTIVATIONS, takes_groups=True),
+    Epilogue("gate", accumulators=2, outputs=dict(hidden=ELEMENT, gate=SAVED, up=SAVED), activations=_ACTIVATIONS, takes_groups=True, takes_low_rank=True),
+    Epilogue("dgate", inputs=dict(gate=ELEMENT, up=ELEMENT), outputs=dict(dgate=ELEMENT, dup=ELEMENT), activations=_ACTIVATIONS, takes_groups=True, takes_low_rank=True),
     Epilogue("exp", bias=True, inputs=dict(target=INDEX, target_accumulator=ROW), scalars=("scale", "cap"), outputs=dict(terms=ELEMENT, shift=TILE, sum=TILE), activations=("none", "tanh"), pads_rows=True, unfused_passes=16),
     Epilogue("add_norm", bias=True, inputs=dict(residual=ELEMENT, gain=COLUMN), outputs=dict(stream=ELEMENT, scaled=ELEMENT, squares=ROW_SUM)),
+    Epilogue("add_dactivate", inputs=dict(preactivation=ELEMENT, addend=ELEMENT), outputs=dict(dpreactivation=ELEMENT), activations=_ACTIVATIONS),
+    Epilogue("add_dgate", inputs=dict(gate=ELEMENT, up=ELEMENT, addend=ELEMENT), outputs=dict(dgate=ELEMENT, dup=ELEMENT), activations=_ACTIVATIONS),
 )
 # fmt: on
 EPILOGUES = {own.name: own for own in _TABLE}

@@ -95,6 +95,7 @@ def _traits(row: Row) -> str:
         values |= {"StreamK": spell(row.kind == "streamk")}
         values |= {"Variant": spell(bool(row.variant)), "Gathers": spell(row.gathers)}
         values |= {"Grouped": f"Grouped::{row.grouped}", "Segments": row.most_segments}
+        values |= {"LowRank": spell(row.takes_low_rank)}
         name = row.epilogue.type_name
         types["Spec"] = f"spec::{name}"
         arguments = "<kActivation>" * (len(row.epilogue.activations) > 1)
@@ -142,6 +143,7 @@ def _entry(row: Row, built: bool) -> str:
             list(EPILOGUES).index(row.epilogue.name),
             f"Grouped::{row.grouped}",
             row.most_segments,
+            spell(row.takes_low_rank),
             spell(row.gathers),
             spell(bool(row.variant)),
             spell(built),

@@ -146,6 +146,11 @@ class Row:
         return _MOST_SEGMENTS if takes else 1
 
     @property
+    def takes_low_rank(self) -> bool:
+        """Whether a further product of a short K can join its sums, as an adapter's does."""
+        return self.epilogue.takes_low_rank if self.variant else self.most_segments > 1
+
+    @property
     def widths(self) -> range:
         """Along N, of the tiles that it serves."""
         n = self.tile[1]

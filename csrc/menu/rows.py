@@ -41,6 +41,8 @@ MENU: tuple[Row, ...] = (
     *_rows(90, HALVES, "pingpong", "rc", (128, 128, 64), variant="exp"),
     *_rows(90, HALVES, "pingpong", "rc", (128, 192, 64), variant="add_norm"),
     *_rows(90, HALVES, "pingpong", "rc", (128, 128, 64), variant="add_norm"),
+    *_rows(90, HALVES, "pingpong", "rr", (128, 192, 64), variant="add_dactivate"),
+    *_rows(90, HALVES, "pingpong", "rr", (128, 192, 64), variant="add_dgate"),
     # 8-bit wgmma reads only K-major operands. FP8 needs a second warp group to hide its adding.
     *_rows(90, "fp8 int8", "cooperative", "rc", (128, 256, 128)),
     *_rows(90, "fp8 int8", "cooperative", "rc", (128, 128, 128), narrowest=16),

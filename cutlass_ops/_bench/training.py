@@ -17,7 +17,6 @@ PEER_STACKS = "eager", "liger", "compiled"
 STACKS = *PEER_STACKS, "ours", "routed", "both", "passes"
 """Ours is `optimize()` alone. "routed" adds `enable()`, and "both" compiles the layers. "passes"
 leaves the products to torch, as `optimize()` does on a GPU other than Hopper."""
-_LORA_RANK = 16
 
 
 @dataclass(frozen=True)
@@ -30,8 +29,10 @@ class Recipe:
     length: int = 2048
     micro_batches: int = 1
     float32_weights: bool = False
+    lora_rank: int = 16
     lora_dropout: float | None = None
     """None for no LoRA."""
+    four_bits: bool = False
     checkpointing: bool = False
     fp8: bool = False
 
@@ -67,6 +68,8 @@ class Training:
             model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
             shape = recipe.micro_batches, recipe.sequences, recipe.length
             self._tokens = torch.randint(config.vocab_size, shape)
+        if recipe.four_bits:
+            in_4_bits(model, compute_dtype=dtype)
         if stack == "liger":
             patches = needed("liger_kernel.transformers", "liger-kernel")
             getattr(patches, f"apply_liger_kernel_to_{config.model_type}")(model=model)
@@ -133,11 +136,26 @@ def _head_loss(head: torch.nn.Module, hidden: Tensor, tokens: Tensor) -> Tensor:
     return F.cross_entropy(head(hidden).float().flatten(0, 1), labels.flatten())
 
 
+def in_4_bits(model: Any, **options: Any) -> Any:
+    """Its decoder layers' weights, as transformers loads them for QLoRA."""
+    bnb = needed("bitsandbytes", "bitsandbytes")
+    for parent in list(model.base_model.layers.modules()):
+        for name, dense in parent.named_children():
+            if isinstance(dense, torch.nn.Linear):
+                sizes = dense.in_features, dense.out_features
+                layer = bnb.nn.Linear4bit(*sizes, device="meta", **{"quant_type": "nf4"} | options)
+                layer.bias = dense.bias
+                layer.weight = bnb.nn.Params4bit(dense.weight.data, **vars(layer.weight))
+                setattr(parent, name, layer.to(dense.weight.device))
+    model.is_loaded_in_4bit = True
+    return model
+
+
 def _with_lora(model: Any, recipe: Recipe) -> Any:
     """Its B is not zero, or half of the adapters' gradients would be."""
     peft = needed("peft", "peft")
     config = peft.LoraConfig(
-        "CAUSAL_LM", r=_LORA_RANK, target_modules="all-linear",
+        "CAUSAL_LM", r=recipe.lora_rank, target_modules="all-linear",
         lora_dropout=recipe.lora_dropout, init_lora_weights=False,
     )  # fmt: skip
     return peft.get_peft_model(model, config)

@@ -104,12 +104,17 @@ def mlp_unchecked(
     kernel: str | None = None,
     backward_kernel: str | None = None,
     residual: Tensor | None = None,
+    attached: Sequence[Any] = (),
 ) -> Tensor:
-    """With three weights it has a gate. A residual is added in the last product."""
+    """With three weights it has a gate. A residual is added in the last product.
+
+    `attached` has the lists of csrc/binding/layers/attachments.h, if there are any.
+    """
     up = (weights[1], biases[1]) if len(weights) == 3 else (None, None)
     dtype = prologue.fp8_result_dtype("gated_mlp", x, *weights) if fp8 else None
-    result: Tensor = ops._mlp.default(
-        x, weights[0], biases[0], weights[-1], biases[-1], activation, dtype, kernel,
+    op = ops._mlp.attached if attached else ops._mlp.default
+    result: Tensor = op(
+        *attached, x, weights[0], biases[0], weights[-1], biases[-1], activation, dtype, kernel,
         backward_kernel, *up, residual,
     )  # fmt: skip
     return result

@@ -37,6 +37,10 @@ def find_unreachable(group: Group, model: torch.nn.Module | None = None) -> None
         if not (site.is_active and site.module):
             continue
         if module is None or (present is not None and module not in present):
+            # To merge an adapter takes its layer away, which is no loss.
+            if site.kind == "lora":
+                site.is_guess = True
+                continue
             lost[site] = "its module has been replaced"
         elif site.method in vars(module) or vars(module).get(SITE) is not site:
             lost[site] = f"another tool has replaced its {site.method}"

@@ -10,11 +10,14 @@ from torch.nn import Module
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 
-from .._patterns.rewrite import BLOCK_KINDS, mark
+from .._patterns.rewrite import BLOCK_KINDS, LAYER_KINDS, mark
+from .._tracing.objects import source_of
 from .._tracing.opaque import ChangedMidCall
+from .._tracing.ops import settled
+from .._tracing.tensors import Unknown
 from .._tracing.tracer import Trace, Tracer, trace
 from ..nn import Linear
-from . import audit, experts
+from . import audit, experts, packed
 from .passes import chosen_once
 from .plans import Plan, plan_for
 from .site import SITE, Site
@@ -36,6 +39,10 @@ def traced(module: Any, stock: Any, name: str, arguments: Any, options: Any) -> 
     # A compiled backward pass cannot add to `.grad`.
     if site.kind == "embedding" and torch.compiler.is_dynamo_compiling():
         return method(module, *arguments, **options)
+    if site.kind in LAYER_KINDS and arguments:
+        arguments = _settled(module, arguments[0]), *arguments[1:]
+    if site.kind == "packed":
+        return _traced_packed(module, stock, is_training, arguments, options)
     reason, lends_weight = "", False
     if site.kind == "head":
         reason = "" if module.training else "it is not in training mode"
@@ -69,6 +76,40 @@ def _traced_experts(
     return experts.run(module, activation, *arguments, **options)
 
 
+def _traced_packed(module: Any, stock: Any, is_training: bool, arguments: Any, options: Any) -> Any:
+    token, is_usual = getattr(module, SITE).token, len(arguments) == 1 and not options
+    reason = packed.fault_of(module, stock, arguments[0]) if is_usual else "it got a keyword"
+    _mark(token, ("packed", is_training, reason))
+    result = (
+        stock.forward(module, *arguments, **options)
+        if reason
+        else packed.linear(module, stock, arguments[0])
+    )
+    _mark(token, ())
+    return result
+
+
+def _settled(module: Any, x: Any) -> Any:
+    return x
+
+
+def _record_settled(tracer: Tracer, module: Any, x: Any) -> Any:
+    """What attention gives is not traced, but an adapter's code asks for its dtype."""
+    tokens, constant = tracer.inputs.tokens, tracer.guards.constant
+    if type(x) is not Unknown or x.leading is None or tokens is None:
+        return x
+    if (dtype := tracer.inputs.autocast_dtype(tokens.device)) is None:
+        dtype = tracer.read(f"{constant(_dtype_of_products)}({source_of(module).variable})", "")
+        if dtype != tokens.dtype:
+            return x
+    return settled(tracer, x, module.in_features, dtype)
+
+
+def _dtype_of_products(module: Any) -> Any:
+    base = getattr(module, "base_layer", module)
+    return getattr(base, "compute_dtype", None) or base.weight.dtype
+
+
 def _record_mark(tracer: Tracer, token: Any, fields: tuple[Any, ...]) -> None:
     tracer.recorder.graph.call_function(mark, (token.node, *fields))
     # It ends with the module's call.
@@ -79,6 +120,9 @@ def _record_mark(tracer: Tracer, token: Any, fields: tuple[Any, ...]) -> None:
 _SPECIAL: dict[Any, Any] = {
     is_traced: lambda tracer: True,
     _mark: _record_mark,
+    _settled: _record_settled,
+    packed.fault_of: packed.record_fault,
+    packed.linear: packed.record_linear,
 }
 
 

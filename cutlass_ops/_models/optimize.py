@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from .._patterns.hardware import fault_of
-from .._patterns.rewrite import Kind
+from .._patterns.hardware import fault_of_weights
+from .._patterns.rewrite import LAYER_KINDS, Kind
 from ..nn import MLP, GatedMLP
+from . import adapters, packed, probe, subclass
 from . import experts as mixture
 from . import heads as head_finder
-from . import probe, subclass
+from .plans import fault_of_adapter
 from .report import Report
 from .site import SITE, Group, Site
 
@@ -31,6 +32,7 @@ def optimize(
     experts: bool = True,
     norms: bool = True,
     attention: bool = True,
+    lora: bool = True,
     fp8: bool = False,
 ) -> Report:
     """Gives a model fused layers, in place. Its parameters and its state dict do not change.
@@ -48,6 +50,8 @@ def optimize(
             residual adds join those passes or its products.
         attention: q, k and v are one product, and their norms and RoPE one pass. Attention itself
             stays the model's own.
+        lora: peft's LoRA adapters, whether added before or after, join the products of their base
+            layers. So do the 4-bit weights of bitsandbytes.
         fp8: The linear layers that are large enough to gain multiply in FP8, and so does a gated
             MLP of such layers. The head never does.
     """
@@ -61,6 +65,8 @@ def optimize(
                 survey.add_heads()
             if fp8:
                 survey.add_fp8_layers()
+            if lora:
+                survey.add_adapters()
             if experts:
                 survey.add_experts()
             if norms:
@@ -110,7 +116,7 @@ class _Survey:
         skipped = {
             name: self._skipped[own] for own, name in self._names.items() if own in self._skipped
         }
-        return Report(next(iter(self._names)), sites, skipped)
+        return Report(next(iter(self._names)), self._group, sites, skipped)
 
     def add_heads(self) -> None:
         for head in self._heads.wrapped:
@@ -142,6 +148,23 @@ class _Survey:
                 reason = self._try(layer, "fp8")
             if reason:
                 self._skipped.setdefault(layer, reason)
+
+    def add_adapters(self) -> None:
+        for module, name in reversed(self._names.items()):
+            if module in self._sites or module in self._heads.wrapped:
+                continue
+            if packed.is_packed(module):
+                site = Site(name, "packed", "linear from 4 bits", self._group)
+            elif adapters.is_lora(module):
+                site = adapters.new_site(name, self._group)
+            else:
+                continue
+            reason = subclass.fault_of(module, "forward") or fault_of_weights(module)
+            if reason := reason or fault_of_adapter(module):
+                self._skipped[module] = reason
+            else:
+                self._install(module, "forward", site)
+        adapters.watch(self._names, self._group)
 
     def add_experts(self) -> None:
         modules: Any = self._names
@@ -222,7 +245,7 @@ class _Survey:
         """The last site before the head, which runs whatever a trainer does about the head."""
         last = None
         for site in filter(None, map(self._sites.get, self._names)):
-            if site.kind not in ("head", "embedding"):
+            if site.kind not in ("head", "embedding", *LAYER_KINDS):
                 last = site
             elif site.kind == "head" and last is not None:
                 break
@@ -236,11 +259,8 @@ class _Survey:
         plan = self._prober.plan(module, kind, method)
         if plan is None or plan.run is None:
             return plan.reason if plan else "it does not take one or two tensors"
-        # Weights that are elsewhere may yet move to a GPU that suits.
-        devices = {own.device for own in module.parameters() if own.is_cuda}
-        for device in devices if kind not in ("norm", "head") else ():
-            if reason := fault_of(device, fp8=kind == "fp8"):
-                return reason
+        if kind not in ("norm", "head") and (reason := fault_of_weights(module, kind == "fp8")):
+            return reason
         self._install(module, method, Site(self._names[module], kind, plan.function, self._group))
         return ""
 

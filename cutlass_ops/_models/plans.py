@@ -10,7 +10,7 @@ from torch.nn import Module
 from .._patterns.rewrite import Span, rewrite
 from .._tracing.guards import Check
 from .._tracing.tracer import Trace
-from .site import Site
+from .site import SITE, Site
 
 _OWN_PLANS, _SHARED_PLANS, _MOST_NUMBERS = 8, 64, 4
 _FREE_TRACES, _CALLS_FOR_A_TRACE = 32, 1000
@@ -112,6 +112,20 @@ def _reason_of(span: Span, values: dict[fx.Node, Any]) -> str:
 def _wrapper_in(module: Module) -> str:
     """An adapter is a clearer reason than the first step of its code that did not suit."""
     for name, child in module.named_children():
-        if "base_layer" in child._modules:
+        if "base_layer" not in child._modules:
+            continue
+        if reason := fault_of_adapter(child):
+            return f"in {name}, {reason}"
+        if getattr(child, SITE, None) is None:
             return f"{name} is a {type(child).__module__}.{type(child).__name__}"
-    return ""
+    return fault_of_adapter(module)
+
+
+def fault_of_adapter(layer: Any) -> str:
+    """Of the ways in which peft's LoRA layer is known not to fuse."""
+    if "base_layer" not in layer._modules or "lora_A" not in layer._modules:
+        return ""
+    active = [own for own in layer.active_adapters if own in layer.lora_A]
+    if any(getattr(layer, "use_dora", {}).get(own) for own in active):
+        return "its adapter is DoRA"
+    return "it has several active adapters" * (len(active) > 1)

@@ -142,12 +142,13 @@ def _count_inputs(function: Any) -> int:
 
 def _shapes_in(module: Module, recurse: bool = True) -> list[tuple[int, ...]]:
     parameters = module.parameters(recurse)
-    # ZeRO-3 empties a parameter between its uses, and a lazy module's has no shape yet.
-    return [
-        tuple(getattr(own, "ds_shape", None) or own.shape)
-        for own in parameters
-        if not torch.nn.parameter.is_lazy(own)
-    ]
+    return [_shape_of(own) for own in parameters if not torch.nn.parameter.is_lazy(own)]
+
+
+def _shape_of(parameter: Any) -> tuple[int, ...]:
+    """ZeRO-3 empties a parameter between its uses, and bitsandbytes flattens its 4-bit codes."""
+    packed = getattr(getattr(parameter, "quant_state", None), "shape", None)
+    return tuple(getattr(parameter, "ds_shape", None) or packed or parameter.shape)
 
 
 def _widths_of(module: Module) -> list[int]:

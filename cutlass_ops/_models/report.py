@@ -9,7 +9,7 @@ from typing import NamedTuple
 from torch.nn import Module
 
 from . import audit, subclass
-from .site import Site
+from .site import Group, Site
 
 
 class Calls(NamedTuple):
@@ -23,8 +23,15 @@ class Calls(NamedTuple):
 class Report:
     """What `optimize` did, and what has run since, by modules' names. "" is the model."""
 
-    def __init__(self, model: Module, sites: Sequence[Site], skipped: dict[str, str]) -> None:
-        self._model, self._sites, self._skipped = weakref.ref(model), sites, skipped
+    def __init__(
+        self, model: Module, group: Group, sites: Sequence[Site], skipped: dict[str, str]
+    ) -> None:
+        self._model, self._group = weakref.ref(model), group
+        self._first_sites, self._skipped = sites, skipped
+
+    @property
+    def _sites(self) -> list[Site]:
+        return [*self._first_sites, *self._group.adopted]
 
     @property
     def changed(self) -> dict[str, str]:
@@ -47,12 +54,13 @@ class Report:
 
     def undo(self) -> None:
         """Gives the changed modules their own code back."""
+        self._group.adopts = False
         for site in self._sites:
             subclass.remove(site)
 
     def _listed(self) -> list[Site]:
-        if self._sites and (model := self._model()) is not None:
-            audit.find_unreachable(self._sites[0].group, model)
+        if (model := self._model()) is not None:
+            audit.find_unreachable(self._group, model)
         return [own for own in self._sites if not own.is_guess]
 
     def __repr__(self) -> str:

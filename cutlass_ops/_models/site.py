@@ -13,7 +13,13 @@ from .._patterns.rewrite import Kind
 
 SITE = "_cutlass_ops_site"
 """The attribute by which a module has its site."""
-_OPTIONS = {"activation": "mlp", "norm": "norms", "head": "loss", "embedding": "loss"}
+_OPTIONS = {
+    "activation": "mlp",
+    "norm": "norms",
+    "head": "loss",
+    "embedding": "loss",
+    "packed": "lora",
+}
 
 
 @dataclass(eq=False)
@@ -29,6 +35,9 @@ class Group:
     head_calls: list[int] = field(default_factory=lambda: [0])
     """Copies share it, since peft trains a copy of a head in its place."""
     head_calls_seen: int = 0
+    adopts: bool = False
+    """Whether LoRA layers that come later get a site."""
+    adopted: "list[Site]" = field(default_factory=list)
     is_copy: bool = False
     """It has no report, and is often a reference model, so it gives no warnings."""
 
@@ -66,7 +75,9 @@ class Site:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Site":
         own = self.group
-        group = memo.setdefault(id(own), Group(own.plans, head_calls=own.head_calls, is_copy=True))
+        group = memo.setdefault(
+            id(own), Group(own.plans, head_calls=own.head_calls, adopts=own.adopts, is_copy=True)
+        )
         twin = Site(self.name, self.kind, self.function, group)
         for name in (
             "is_active",

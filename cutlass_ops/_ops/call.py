@@ -33,12 +33,14 @@ def call_of(
     offsets: Tensor | None = None,
     rows: Tensor | None = None,
     scaled: Any = None,
+    low_rank: Sequence[Tensor] = (),
 ) -> Any:
     """With the arguments of `gemm` and of the op `_product`, and a `native.Scaled` for 8 bits."""
     a, b = ([own] if isinstance(own, Tensor) else own for own in (a, b))
     return native.Call(
         a, b, c, alpha, beta, out_dtype, precision, kernel, split_k,
         native.Epilogue(epilogue, activation, saves), inputs, scalars, offsets, rows, scaled,
+        low_rank,
     )  # fmt: skip
 
 

@@ -4,7 +4,9 @@ from typing import Any, NamedTuple
 
 from torch.fx import Node
 
+from . import fused
 from .nodes import argument, is_tensor, name_of, value_of
+from .operands import Operands
 
 
 class Affine(NamedTuple):
@@ -15,20 +17,24 @@ class Affine(NamedTuple):
     weight: Node
     bias: Node | None
     is_transposed: bool
+    adapter: Any = None
+    packing: Any = None
 
     @property
     def result(self) -> Node:
         return self.members[-1]
 
     @property
-    def operands(self) -> tuple[Node, Node | None, bool]:
-        return self.weight, self.bias, self.is_transposed
+    def operands(self) -> Operands:
+        return self[2:]
 
 
 def affine_at(node: Node) -> Affine | None:
     """The layer whose result the node is."""
     name, found = name_of(node), None
     arguments: Any = node.args
+    if node.target is fused.linear and len(arguments) == 2:
+        return Affine((node,), arguments[0], *arguments[1])
     if name == "linear":
         x, weight, bias = (argument(node, *own) for own in enumerate(("input", "weight", "bias")))
         found = Affine((node,), x, weight, bias, False)

@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 import torch
+from torch import fx
 from torch.fx import Node
 
 from . import fused, layout
@@ -19,8 +20,9 @@ from .nodes import (
     are_ready,
     check_members,
     check_movable,
+    in_dtype,
     inserted,
-    is_fused,
+    is_open,
     is_tensor,
     keeps_values,
     name_of,
@@ -44,6 +46,8 @@ def fuse_attention(nodes: Collection[Node]) -> bool:
             except Mismatch:
                 for layer in group:
                     replace(layer.members, layer.result, fused.linear, layer.x, layer.operands)
+    for part in parts:
+        _widen_later(part)
     has_heads = fuse_heads(dict.fromkeys(own for own in nodes if not own._erased))
     for part in parts:
         if not (part._erased or layout.takes_any_strides(part)):
@@ -55,17 +59,35 @@ def fuse_attention(nodes: Collection[Node]) -> bool:
     return bool(fault)
 
 
+def _widen_later(part: Node) -> None:
+    """A 4-bit layer gives its input's dtype. The pass of the heads can widen as it goes."""
+    cast = next(iter(part.users), None)
+    view = cast and next(iter(cast.users), None)
+    if not (cast and view and len(part.users) == len(cast.users) == 1):
+        return
+    if (
+        cast.target != "to"
+        or cast.args[1:] != (torch.float32,)
+        or not layout.splits_into_heads(view)
+    ):
+        return
+    view.replace_all_uses_with(cast)
+    view.replace_input_with(cast, part)
+    view.append(cast)
+    cast.args = view, value_of(view).dtype
+    cast.meta["example_value"] = value_of(view)
+    view.meta["example_value"] = in_dtype(value_of(view), value_of(part).dtype)
+    if layout.only_attention_reads(cast):
+        cast.op, cast.target = "call_function", fused.widened_for_attention
+
+
 def _layers_in(nodes: Collection[Node]) -> tuple[list[Affine], str]:
     """Those that our products may serve, and why not if there are others."""
     layers: list[Affine] = []
     taken: set[Node] = set()
     fault = ""
     for node in sorted(nodes, reverse=True):
-        layer = (
-            affine_at(node)
-            if node not in taken and is_tensor(node) and not is_fused(node)
-            else None
-        )
+        layer = affine_at(node) if node not in taken and is_tensor(node) and is_open(node) else None
         if (
             layer is None
             or not all(own in nodes for own in layer.members)
@@ -100,10 +122,14 @@ def _join(layers: Sequence[Affine]) -> list[Node]:
     first, members = layers[0].result, {own for layer in layers for own in layer.members}
     widths = [int(own.size(-1)) for own in results]
     has_kernel = results[0].element_size() == 2 or results[0].device.type == "cpu"
-    are_alike = len({(value_of(own.result).dtype, own.is_transposed) for own in layers}) == 1
+    are_alike = (
+        len({(value_of(own.result).dtype, own.is_transposed, bool(own.packing)) for own in layers})
+        == 1
+    )
     if len(layers) < 2 or not (has_kernel and are_alike and all(widths) and results[0].dim() > 1):
         raise Mismatch
-    operands: list[Any] = [own for layer in layers for own in layer.operands]
+    operands: list[Any] = []
+    fx.map_arg([own.operands for own in layers], operands.append)
     # Some layers cast their own weights.
     casts = [
         own

@@ -13,9 +13,8 @@ from .._layers.mlp import mlp_unchecked
 from .._ops import prologue, registry
 from .._ops.activations import gated
 from .._ops.call import ops
+from .operands import Operands, halves_of, unpacked
 
-Operands = Sequence[Any]
-"""A layer's weight, its bias, and whether the weight is transposed."""
 MOST_PARTS = 3
 """Of `projections` and of `heads`."""
 _LEAST_TOKENS_FOR_FP8 = 1024
@@ -31,10 +30,12 @@ def mlp(
 ) -> Tensor:
     """One layer gives the first half."""
     x = prologue.rows_of(x) if as_rows else x
-    weights, biases = zip(*map(_weight_and_bias, layers), strict=True)
     if len(layers) == 1:
-        return linear_unchecked(x, *weights, *biases, activation, False)
-    return mlp_unchecked(x, weights, biases, activation, False, residual=residual)
+        return _linear(x, layers[0], activation, None)  # type: ignore[no-any-return]
+    x, weights, biases, attached = unpacked(x, layers)
+    return mlp_unchecked(
+        x, weights, biases, activation, False, residual=residual, attached=attached
+    )
 
 
 def gated_mlp(
@@ -47,22 +48,18 @@ def gated_mlp(
     residual: Tensor | None = None,
 ) -> Tensor:
     """With `gate_half`, the first layer is both gate and up."""
-    x = prologue.rows_of(x) if as_rows else x
-    pairs = list(map(_weight_and_bias, layers))
+    masks = 0, 1, 2
     if gate_half is not None:
-        weight, bias = pairs[0]
-        halves = list(
-            zip(weight.chunk(2), (None, None) if bias is None else bias.chunk(2), strict=True)
-        )
-        pairs[:1] = halves[gate_half], halves[1 - gate_half]
-    weights, biases = zip(*pairs, strict=True)
+        halves, masks = halves_of(layers[0]), (0, 0, 1)
+        layers = halves[gate_half], halves[1 - gate_half], layers[1]
+    x, weights, biases, attached = unpacked(prologue.rows_of(x) if as_rows else x, layers, masks)
     if fp8 and _may_be_decoding(x, *weights):
         if not isinstance(x.numel(), int):
             inner = [fp8_linear(x, own, None, False) for own in weights[:2]]
             return fp8_linear(gated(inner, activation), weights[2], None, False)
         fp8 = _has_many_tokens(x)
     fp8 = fp8 and not prologue.is_transformed(x, *weights)
-    return mlp_unchecked(x, weights, biases, activation, fp8, residual=residual)
+    return mlp_unchecked(x, weights, biases, activation, fp8, residual=residual, attached=attached)
 
 
 def fp8_linear(x: Tensor, weight: Tensor, bias: Tensor | None, is_transposed: bool) -> Tensor:
@@ -93,11 +90,6 @@ def _by_tokens(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 @registry.fake_of("_by_tokens", _by_tokens)
 def _fake_by_tokens(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return x.new_empty(*x.shape[:-1], weight.size(0))
-
-
-def _weight_and_bias(operands: Operands) -> tuple[Any, Any]:
-    weight, bias, is_transposed = operands
-    return weight.T if is_transposed else weight, bias
 
 
 def norm(
@@ -134,12 +126,20 @@ def norm_plus(
 
 
 def linear(x: Tensor, operands: Operands, residual: Tensor | None = None) -> Any:
-    return ops._linear.default(x, *_weight_and_bias(operands), None, None, None, None, residual)
+    return _linear(x, operands, None, residual)
+
+
+def _linear(x: Tensor, operands: Operands, activation: str | None, residual: Tensor | None) -> Any:
+    x, weights, biases, attached = unpacked(x, [operands])
+    op = ops._linear.attached if attached else ops._linear.default
+    return op(*attached, x, *weights, *biases, activation, None, None, None, residual)
 
 
 def projections(x: Tensor, layers: Sequence[Operands]) -> Any:
     """Their results side by side."""
-    return ops._projections.default(x, *zip(*map(_weight_and_bias, layers), strict=True))
+    x, weights, biases, attached = unpacked(x, layers)
+    op = ops._projections.attached if attached else ops._projections.default
+    return op(*attached, x, weights, biases)
 
 
 class Step(enum.IntFlag):
@@ -161,8 +161,14 @@ def heads(
     may_narrow: bool,
 ) -> Any:
     """With `may_narrow` only attention reads the results, to which autocast would round them."""
-    if may_narrow:
-        device = x.device.type
-        if torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == x.dtype:
-            dtype = x.dtype
+    dtype = x.dtype if may_narrow and _is_autocasts(x) else dtype
     return ops._heads.default(x, cos, sin, *settings, dtype)
+
+
+def widened_for_attention(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x if _is_autocasts(x) else x.to(dtype)
+
+
+def _is_autocasts(x: Tensor) -> bool:
+    device = x.device.type
+    return torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == x.dtype

@@ -25,6 +25,22 @@ def fault_of(device: torch.device, fp8: bool = False) -> str:
     return ""
 
 
+def fault_of_layer(device: torch.device, dtype: torch.dtype) -> str:
+    """With an adapter or a 4-bit weight, whose kernels are 16-bit."""
+    is_wide = device.type == "cuda" and dtype.itemsize != 2
+    return fault_of(device) or (f"it multiplies in {dtype}" if is_wide else "")
+
+
+# As `torch.compiler.assume_constant_result` does, which would import Dynamo.
+vars(fault_of_layer)["_dynamo_marked_constant"] = True
+
+
+def fault_of_weights(module: torch.nn.Module, fp8: bool = False) -> str:
+    """Those that are not on a GPU may yet move to one that suits."""
+    devices = {own.device for own in module.parameters() if own.is_cuda}
+    return next(filter(None, (fault_of(own, fp8) for own in devices)), "")
+
+
 @cache
 def _is_built(fp8: bool) -> bool:
     dtypes = [torch.float8_e4m3fn] if fp8 else [torch.float16, torch.bfloat16]

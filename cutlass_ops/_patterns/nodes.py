@@ -66,6 +66,11 @@ def is_fused(node: Node) -> bool:
     return node._erased or getattr(node.target, "__module__", "") == fused.__name__
 
 
+def is_open(node: Node) -> bool:
+    """Whether a pattern may still take it. A lone linear layer may join a larger one."""
+    return not is_fused(node) or (node.target is fused.linear and not node._erased)
+
+
 def is_in_place(node: Node) -> bool:
     name = getattr(node.target, "__name__", str(node.target))
     flag = {"relu": 1, "silu": 1, "dropout": 3}.get(name)
@@ -110,6 +115,20 @@ def constant(given: Any) -> Any:
     if isinstance(given, Node):
         raise Mismatch
     return given
+
+
+def factor_at(node: Node) -> tuple[Node, float] | None:
+    """If it is a tensor times a number."""
+    if name_of(node) != "mul" or node.kwargs:
+        return None
+    inner, number = sorted(node.args, key=is_tensor, reverse=True)
+    is_number = isinstance(value_of(number), int | float | torch.SymFloat)
+    return (inner, constant(number)) if is_number else None  # type: ignore[return-value]
+
+
+def in_dtype(example: Any, dtype: torch.dtype) -> Tensor:
+    with example.fake_mode:
+        return example.to(dtype)  # type: ignore[no-any-return]
 
 
 def is_same_size(first: Any, second: Any) -> bool:

@@ -15,7 +15,7 @@ from .nodes import (
     are_ready,
     check_members,
     check_movable,
-    constant,
+    factor_at,
     inserted,
     is_fused,
     is_in_place,
@@ -107,13 +107,8 @@ def _sum_at(node: Node, residual: Node, branch: Any, nodes: Collection[Node]) ->
         return None
     scale, members = 1.0, {node}
     while branch in nodes and len(branch.users) == 1 and not is_in_place(branch):
-        if name_of(branch) == "mul" and not branch.kwargs:
-            inner, number = sorted(branch.args, key=is_tensor, reverse=True)
-            if not isinstance(number, int | float) and not isinstance(
-                value_of(number), torch.SymFloat
-            ):
-                break
-            scale *= constant(number)
+        if found := factor_at(branch):
+            inner, scale = found[0], scale * found[1]
         elif keeps_values(branch):
             inner = branch.args[0]
         else:

@@ -12,19 +12,32 @@ from .._deferred.logits import defer
 from .._layers.embedding import embedding
 from .._ops.prologue import FLOATS
 from . import fused
+from .adapter import fuse_adapter, fuse_packed
 from .affine import affine_at
 from .attention import fuse_attention
 from .hardware import fault_of
 from .mlp import fuse_activation, fuse_mlp
-from .nodes import Mismatch, check_members, is_fused, is_tensor, name_of, replace, spelled, value_of
+from .nodes import Mismatch, check_members, is_open, is_tensor, name_of, replace, spelled, value_of
 from .norm import fuse_norm
 from .residual import fuse_residuals
 
 Kind = Literal[
-    "mlp", "activation", "norm", "fp8", "head", "experts", "attention", "block", "embedding"
+    "mlp",
+    "activation",
+    "norm",
+    "fp8",
+    "head",
+    "experts",
+    "attention",
+    "block",
+    "embedding",
+    "lora",
+    "packed",
 ]
 BLOCK_KINDS = "attention", "block"
 """Their code calls attention, which stays as it is."""
+LAYER_KINDS = "packed", "lora"
+"""Linear layers with more than a weight, which the patterns around them take in."""
 ROOT_TOKEN = "cutlass_ops_token"
 
 
@@ -68,15 +81,32 @@ def rewrite(graph: fx.Graph) -> list[Span]:
     _name_no_input(graph)
     heads = {node for span in spans if span.mark.kind == "head" for node in span.nodes}
     in_fp8 = {node for span in spans if _suits_fp8(span) for node in span.nodes}
+    _fuse_layers(spans, heads | in_fp8)
     for kind, fuse in _PATTERNS.items():
         for span in spans:
             if span.mark.kind == kind and not span.reason:
                 _fuse_span(span, fuse, heads if kind != "head" else (), in_fp8)
-    _fuse_blocks([span for span in spans if not span.reason])
+    _fuse_blocks(spans)
     return spans
 
 
+def _fuse_layers(spans: Sequence[Span], taken: Collection[Node]) -> None:
+    for span in spans:
+        if span.mark.kind in LAYER_KINDS and not span.reason:
+            steps = _steps_of(span)
+            try:
+                fuse_adapter(steps, taken) if span.mark.kind == "lora" else fuse_packed(steps)
+                span.function = "linear"
+            except Mismatch as mismatch:
+                span.reason = str(mismatch) or f"it computes {spelled(steps)}"
+    for span in spans:
+        span.nodes = [own for own in span.nodes if not own._erased]
+
+
 def _fuse_blocks(spans: Sequence[Span]) -> None:
+    # A compiler does better with all of an unfused adapter than with what our products leave of it.
+    left = {own for span in spans if span.reason and span.mark.kind == "lora" for own in span.nodes}
+    spans = [span for span in spans if not span.reason]
     blocks = [span for span in spans if span.mark.kind == "block"]
     for span in blocks:
         # Those that are no site: torch's own modules, and norms that are written out.
@@ -84,7 +114,7 @@ def _fuse_blocks(spans: Sequence[Span]) -> None:
     for span in spans:
         if span.mark.kind == "attention":
             try:
-                span.by_torch = fuse_attention(_steps_of(span))
+                span.by_torch = fuse_attention([own for own in _steps_of(span) if own not in left])
                 span.function = "attention"
             except Mismatch as mismatch:
                 span.reason = str(mismatch) or "it has no plain linear layer, and no RoPE"
@@ -147,12 +177,12 @@ def _fuse_span(
     span: Span, fuse: "_Fuse", others: Collection[Node], in_fp8: Collection[Node]
 ) -> None:
     steps = [node for node in span.nodes if node.op.startswith("call")]
-    if span.mark.kind in ("activation", "fp8") and any(map(is_fused, steps)):
+    if span.mark.kind in ("activation", "fp8") and not all(map(is_open, steps)):
         span.function = "a part of its parent's layer"
         return
-    nodes = dict.fromkeys(own for own in steps if not is_fused(own) and own not in others)
+    nodes = dict.fromkeys(own for own in steps if is_open(own) and own not in others)
     for last in reversed(nodes):
-        if is_tensor(last) and not is_fused(last):
+        if is_tensor(last) and is_open(last):
             try:
                 span.function = fuse(span, last, nodes, in_fp8)
             except Mismatch as mismatch:
@@ -183,7 +213,7 @@ def _lone_layer(last: Node) -> Any:
 
 def _fuse_fp8(span: Span, last: Node, *others: Any) -> str:
     layer = _lone_layer(last)
-    replace(layer.members, last, fused.fp8_linear, layer.x, *layer.operands)
+    replace(layer.members, last, fused.fp8_linear, layer.x, *layer.operands[:3])
     return "linear in FP8"
 
 

@@ -31,6 +31,21 @@ def _of_segments(
     return sum(2 * rows * own[-2] * own[-1] for own in b)
 
 
+def _of_adapters(x: torch.Size, a: list[Any], b: list[Any], *others: Any, **options: Any) -> int:
+    """With the low-rank term that they hand to a product, less its padding."""
+    return sum(2 * x[0] * own.numel() for own in (*a, *b))
+
+
+def _of_adapter_gradients(
+    dy: list[Any], x: Any, t: Any, a: list[Any], b: list[Any], *others: Any, **options: Any
+) -> int:
+    *_, wants_x, _ = others
+    uses = [(own, wants_x + (x is not None)) for own in a] + [
+        (own, 1 + (t is not None)) for own in b
+    ]
+    return sum(2 * dy[0][0] * own.numel() * count for own, count in uses)
+
+
 def _of_logits(x: torch.Size, weight: torch.Size, *others: Any, **options: Any) -> int:
     return 2 * x[0] * weight.numel()
 
@@ -55,6 +70,8 @@ register_flop_formula(ops._grouped)(_of_groups)
 register_flop_formula([ops.gemm, ops._gemm, ops._scaled_gemm])(_of_product)
 register_flop_formula([ops._gemm_out, ops._add_product])(_of_product_into)
 register_flop_formula(ops._product)(_of_segments)
+register_flop_formula(ops._adapters_forward)(_of_adapters)
+register_flop_formula(ops._adapters_backward)(_of_adapter_gradients)
 register_flop_formula(ops._logit_terms)(_of_logits)
 register_flop_formula(ops._chunked_loss)(_of_chunks)
 register_flop_formula(ops._head_gradients)(_of_head_gradients)

@@ -164,7 +164,7 @@ def _call_module(
     has_unknowns = any(
         type(own) is Unknown for own in opaque.recorded_among(*arguments, *options.values())
     )
-    if has_unknowns and module._modules:
+    if has_unknowns and module._modules and not hasattr(module, "in_features"):
         tracer.refuse(f"{label} takes a result that is not traced")
     count, leaves_calls = tracer.count_calls(), tracer.leaves_calls
     tracer.children.append(source)

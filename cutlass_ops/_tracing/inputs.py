@@ -1,7 +1,7 @@
 """The inputs of a trace's graph, their examples, and the guards on what those show."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, fx
@@ -17,12 +17,12 @@ if TYPE_CHECKING:
 class Inputs:
     def __init__(self, tracer: "Tracer", by_shape: bool) -> None:
         self._tracer, self._guards, self._recorder = tracer, tracer.guards, tracer.recorder
-        self._by_shape = by_shape
+        self.by_shape = by_shape
         self.placeholders: dict[str, fx.Node] = {}
         """By the variable that each stands for."""
         self.described: list[fx.Node] = []
         """Those that have an example, in the order in which they got it."""
-        self._tokens: Symbol | None = None
+        self.tokens: Symbol | None = None
         """The first tensor among the arguments."""
 
     @property
@@ -37,7 +37,7 @@ class Inputs:
 
     def tensor(self, variable: str, label: str, is_argument: bool) -> Symbol:
         symbol = Symbol(self._tracer, self.node_for(variable, label), variable=variable)
-        if is_argument and self._tracer.is_block and self._tokens is not None:
+        if is_argument and self._tracer.is_block and self.tokens is not None:
             self._guards.require(f"isinstance({variable}, {self._guards.constant(Tensor)})")
         else:
             self.describe(symbol, is_argument)
@@ -46,7 +46,7 @@ class Inputs:
     def describe(self, symbol: Symbol, is_argument: bool = True) -> None:
         """Gives an input its example, and guards on all that this shows."""
         guards, label, variable = self._guards, symbol.node.meta["label"], str(symbol.variable)
-        if self._by_shape:
+        if self.by_shape:
             dtype, device = torch.float32, torch.device("cpu")
             is_plain = not guards.holds(f"{guards.constant(needs_torch_functions)}({variable})")
             # ZeRO-3 empties a parameter between its uses.
@@ -60,22 +60,22 @@ class Inputs:
             tensor = guards.read(variable)[1]
             kind = type(tensor).__name__ if tensor.layout == torch.strided else str(tensor.layout)
             self._tracer.refuse(f"{label} is a {kind} tensor")
-        if not self._by_shape:
+        if not self.by_shape:
             dtype, device = (
                 self._tracer.read(f"{variable}.{own}", "") for own in ("dtype", "device")
             )
-        self._read_autocast(device)
-        if is_argument and self._tracer.is_block and self._tokens is not None:
+        self.autocast_dtype(device)
+        if is_argument and self._tracer.is_block and self.tokens is not None:
             shape = self._shape_beside_tokens(variable)
         elif (
             is_argument
-            and self._tokens is None
+            and self.tokens is None
             and dtype in (torch.int64, torch.int32)
             and guards.holds(f"0 < {variable}.ndim <= {len(PRIMES)}")
         ):
             # Ids, of which each is a token.
             shape = self._recorder.primes = PRIMES[self._tracer.read(f"{variable}.ndim", "")]
-            self._tokens = symbol
+            self.tokens = symbol
         elif is_argument and guards.holds(f"1 < {variable}.ndim <= {len(PRIMES) + 1}"):
             shape = self._shape_of_tokens(symbol)
         else:
@@ -91,11 +91,11 @@ class Inputs:
     def _shape_of_tokens(self, symbol: Symbol) -> Sequence[int]:
         variable = symbol.variable
         rank, width = (self._tracer.read(f"{variable}.{own}", "") for own in ("ndim", "shape[-1]"))
-        if self._tokens is None:
-            self._tokens, self._recorder.primes = symbol, PRIMES[rank - 1]
+        if self.tokens is None:
+            self.tokens, self._recorder.primes = symbol, PRIMES[rank - 1]
             if self._tracer.is_block and not self._guards.holds(f"{variable}.is_contiguous()"):
                 symbol.node.meta[HAS_OTHER_STRIDES] = True
-        elif not self._guards.holds(f"{variable}.shape[:-1] == {self._tokens.variable}.shape[:-1]"):
+        elif not self._guards.holds(f"{variable}.shape[:-1] == {self.tokens.variable}.shape[:-1]"):
             self._tracer.refuse("its arguments have different tokens")
         return (*PRIMES[rank - 1], width)
 
@@ -104,7 +104,7 @@ class Inputs:
 
         The guards hold whatever is assumed, so a wrong guess can only make the trace fail.
         """
-        primes, tokens = self._recorder.primes, getattr(self._tokens, "variable", "")
+        primes, tokens = self._recorder.primes, getattr(self.tokens, "variable", "")
         sizes, rank = (
             self._guards.read(f"{variable}.shape")[0],
             self._tracer.read(f"{variable}.ndim", ""),
@@ -131,19 +131,18 @@ class Inputs:
 
     def extent(self, axis: int) -> Extent:
         """One of the tokens'."""
-        assert self._tokens is not None
-        node = self._recorder.add(
-            "size", (self._tokens.node, axis), {}, self._recorder.primes[axis]
-        )
+        assert self.tokens is not None
+        node = self._recorder.add("size", (self.tokens.node, axis), {}, self._recorder.primes[axis])
         return Extent(
-            self._tracer, node, expression=f"{self._tokens.variable}.shape[{axis}]", shift=0
+            self._tracer, node, expression=f"{self.tokens.variable}.shape[{axis}]", shift=0
         )
 
-    def _read_autocast(self, device: torch.device) -> None:
-        """It decides the dtypes in the graph."""
-        if torch.amp.autocast_mode.is_autocast_available(device.type):
-            is_on, dtype_of = map(
-                self._guards.constant, (torch.is_autocast_enabled, torch.get_autocast_dtype)
-            )
-            if self._guards.holds(f"{is_on}({device.type!r})"):
-                self._tracer.read(f"{dtype_of}({device.type!r})", "")
+    def autocast_dtype(self, device: torch.device) -> Any:
+        """None if it is off. It decides the dtypes in the graph."""
+        is_on, dtype_of = map(
+            self._guards.constant, (torch.is_autocast_enabled, torch.get_autocast_dtype)
+        )
+        is_available = torch.amp.autocast_mode.is_autocast_available(device.type)
+        if is_available and self._guards.holds(f"{is_on}({device.type!r})"):
+            return self._tracer.read(f"{dtype_of}({device.type!r})", "")
+        return None

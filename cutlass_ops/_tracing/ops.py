@@ -107,6 +107,19 @@ def _projected(tracer: "Tracer", given: Any, named: Any, x: Any, weight: Any = N
     return tracer.recorder.run(torch._C._nn.linear, (example, *given[1:]), named)
 
 
+def settled(tracer: "Tracer", x: Unknown, width: int, dtype: torch.dtype) -> Symbol:
+    """The input of a layer that takes that width, and rounds it to that dtype."""
+    assert x.leading is not None and tracer.inputs.tokens is not None
+    example = tracer.recorder.empty((*x.leading, width), dtype, tracer.inputs.tokens.device)
+    return Symbol(tracer, tracer.recorder.add(_as_input, (x.node, width, dtype), {}, example))
+
+
+def _as_input(x: Tensor, width: int, dtype: torch.dtype) -> Tensor:
+    if x.size(-1) != width:
+        raise RuntimeError(f"a layer of {width} features was given the shape {list(x.shape)}")
+    return x if x.dtype == dtype else x.to(dtype)
+
+
 def _leading_after(name: str, arguments: Sequence[Any]) -> tuple[int, ...] | None:
     if not arguments or type(arguments[0]) is not Unknown:
         return None

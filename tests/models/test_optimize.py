@@ -112,7 +112,7 @@ def test_generate_and_save_pretrained(device, tmp_path):
 @expects_bypass
 @pytest.mark.parametrize("lora_first", [False, True])
 @pytest.mark.parametrize(
-    ("targets", "calls"), [(["q_proj"], (2, 1)), (["up_proj"], (0, 1)), (["lm_head"], (2, 0))]
+    ("targets", "calls"), [(["q_proj"], (2, 1)), (["up_proj"], (2, 1)), (["lm_head"], (2, 0))]
 )
 def test_lora(targets, calls, lora_first):
     def adapted(own):
@@ -130,7 +130,7 @@ def test_lora(targets, calls, lora_first):
     assert fused_calls(model) == calls
     listed = list(report.changed.values())
     assert (listed.count("gated_mlp"), listed.count("linear_cross_entropy")) == calls
-    assert ("up_proj is a peft" in str(report)) == (targets == ["up_proj"])
+    assert listed.count("linear with LoRA") == 2 * (targets != ["lm_head"])
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -315,7 +315,7 @@ def test_what_is_not_known_is_skipped_with_its_reason():
     assert report.skipped == {"model.norm": "another tool has replaced its forward"}
     assert "gated_mlp" not in report.changed.values()
     assert not optimize(
-        tiny_model("llama"), mlp=False, loss=False, norms=False, attention=False
+        tiny_model("llama"), mlp=False, loss=False, norms=False, attention=False, lora=False
     ).changed
     with pytest.raises(TypeError, match="not OrderedDict"):
         optimize(model.state_dict())

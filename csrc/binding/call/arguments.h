@@ -31,6 +31,7 @@ struct Fusion {
   Epilogue epilogue;
   at::TensorList a, b, inputs;
   at::ArrayRef<double> scalars;
+  at::TensorList low_rank = {};  // the two factors of a further term, if there is one
 };
 
 // Borrowed from the caller, for the length of one call.

@@ -1,7 +1,7 @@
 // What the binding asks of the CPU and of CUDA. Arguments are checked by then.
 #pragma once
 
-#include "binding/call/arguments.h"
+#include "binding/call/adapters.h"
 #include "binding/call/block.h"
 
 namespace cutlass_ops {
@@ -64,6 +64,15 @@ void norm_backward(const Norm& norm, const NormGrads& given, const Tensor& dx,
 void heads_forward(const Heads& heads, const HeadsTensors& given, at::TensorList results);
 void heads_backward(const Heads& heads, const HeadsTensors& given, at::TensorList grads,
                     const Tensor& dx, at::TensorList dgains);
+
+// So do these, of arguments that suit kernels/passes/adapters.h and dequantize.h.
+void adapters_forward(const Adapters& adapters, const Tensor& x, at::IntArrayRef starts,
+                      const Tensor& t, const Tensor& u);
+void adapters_backward(const Adapters& adapters, const AdapterGrads& given,
+                       const AdapterResults& found);
+void drop_into(const Tensor& x, const Tensor& seed, double probability, int64_t mask,
+               const Tensor& result);
+void dequantize_into(const Tensor& codes, at::TensorList packing, const Tensor& result);
 
 // As TermBalance, of contiguous factors and gradients.
 void balance_terms(const Tensor& terms, const Tensor& factors, const Tensor& row_grads,

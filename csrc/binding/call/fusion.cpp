@@ -14,11 +14,11 @@ void check_like_a(const char* name, const Tensor& tensor, const Tensor& a, Scala
 }
 
 void check_counts(const Arguments& arguments) {
-  const auto& [epilogue, a, b, inputs, scalars] = *arguments.fusion;
+  const auto& [epilogue, a, b, inputs, scalars, low_rank] = *arguments.fusion;
   const EpilogueSpec& spec = epilogue.spec();
   TORCH_CHECK(arguments.alpha.equal(1) && arguments.beta.equal(1) &&
-                  arguments.result_dtype() == arguments.a.scalar_type(),
-              "gemm: an epilogue or segments take no alpha, beta or out_dtype");
+                  (epilogue.is_linear() || arguments.result_dtype() == arguments.a.scalar_type()),
+              "gemm: segments take no alpha or beta, and an epilogue no out_dtype either");
   TORCH_CHECK(b.size() <= kMaxSegments && (a.size() == 1 || a.size() == b.size()),
               "gemm: b may have up to ", kMaxSegments, " segments, and a one or as many, not ",
               b.size(), " and ", a.size());
@@ -35,7 +35,7 @@ void check_counts(const Arguments& arguments) {
 
 // Widens `shape` by the segments that lie side by side.
 void check_segments(const Arguments& arguments, c10::SymDimVector& shape) {
-  const auto& [epilogue, a, b, inputs, scalars] = *arguments.fusion;
+  const auto& [epilogue, a, b, inputs, scalars, low_rank] = *arguments.fusion;
   const bool along_k = a.size() > 1;
   for (size_t i = 1; i < b.size(); ++i) {
     const Tensor& left = a[along_k * i];
@@ -56,6 +56,18 @@ void check_segments(const Arguments& arguments, c10::SymDimVector& shape) {
                 " do not go with the first, of shapes ", a[0].sym_sizes(), " and ", first);
     if (!along_k) shape[1] += own[1];
   }
+}
+
+// It has the columns of all accumulators.
+void check_low_rank(const Arguments& arguments, const c10::SymDimVector& shape) {
+  const Tensor &a = arguments.fusion->low_rank[0], &b = arguments.fusion->low_rank.at(1);
+  check_like_a("the low-rank a", a, arguments.a, arguments.a.scalar_type());
+  check_like_a("the low-rank b", b, arguments.a, arguments.a.scalar_type());
+  TORCH_CHECK(!arguments.offsets && shape.size() == 2 && a.dim() == 2 && b.dim() == 2 &&
+                  must_equal(a.sym_size(0), shape[0]) && must_equal(a.sym_size(1), b.sym_size(0)) &&
+                  must_equal(b.sym_size(1), shape[1] * arguments.fusion->epilogue.accumulators()),
+              "gemm: a low-rank term of shapes ", a.sym_sizes(), " and ", b.sym_sizes(),
+              " does not go with a result of shape ", c10::SymIntArrayRef(shape));
 }
 
 }  // namespace
@@ -80,6 +92,7 @@ c10::SymDimVector fused_shape(const Arguments& arguments) {
                                 ? grouped_shape(arguments)
                                 : dense_shape({arguments.a, arguments.b, no_bias, 1, 1});
   check_segments(arguments, shape);
+  if (!fusion.low_rank.empty()) check_low_rank(arguments, shape);
   const auto check_shape = [&](const char* name, const Tensor& input, size_t dropped) {
     const auto wanted = c10::SymIntArrayRef(shape).slice(0, shape.size() - dropped);
     TORCH_CHECK(expands_to(input.sym_sizes(), wanted), "gemm: ", name, " of shape ",
@@ -115,7 +128,7 @@ Matrix matrix_of(const Tensor& tensor) {
 }
 
 void describe_fusion(const Arguments& arguments, const Strided& result, Problem& problem) {
-  const auto& [epilogue, a, b, inputs, scalars] = *arguments.fusion;
+  const auto& [epilogue, a, b, inputs, scalars, low_rank] = *arguments.fusion;
   const at::IntArrayRef shape(result.sizes, result.rank);
   problem.epilogue = epilogue;
   bool suits = true;
@@ -131,6 +144,10 @@ void describe_fusion(const Arguments& arguments, const Strided& result, Problem&
                lies_alike(problem.b, matrix_of(b[i])) &&
                (!along_k || lies_alike(problem.a, matrix_of(a[i])));
     }
+  }
+  if (!low_rank.empty() && (problem.segments.low_rank = low_rank[1].size(0))) {
+    suits &= lies_alike(problem.a, matrix_of(low_rank[0])) &&
+             lies_alike(problem.b, matrix_of(low_rank[1]));
   }
   const auto fits = [&](const Tensor& input, Field kind) {
     if (is_for_rows(kind))

@@ -46,6 +46,17 @@ void heads_backward(const Heads&, const HeadsTensors&, at::TensorList, const Ten
   refuse();
 }
 
+void adapters_forward(const Adapters&, const Tensor&, at::IntArrayRef, const Tensor&,
+                      const Tensor&) {
+  refuse();
+}
+
+void adapters_backward(const Adapters&, const AdapterGrads&, const AdapterResults&) { refuse(); }
+
+void drop_into(const Tensor&, const Tensor&, double, int64_t, const Tensor&) { refuse(); }
+
+void dequantize_into(const Tensor&, at::TensorList, const Tensor&) { refuse(); }
+
 void balance_terms(const Tensor&, const Tensor&, const Tensor&, const OptionalTensor&) { refuse(); }
 
 void quantize(const std::vector<Tensor>&, const std::optional<std::string>&,

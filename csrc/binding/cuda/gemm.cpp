@@ -148,7 +148,8 @@ RanFused fuse_into(const Arguments& arguments, at::TensorList given, const Plan*
   const Problem problem = problem_of(arguments, request, out);
   if (!plan) plan = &cached_plan(problem, out.get_device(), request);
   if (!plan->fused) {
-    if (problem.gathers_a || problem.segments.count > problem.epilogue.accumulators())
+    if (problem.gathers_a || !fusion.low_rank.empty() ||
+        problem.segments.count > problem.epilogue.accumulators())
       return {*plan};
     run(*plan, unfused(problem), arguments, out);
     return {*plan, {out}};
@@ -157,6 +158,7 @@ RanFused fuse_into(const Arguments& arguments, at::TensorList given, const Plan*
   Fused fused;
   std::transform(fusion.a.begin(), fusion.a.end(), fused.a, view_of);
   std::transform(fusion.b.begin(), fusion.b.end(), fused.b, view_of);
+  std::transform(fusion.low_rank.begin(), fusion.low_rank.end(), fused.low_rank, view_of);
   std::transform(fusion.inputs.begin(), fusion.inputs.end(), fused.inputs, view_of);
   std::copy(fusion.scalars.begin(), fusion.scalars.end(), fused.scalars);
   const auto& fields = problem.epilogue.spec().outputs;

@@ -12,7 +12,7 @@ Tensors exponentiate(const Arguments& arguments, const Tensor& terms,
   check_out(arguments, terms);
   const auto [plan, outputs] = fuse_into(arguments, terms);
   if (!plan.fused) return {};
-  const auto& [epilogue, a, b, inputs, scalars] = *arguments.fusion;
+  const auto& [epilogue, a, b, inputs, scalars, low_rank] = *arguments.fusion;
   const auto by_rows = [](const Tensor& own) {
     return View{own.mutable_data_ptr(), own.stride(0), 1, 0, *dtype_of(own.scalar_type())};
   };

@@ -10,7 +10,7 @@ namespace cutlass_ops::layers {
 namespace {
 
 Tensors heads_derivative(const Tensors& incoming, Backward backward) {
-  const auto& [options, to, wanted, saved, leading] = backward;
+  const auto& [options, to, wanted, saved, leading, attached] = backward;
   const Heads& heads = std::get<Heads>(options.pass);
   Tensors grads(heads.size());
   Tensor any;

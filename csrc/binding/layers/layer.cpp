@@ -2,6 +2,7 @@
 
 #include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/autocast_mode.h>
+#include <ATen/ops/_foreach_add.h>
 #include <ATen/ops/_unsafe_view.h>
 
 #include "binding/layers/support.h"
@@ -24,7 +25,8 @@ Tensor with_leading(c10::SymIntArrayRef leading, const Tensor& rows) {
 }  // namespace
 
 Inputs::Inputs(const Tensor& x, at::TensorList weights, at::TensorList biases,
-               const Tensor& residual, bool casts) {
+               const Tensor& residual, bool casts, Attachments attachments)
+    : attached(std::move(attachments)) {
   casts =
       casts && (x.is_cuda() || x.is_cpu()) && at::autocast::is_autocast_enabled(x.device().type());
   sources.push_back(casts ? autocast_cast(x) : x);
@@ -37,6 +39,11 @@ Inputs::Inputs(const Tensor& x, at::TensorList weights, at::TensorList biases,
   }
   sources.push_back(residual);
   all.push_back(residual.defined() ? rows_of(residual) : residual);
+  attached.begin(all[0], weights.size());
+}
+
+bool Inputs::is_transformed() const {
+  return are_transformed(all) || are_transformed(attached.factors());
 }
 
 bool are_transformed(at::TensorList tensors) {
@@ -98,6 +105,36 @@ void LayerBackward::save(const Tensor& tensor, bool is_needed) {
   saved_.emplace_back(is_needed ? tensor : Tensor(), is_output_.back());
 }
 
+void LayerBackward::attach(Attachments attachments) {
+  for (const Tensor& own : attachments.factors()) {
+    add_next_edge(own.defined() ? autograd::impl::gradient_edge(own) : autograd::Edge());
+    dtypes_.push_back(own.defined() ? own.scalar_type() : options_.dtype);
+  }
+  for (const Tensor& own : attachments.release_tensors()) save(own);
+  attached_ = std::move(attachments);
+}
+
+Tensors LayerBackward::run(Derivative derivative, const Tensors& grads, Backward backward,
+                           Attachments attached) {
+  attached.restore(backward.saved, backward.wanted);
+  const size_t count = backward.wanted.size();
+  const std::vector of_factors(backward.destinations.begin() + count, backward.destinations.end());
+  backward.attached = &attached;
+  Tensors found = derivative(grads, std::move(backward)), sums, terms;
+  for (size_t place = 0; place < of_factors.size(); ++place) {
+    Tensor& own = found.emplace_back(std::move(attached.gradients()[place]));
+    const Tensor& sum = of_factors[place].grad;
+    // One launch must not add to a tensor twice, as it would if two weights share an A.
+    const auto is_same = [&](const Tensor& other) { return other.is_same(sum); };
+    if (!own.defined() || !sum.defined() || std::any_of(sums.begin(), sums.end(), is_same))
+      continue;
+    sums.push_back(sum);
+    terms.push_back(std::exchange(own, {}));
+  }
+  if (!sums.empty()) at::_foreach_add_(sums, terms);
+  return found;
+}
+
 Backward LayerBackward::unpacked() {
   const std::lock_guard lock(mutex_);
   Backward backward{options_, {}, {}, {}, leading_};
@@ -122,7 +159,7 @@ Tensors LayerBackward::apply(Tensors&& grads) {
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   std::optional<Unrecorded> unrecorded;
   if (grads[0].defined() && !is_followed(grads)) unrecorded.emplace(grads[0]);
-  return derivative_(grads, std::move(backward));
+  return run(derivative_, grads, std::move(backward), attached_);
 }
 
 void LayerBackward::release_variables() {
@@ -135,6 +172,7 @@ void LayerBackward::compiled_args(autograd::CompiledNodeArgs& args) const {
   args.collect(c10::str(name_, dtype, activation.value_or(""), " ", backward_kernel.value_or("")));
   if (const auto* norm = std::get_if<Norm>(&pass)) args.collect(norm->spelled());
   if (const auto* heads = std::get_if<Heads>(&pass)) args.collect(heads->spelled());
+  args.collect(attached_.spelled());
   args.collect(dtypes_);
   for (size_t place = 0; place < saved_.size(); ++place)
     args.collect(saved_[place], is_output_[place]);
@@ -147,15 +185,15 @@ Tensors LayerBackward::apply_with_saved(const Tensors& grads,
   swapper.before(saved_);
   Backward backward = unpacked();
   const c10::IValue saved = IValuePacker<Tensors>::pack(std::exchange(backward.saved, {}));
-  const auto run = [derivative = derivative_, backward](const Tensors& given,
-                                                        const autograd::ivalue_list& arguments) {
+  const auto call = [derivative = derivative_, backward, attached = attached_](
+                        const Tensors& given, const autograd::ivalue_list& arguments) {
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
     Backward own = backward;
     own.saved = IValuePacker<Tensors>::unpack(arguments[0]);
-    return derivative(given, std::move(own));
+    return run(derivative, given, std::move(own), attached);
   };
   const auto& compiler = getPyCompilerInterface();
-  const std::string bound = compiler->bind_function(swapper.get_py_compiler(), name_, run,
+  const std::string bound = compiler->bind_function(swapper.get_py_compiler(), name_, call,
                                                     {saved.type()}, /*is_custom_function=*/true);
   const auto metadata = IValuePacker<std::vector<std::optional<autograd::InputMetadata>>>::pack(
       get_input_metadata(next_edges()));

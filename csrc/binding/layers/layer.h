@@ -4,7 +4,7 @@
 
 #include <torch/csrc/dynamo/compiled_autograd.h>
 
-#include "binding/layers/weight.h"
+#include "binding/layers/attachments.h"
 #include "binding/ops/node.h"
 
 namespace cutlass_ops::layers {
@@ -17,11 +17,15 @@ Tensor shaped_like(const Tensor& x, const Tensor& rows);
 struct Inputs {
   // FP8 needs no cast under autocast, since quantizing reads any dtype.
   Inputs(const Tensor& x, at::TensorList weights, at::TensorList biases, const Tensor& residual,
-         bool casts);
+         bool casts, Attachments attachments);
 
   Tensors all;  // as the products read them: cast, and with x and the residual as matrices
   // As autograd knows them. A float32 weight's gradient goes past its cast, and is never rounded.
   Tensors sources;
+  Attachments attached;
+
+  bool trains() const { return autograd::compute_requires_grad(sources, attached.factors()); }
+  bool is_transformed() const;
 
   const Tensor& x() const { return all[0]; }
   at::TensorList weights() const { return at::TensorList(all).slice(1, all.size() / 2 - 1); }
@@ -66,6 +70,7 @@ struct Backward {
   std::vector<bool> wanted;
   Tensors saved;              // its own, so that it can free each after its last use
   c10::SymDimVector leading;  // the dimensions of x but the last
+  Attachments* attached;      // which keep their own gradients
 
   // Gives the incoming gradient as the products read it. The residual's is that very one.
   Tensor take_gradient(const Tensor& grad, Tensors& found);
@@ -85,6 +90,8 @@ class LayerBackward final : public autograd::Node {
   // All at once.
   void set_outputs(at::TensorList outputs);
   void save(const Tensor& tensor, bool is_needed = true);
+  // After all else is saved. Their factors become its last inputs.
+  void attach(Attachments attachments);
 
   std::string name() const override { return name_; }
   Tensors apply(Tensors&& grads) override;
@@ -97,10 +104,13 @@ class LayerBackward final : public autograd::Node {
 
  private:
   Backward unpacked();
+  static Tensors run(Derivative derivative, const Tensors& grads, Backward backward,
+                     Attachments attached);
 
   const char* name_;
   Derivative derivative_;
   Options options_;
+  Attachments attached_;  // without their tensors
   std::vector<ScalarType> dtypes_;
   c10::SymDimVector leading_;
   std::vector<autograd::SavedVariable> saved_;

@@ -9,7 +9,7 @@ namespace cutlass_ops::layers {
 namespace {
 
 Tensors norm_derivative(const Tensors& grads, Backward backward) {
-  const auto& [options, to, wanted, saved, leading] = backward;
+  const auto& [options, to, wanted, saved, leading, attached] = backward;
   const Norm& norm = std::get<Norm>(options.pass);
   const Tensor &x = saved[0], &dy = grads[0], dstream = grads.size() > 1 ? grads[1] : Tensor();
   if (!dy.defined())

@@ -25,7 +25,7 @@ std::optional<Destination> joined(at::ArrayRef<Destination> parts) {
 }
 
 Tensors projections_derivative(const Tensors& grads, Backward backward) {
-  const auto& [options, to, wanted, saved, leading] = backward;
+  const auto& [options, to, wanted, saved, leading, attached] = backward;
   const at::TensorList weights = at::TensorList(saved).slice(1);
   const size_t count = weights.size();
   Tensors found(wanted.size());
@@ -35,9 +35,14 @@ Tensors projections_derivative(const Tensors& grads, Backward backward) {
   for (const Tensor& own : weights) widths.push_back(own.sym_size(0));
   std::vector<Operand> parts;
   for (const Tensor& own : grad.split_with_sizes_symint(widths, 1)) parts.push_back({own, own});
-  if (wanted[0]) found[0] = backward.shaped_like_x(DenseWeight{weights}.dgrad(parts, options));
-
   const Operand x{{}, saved[0]};
+  const Group group{0, weights};
+  parts[0].addend = attached->backward(group, parts, x.columns, wanted[0]);
+  if (wanted[0]) {
+    found[0] =
+        backward.shaped_like_x(DenseWeight{attached->dense(group, true)}.dgrad(parts, options));
+  }
+
   const auto share_out = [&](const Tensor& whole, size_t first) {
     size_t place = first;
     for (const Tensor& own : whole.split_with_sizes_symint(widths)) found[place++] = own;
@@ -70,32 +75,40 @@ Tensor joined_biases(const Inputs& inputs) {
   return at::cat(biases);
 }
 
-Tensor projections(const Tensor& x, at::TensorList weights, const OptionalTensors& biases) {
+Tensor projections(Attachments attachments, const Tensor& x, at::TensorList weights,
+                   const OptionalTensors& biases) {
   TORCH_CHECK(biases.size() == weights.size(), "_projections: each weight needs a bias or None");
-  const Inputs inputs(x, weights, tensors_in(biases), {}, true);
+  Tensors matrices;
+  for (const Tensor& own : weights)
+    matrices.push_back(attachments.as_matrix(matrices.size(), own, x.sym_size(-1)));
+  Inputs inputs(x, matrices, tensors_in(biases), {}, true, std::move(attachments));
+  Attachments& attached = inputs.attached;
+  const Group group{0, inputs.weights()};
   const Options options{inputs.x().scalar_type()};
-  const bool in_steps = are_transformed(inputs.all);
-  const bool trains = !in_steps && autograd::compute_requires_grad(inputs.sources);
+  const bool in_steps = inputs.is_transformed();
+  const bool trains = !in_steps && inputs.trains();
   std::optional<Unrecorded> unrecorded;
   if (!in_steps) unrecorded.emplace(x);
+  const Operand operand{inputs.x(), {}, {}, {}, attached.forward(group, inputs.x(), in_steps)};
   const Tensor result = shaped_like(
-      x, DenseWeight{inputs.weights()}.forward({inputs.x()}, joined_biases(inputs), options));
+      x, DenseWeight{attached.dense(group)}.forward(operand, joined_biases(inputs), options));
   if (!trains) return result;
   const auto node = make_node<LayerBackward>();
   node->set_up("FusedProjectionsBackward", projections_derivative, inputs.sources, options);
   node->set_outputs(result);
-  node->save(inputs.x(), std::any_of(weights.begin(), weights.end(),
-                                     [](auto& own) { return own.requires_grad(); }));
+  node->save(inputs.x(), attached.needs_input(0, weights.size()) ||
+                             std::any_of(weights.begin(), weights.end(),
+                                         [](auto& own) { return own.requires_grad(); }));
   for (const Tensor& own : inputs.weights()) node->save(own);
+  node->attach(std::move(attached));
   return result;
 }
 
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(cutlass_ops, library) {
-  define_composite(library, "_projections",
-                   "(Tensor x, Tensor[] weights, Tensor?[] biases) -> Tensor",
-                   TORCH_FN(projections));
+  define_layer<projections>(library, "_projections", "Tensor x, Tensor[] weights, Tensor?[] biases",
+                            projections);
 }
 
 }  // namespace cutlass_ops::layers

@@ -23,10 +23,18 @@ struct Destination {
   Tensor grad;  // the weight's own, if the product may add to that and give nothing
 };
 
+// What adapters add to a product: `left @ right`, or else a whole matrix. All may be undefined.
+struct Addend {
+  Tensor left, right, whole;
+
+  bool empty() const { return !left.defined() && !whole.defined(); }
+};
+
 // An activation or its gradient as the products read it: by rows forward and in dgrad, and by
 // columns in wgrad.
 struct Operand {
   Tensor rows, columns, row_scales, column_scales;
+  Addend addend;  // to its product by rows. Of several gradients, the first has it
 };
 
 // The products that will read an operand.
@@ -60,7 +68,7 @@ struct DenseWeight {
                                   const Options& options, Uses uses) const;
 
   // As `activated`, from plain products and the epilogue's reference.
-  Activated activated_in_steps(const Tensor& x, at::TensorList biases,
+  Activated activated_in_steps(const Operand& x, at::TensorList biases,
                                const Options& options) const;
 };
 

@@ -23,7 +23,9 @@ using ProductOp = Tensors(at::TensorList a, at::TensorList b, const OptionalTens
                           std::string_view epilogue, at::TensorList inputs, OptionalName activation,
                           int64_t saves, OptionalName kernel, std::optional<int64_t> split_k,
                           const OptionalTensor& offsets, const OptionalTensor& rows,
-                          bool side_by_side, at::ArrayRef<double> scalars);
+                          bool side_by_side, at::ArrayRef<double> scalars,
+                          std::optional<ScalarType> out_dtype, const OptionalTensor& low_a,
+                          const OptionalTensor& low_b);
 
 using OptionalTensors = c10::List<OptionalTensor>;
 

@@ -24,7 +24,7 @@ Tensors new_outputs(const Arguments& arguments, c10::SymDimVector shape, bool si
   const Tensor& a = arguments.a;
   if (side_by_side) {
     shape.back() *= int64_t(epilogue.spec().outputs.size());
-    return {a.new_empty_symint(shape)};
+    return {a.new_empty_symint(shape, arguments.result_dtype())};
   }
   Tensors outputs;
   for (const auto& output : epilogue.spec().outputs) {
@@ -32,7 +32,7 @@ Tensors new_outputs(const Arguments& arguments, c10::SymDimVector shape, bool si
       outputs.push_back(a.new_empty_symint(c10::SymIntArrayRef(shape).slice(0, shape.size() - 1),
                                            at::toOpMathType(a.scalar_type())));
     } else if (is_stored(output, epilogue)) {
-      outputs.push_back(a.new_empty_symint(shape));
+      outputs.push_back(a.new_empty_symint(shape, arguments.result_dtype()));
     }
   }
   return outputs;
@@ -54,8 +54,8 @@ Tensors outputs_on_device(const Arguments& arguments, const c10::SymDimVector& s
     return unfused_outputs(arguments, shape, side_by_side);
   const Tensor* const rows = arguments.rows_of_a;
   if (!rows || shape.back() * fusion.epilogue.accumulators() <= kMostColumnsToGather) {
-    const Tensor whole =
-        side_by_side ? new_outputs(arguments, shape, true)[0] : a.new_empty_symint(shape);
+    const Tensor whole = side_by_side ? new_outputs(arguments, shape, true)[0]
+                                      : a.new_empty_symint(shape, arguments.result_dtype());
     auto [plan, outputs] =
         side_by_side
             ? cuda::fuse_into(arguments, whole.chunk(fusion.epilogue.spec().outputs.size(), -1))
@@ -88,10 +88,13 @@ Tensors product(at::TensorList a, at::TensorList b, const OptionalTensor& bias,
                 std::string_view name, at::TensorList inputs, OptionalName activation,
                 int64_t saves, OptionalName kernel, std::optional<int64_t> split_k,
                 const OptionalTensor& offsets, const OptionalTensor& rows, bool side_by_side,
-                at::ArrayRef<double> scalars) {
-  TORCH_CHECK(!a.empty() && !b.empty() && (offsets || !rows),
-              "_product needs a and b, and offsets with rows");
-  const Fusion fusion{epilogue_named(name, activation, saves), a, b, inputs, scalars};
+                at::ArrayRef<double> scalars, std::optional<ScalarType> out_dtype,
+                const OptionalTensor& low_a, const OptionalTensor& low_b) {
+  TORCH_CHECK(
+      !a.empty() && !b.empty() && (offsets || !rows) && !low_a == !low_b && !(offsets && out_dtype),
+      "_product needs a and b, offsets with rows, and low_a with low_b. Groups take no out_dtype");
+  const Tensors low_rank = low_a ? Tensors{*low_a, *low_b} : Tensors();
+  const Fusion fusion{epilogue_named(name, activation, saves), a, b, inputs, scalars, low_rank};
   for (const auto [output, kind] : fusion.epilogue.spec().outputs) {
     TORCH_CHECK(kind == Field::element || (kind != Field::tile && !side_by_side),
                 "_product cannot give the output ", output, " of ", name, " in this form");
@@ -102,7 +105,7 @@ Tensors product(at::TensorList a, at::TensorList b, const OptionalTensor& bias,
                             bias,
                             one,
                             one,
-                            {},
+                            out_dtype,
                             {},
                             kernel,
                             split_k,
@@ -123,8 +126,13 @@ Tensors product_with_derivatives(c10::DispatchKeySet keys, at::TensorList a, at:
   const auto has_tangent = [](at::TensorList list) {
     return autograd::isFwGradDefinedTensorList(list);
   };
-  if (autograd::compute_requires_grad(a, b, bias, inputs) || has_tangent(a) || has_tangent(b) ||
-      has_tangent(inputs) || autograd::isFwGradDefined(bias)) {
+  const auto is_followed = [](const auto& argument) {
+    if constexpr (std::is_same_v<decltype(argument), const OptionalTensor&>)
+      return autograd::compute_requires_grad(argument) || autograd::isFwGradDefined(argument);
+    return false;
+  };
+  if (autograd::compute_requires_grad(a, b, inputs) || has_tangent(a) || has_tangent(b) ||
+      has_tangent(inputs) || is_followed(bias) || (is_followed(others) || ...)) {
     return product<unfused_outputs>(a, b, bias, name, inputs, others...);
   }
   const at::AutoDispatchBelowADInplaceOrView below;
@@ -140,7 +148,7 @@ Tensors epilogue_alone(std::string_view name, at::TensorList accumulators, at::T
 }  // namespace
 
 Tensors compute_in_steps(const Arguments& arguments, Tensors done) {
-  const auto& [epilogue, a, b, inputs, scalars] = *arguments.fusion;
+  const auto& [epilogue, a, b, inputs, scalars, low_rank] = *arguments.fusion;
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   const auto multiply = [&](const Tensor& left, const Tensor& right, const OptionalTensor& c,
                             std::optional<ScalarType> dtype) {
@@ -151,26 +159,26 @@ Tensors compute_in_steps(const Arguments& arguments, Tensors done) {
     return grouped_op().call(rows ? left.index_select(0, *rows) : left, right, *arguments.offsets,
                              c, dtype, arguments.kernel);
   };
+  const OptionalTensor c =
+      low_rank.empty() ? arguments.c
+                       : multiply(low_rank[0], low_rank[1], arguments.c, arguments.out_dtype);
   if (a.size() > 1) {
     // The sums stay wide until the last segment is in.
-    OptionalTensor sums = arguments.c;
+    OptionalTensor sums = c;
     for (size_t i = 0; i < a.size(); ++i)
       sums = multiply(a[i], b[i], sums, at::toOpMathType(a[0].scalar_type()));
-    done = {sums->to(a[0].scalar_type())};
-  } else if (int(b.size()) > epilogue.accumulators()) {
-    c10::SymInt first = 0;
-    for (const Tensor& segment : b) {
-      const bool has_columns =
-          arguments.has_c() && arguments.c->dim() > 0 && !is_one(arguments.c->sym_size(-1));
-      const c10::SymInt width = segment.sym_size(1);
-      done.push_back(
-          multiply(a[0], segment,
-                   has_columns ? arguments.c->narrow_symint(-1, first, width) : arguments.c, {}));
-      first += width;
-    }
-    done = {at::cat(done, 1)};
+    done = {sums->to(arguments.result_dtype())};
   } else {
-    while (done.size() < b.size()) done.push_back(multiply(a[0], b[done.size()], arguments.c, {}));
+    const bool has_columns =
+        b.size() > 1 && c && c->defined() && c->dim() > 0 && !is_one(c->sym_size(-1));
+    c10::SymInt first = 0;
+    for (size_t i = 0; i < b.size(); first += b[i++].sym_size(-1)) {
+      if (i < done.size()) continue;
+      done.push_back(multiply(a[0], b[i],
+                              has_columns ? c->narrow_symint(-1, first, b[i].sym_size(-1)) : c,
+                              arguments.out_dtype));
+    }
+    if (int(b.size()) > epilogue.accumulators()) done = {at::cat(done, 1)};
   }
   Tensors outputs = apply_reference(epilogue, done, inputs, scalars);
   for (Tensor& output : outputs) output = output.contiguous();
@@ -186,14 +194,14 @@ TORCH_LIBRARY_FRAGMENT(cutlass_ops, library) {
   constexpr auto kWithDerivatives =
       product_with_derivatives<OptionalName, int64_t, OptionalName, std::optional<int64_t>,
                                const OptionalTensor&, const OptionalTensor&, bool,
-                               at::ArrayRef<double>>;
-  define_op(
-      library, "_product",
-      "(Tensor[] a, Tensor[] b, Tensor? bias, str epilogue, Tensor[] inputs, "
-      "str? activation=None, int saves=0, str? kernel_name=None, int? split_k=None, "
-      "Tensor? offsets=None, Tensor? rows=None, bool side_by_side=False, float[] scalars=[]) -> "
-      "Tensor[]",
-      TORCH_FN(product<outputs_on_device>), TORCH_FN(kWithDerivatives));
+                               at::ArrayRef<double>, std::optional<ScalarType>,
+                               const OptionalTensor&, const OptionalTensor&>;
+  define_op(library, "_product",
+            "(Tensor[] a, Tensor[] b, Tensor? bias, str epilogue, Tensor[] inputs, "
+            "str? activation=None, int saves=0, str? kernel_name=None, int? split_k=None, "
+            "Tensor? offsets=None, Tensor? rows=None, bool side_by_side=False, float[] scalars=[], "
+            "ScalarType? out_dtype=None, Tensor? low_a=None, Tensor? low_b=None) -> Tensor[]",
+            TORCH_FN(product<outputs_on_device>), TORCH_FN(kWithDerivatives));
   library.impl("_product", c10::DispatchKey::Meta, TORCH_FN(product<new_outputs>));
   // A batch of incoming gradients meets it in a backward pass.
   library.impl("_product", c10::DispatchKey::Batched, TORCH_FN(product<unfused_outputs>));

@@ -38,6 +38,11 @@ struct In {
     const Tensor sigmoid = x.sigmoid();
     return grad.mul(sigmoid).mul(x.mul(at::rsub(sigmoid, 1)).add(1));
   }
+
+  Tensors through_gate(const Tensor& grad) const {
+    const Tensor &gate = inputs[0], &up = inputs[1];
+    return {backpropagate(grad.mul(up), gate), grad.mul(activate(gate))};
+  }
 };
 
 // Each gives all the outputs of its entry.
@@ -52,17 +57,19 @@ const std::map<std::string_view, Tensors (*)(const In&)> kReferences = {
        const Tensor &gate = in.accumulators[0], &up = in.accumulators[1];
        return Tensors{in.activate(gate).mul(up), gate, up};
      }},
-    {"dgate",
-     [](const In& in) {
-       const Tensor &grad = in.accumulators[0], &gate = in.inputs[0], &up = in.inputs[1];
-       return Tensors{in.backpropagate(grad.mul(up), gate), grad.mul(in.activate(gate))};
-     }},
+    {"dgate", [](const In& in) { return in.through_gate(in.accumulators[0]); }},
     {"add_norm",
      [](const In& in) {
        const Tensor stream = in.accumulators[0].add(in.inputs[0]);
        const Tensor wide = stream.to(c10::promoteTypes(stream.scalar_type(), at::kFloat));
        return Tensors{stream, stream.mul(in.inputs[1]), wide.square().sum(-1)};
      }},
+    {"add_dactivate",
+     [](const In& in) {
+       return Tensors{in.backpropagate(in.accumulators[0].add(in.inputs[1]), in.inputs[0])};
+     }},
+    {"add_dgate",
+     [](const In& in) { return in.through_gate(in.accumulators[0].add(in.inputs[2])); }},
     // What `exp` gives depends on the tiles, so the loss has a reference of its own, in Python.
 };
 

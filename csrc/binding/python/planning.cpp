@@ -24,11 +24,13 @@ struct Call {
   std::vector<double> scalars;
   OptionalTensor offsets, rows_of_a;
   std::optional<Scaled> scaled;
-  const Fusion fusion{epilogue, a, b, inputs, scalars};  // a Call is never copied
+  Tensors low_rank;
+  const Fusion fusion{epilogue, a, b, inputs, scalars, low_rank};  // a Call is never copied
 
   Arguments arguments() const {
     TORCH_CHECK_VALUE(!a.empty() && !b.empty(), "a and b need a segment each");
-    const bool is_plain = epilogue.is_linear() && a.size() == 1 && b.size() == 1;
+    const bool is_plain =
+        epilogue.is_linear() && a.size() == 1 && b.size() == 1 && low_rank.empty();
     return {a[0],
             b[0],
             c,
@@ -185,7 +187,7 @@ void define_planning(py::module_& module) {
       .def(py::init<Tensors, Tensors, OptionalTensor, double, double, std::optional<ScalarType>,
                     std::optional<std::string>, std::optional<std::string>, std::optional<int64_t>,
                     Epilogue, Tensors, std::vector<double>, OptionalTensor, OptionalTensor,
-                    std::optional<Scaled>>())
+                    std::optional<Scaled>, Tensors>())
       .def("result_shape",
            [](const Call& call) {
              const c10::SymDimVector shape = result_shape(call.arguments());

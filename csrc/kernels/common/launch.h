@@ -27,6 +27,7 @@ struct Output {
 // along N.
 struct Fused {
   View a[kMaxSegments], b[kMaxSegments];  // the first of each is the Launch's own
+  View low_rank[2];                       // that term's a and b
   View inputs[kMaxFields], outputs[kMaxFields];
   float scalars[kMaxFields];
 };
@@ -39,6 +40,7 @@ struct Launch : Domain, Schedule {
   View a, b;
   Output out;
   Extras extras;
+  int64_t unpadded_k = 0;            // without a low-rank term's
   void* scratch = nullptr;           // stream-K's zeroed flags and then partial sums
   uint32_t* tile_counter = nullptr;  // at zero, if tiles are to be drawn
   int device = 0;

@@ -26,7 +26,7 @@ class Loader {
   static constexpr int kSegments = Row::kSegments;
   static constexpr int kBoxesOfA = Row::kTileM * sizeof(T) / kCacheLineBytes;
   static constexpr int kBoxesOfB = ceil_div(Row::kTileN, 32);
-  static_assert(kPartsOfB == 1 || kSegments == 1);
+  static_assert(kSegments == 1 || (kPartsOfB == 1 && Row::kLowRank));
 
  public:
   static constexpr bool kScaled = sizeof(T) == 1;
@@ -34,17 +34,20 @@ class Loader {
                                     std::conditional_t<kScaled, OperandScales<Row>, NoCopier>>;
   using Ring = detail::StageRing<kMaxStages>;
 
+  // A low-rank term has the last of a and of b.
   struct Params {
-    detail::TmaOperand<T, Row::kTileK, kMajorKOfA> a[kSegments];
-    detail::TmaOperand<T, Row::kTileK, kMajorKOfB> b[kSegments * kPartsOfB];
+    detail::TmaOperand<T, Row::kTileK, kMajorKOfA> a[kSegments + Row::kLowRank];
+    detail::TmaOperand<T, Row::kTileK, kMajorKOfB> b[kSegments * kPartsOfB + Row::kLowRank];
     detail::StageSizes stages;
     int tile_n;
     Cluster cluster;
     uint32_t first_row;  // the blocks of a cluster whose place along M is 0, as a mask of ranks
     int window;          // the rows of one of the result's, or 0
     int segments;
-    bool along_k;
+    bool along_k, is_divided;
     unsigned starts[kSegments];  // of the segments: each one's first column, or its first step
+    unsigned low_rank_start;     // its first step
+    int second_part;             // where that starts in its b, with two accumulators
     Copier copier;
   };
 
@@ -61,6 +64,8 @@ class Loader {
     params.window = launch.grouped == Grouped::in_m ? window_rows(launch.m) : 0;
     params.segments = segments.count;
     params.along_k = segments.along(Segments::k);
+    params.is_divided = segments.count > kPartsOfB || segments.low_rank;
+    params.low_rank_start = ~0u;
     std::fill_n(params.starts, kSegments, ~0u);
 
     constexpr bool kRounds = sizeof(T) == 4 && !Row::kThreeProducts;
@@ -72,7 +77,9 @@ class Loader {
     for (int i = 0; i < std::max(segments.count, kPartsOfB); ++i) {
       const bool is_further = i > 0 && segments.count > 1, along_n = segments.along(Segments::n);
       const int64_t n = along_n ? segments.extents[i] : launch.n;
-      const int64_t k = params.along_k ? segments.extents[i] : launch.k;
+      const int64_t k = params.along_k      ? segments.extents[i]
+                        : segments.low_rank ? launch.unpadded_k
+                                            : launch.k;
       if (i == 0 || params.along_k) {
         const auto a = row_major(is_further ? launch.extras.fused->a[i] : launch.a, Row::kLayoutA,
                                  launch.batch, launch.m, k);
@@ -91,6 +98,19 @@ class Loader {
       if (auto error = params.b[i].describe_edge(b, covered, kRounds)) return error;
       if (i < kSegments) params.starts[i] = start;
       start += along_n ? n : ceil_div(k, Row::kTileK);
+    }
+    if constexpr (Row::kLowRank) {
+      if (const int64_t k = segments.low_rank) {
+        params.low_rank_start = launch.k / Row::kTileK - ceil_div(k, Row::kTileK);
+        params.second_part = launch.n / kPartsOfB;
+        const auto& [left, right] = launch.extras.fused->low_rank;
+        const auto a = row_major(left, Row::kLayoutA, 1, launch.m, k);
+        const auto b = row_major(right, Row::kLayoutB, 1, k, launch.n);
+        if (auto error = params.a[kSegments].describe(a, tile.m, kCacheLineBytes, cluster.n))
+          return error;
+        return params.b[kSegments * kPartsOfB].describe(b, tile.n / kPartsOfB, row_bytes,
+                                                        cluster.m);
+      }
     }
     return cudaSuccess;
   }
@@ -113,8 +133,8 @@ class Loader {
     const Peers peers(params);
     const int stride = __shfl_sync(~0u, work.first_step < 0 ? -step_stride : step_stride, 0);
     const int near = min(work.steps, kLastSteps);
-    if constexpr (kSegments > 1) {
-      if (params.segments > 1)
+    if constexpr (Row::kLowRank) {
+      if (params.is_divided)
         return load_segments(params, work, peers, stride, near, ring, near_end);
     }
     auto a = params.a[0].part(first_row_of_a(params, work), peers.n);
@@ -187,24 +207,39 @@ class Loader {
                                                        const Peers& peers, int stride, int near,
                                                        Ring& ring, NearEnd near_end) {
     int step = abs(work.first_step), left = work.steps;
-    const auto current = [&] {
+    const auto current = [&]() -> int {
+      if (unsigned(step) >= params.low_rank_start) return kSegments;
       const unsigned place = params.along_k ? step : work.n0;
-      return (place >= params.starts[1]) + (place >= params.starts[2]);
+      int segment = 0;
+#pragma unroll
+      for (int i = 1; i < kSegments; ++i) segment += place >= params.starts[i];
+      return segment;
     };
 #pragma unroll 1
     while (left > 0) {
-      const int segment = __shfl_sync(~0u, current(), 0), start = params.starts[segment];
-      const auto a = params.a[params.along_k * segment].part(work.m0, peers.n);
-      const auto b = params.b[segment].part(work.n0 - !params.along_k * start, peers.m);
+      const int segment = __shfl_sync(~0u, current(), 0);
+      const bool is_low_rank = segment == kSegments, along_k = params.along_k || is_low_rank;
+      const int start = is_low_rank ? params.low_rank_start : params.starts[segment];
+      const int first_col = work.n0 / kPartsOfB - !along_k * start;
+      const auto a = params.a[along_k * segment].part(work.m0, peers.n);
+      const auto b = params.b[segment * kPartsOfB].part(first_col, peers.m);
+      const auto second_b = params.b[is_low_rank ? kPartsOfB : kPartsOfB - 1].part(
+          first_col + is_low_rank * params.second_part, peers.m);
+      const uint32_t bytes =
+          a.arriving_bytes + b.arriving_bytes + (kPartsOfB - 1) * second_b.arriving_bytes;
 #pragma unroll 1
       for (; left > 0 && current() == segment; --left, step += stride) {
         if (left == near) near_end();
-        ring.fill(a.arriving_bytes + b.arriving_bytes, [&](char* stage, uint64_t* barrier) {
-          const int own = step - params.along_k * start;
+        ring.fill(bytes, [&](char* stage, uint64_t* barrier) {
+          const int own = step - along_k * start;
           with_sharing(params, [&](auto shares_a, auto shares_b) {
             params.a[0].template load<kBoxesOfA, shares_a>(a, stage, barrier, own, 0, peers.same_a);
-            params.b[0].template load<kBoxesOfB, shares_b>(b, stage + kBytesOfA, barrier, own, 0,
-                                                           peers.same_b);
+#pragma unroll
+            for (int part = 0; part < kPartsOfB; ++part) {
+              params.b[0].template load<kBoxesOfB, shares_b>(
+                  part ? second_b : b, stage + kBytesOfA + part * kPartN * kDepthBytes, barrier,
+                  own, 0, peers.same_b);
+            }
           });
         });
       }

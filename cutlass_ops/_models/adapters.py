@@ -1,0 +1,60 @@
+"""Gives peft's LoRA layers a site, whether they come before `optimize` or after."""
+
+import weakref
+from functools import cache
+from typing import Any
+
+import torch
+from torch.nn import Module
+from torch.nn.modules.module import register_module_module_registration_hook
+
+from .._patterns.hardware import fault_of_weights
+from . import subclass
+from .site import SITE, Group, Site
+
+_WATCHED: "weakref.WeakKeyDictionary[Module, tuple[Group, str]]" = weakref.WeakKeyDictionary()
+"""The layers that peft may yet wrap, with their names."""
+
+
+def is_lora(module: Module) -> bool:
+    """Around a linear layer that has no fusion of its own. A trace tells what it computes."""
+    base = module._modules.get("base_layer")
+    kind = getattr(getattr(base, SITE, None), "kind", "packed")
+    return "lora_A" in module._modules and _has_matrix(base) and kind == "packed"
+
+
+def _has_matrix(module: Any) -> bool:
+    return isinstance(module, torch.nn.Linear) or hasattr(module, "nf")
+
+
+def new_site(name: str, group: Group) -> Site:
+    return Site(name, "lora", "linear with LoRA", group)
+
+
+def watch(names: dict[Module, str], group: Group) -> None:
+    group.adopts = True
+    _follow_wrapping()
+    for module, name in names.items():
+        if _has_matrix(module) and not getattr(_WATCHED.get(module, [None])[0], "adopts", False):
+            _WATCHED[module] = group, name
+
+
+@cache
+def _follow_wrapping() -> None:
+    def adopt(parent: Module, name: str, new: Module | None) -> None:
+        if torch.compiler.is_compiling() or new is None or not is_lora(new):
+            return
+        # A deep copy is not watched, but has sites.
+        around: Any = vars(parent).get(SITE)
+        inherited = around and (around.group, f"{around.name}.{name}")
+        group, whole_name = _WATCHED.get(new.get_submodule("base_layer")) or inherited or (None, "")
+        if (
+            not (group and group.adopts)
+            or subclass.fault_of(new, "forward")
+            or fault_of_weights(new)
+        ):
+            return
+        subclass.install(new, "forward", site := new_site(whole_name, group))
+        group.adopted.append(site)
+
+    register_module_module_registration_hook(adopt)
