@@ -65,4 +65,4 @@ class Masks(TorchDispatchMode):
 def assert_fused(ran, groups):
     """No product is torch's, and so many inputs have adapters."""
     assert ran["cutlass_ops::_adapters_forward"] == ran["cutlass_ops::_adapters_backward"] == groups
-    assert not ran["MmBackward0"] and not ran["AddmmBackward0"] and not ran["aten::dropout"]
+    assert not ran["MmBackward0"] and not ran["AddmmBackward0"] and not ran["aten::bernoulli_"]

@@ -11,7 +11,8 @@ KINDS = "products", "attention", "optimizer", "rest"
 # The first that matches a kernel's name. Inductor names its own after their neighbours too.
 _PATTERNS = {
     "rest": r"^triton_(?!tem)|cutlass_ops::.*\b(quantize_\w+<|sum<|merge_tile_sums<|balance\(|"
-    r"norm_(for|back)ward<|rotate_heads<|add_partials\()",
+    r"norm_(for|back)ward<|rotate_heads<|add_partials\(|sweep_adapters<|place_matrices\(|"
+    r"expand_masked<|drop_values<|dequantize_codes<)",
     "attention": r"flash_(fwd|bwd)|fmha|_sdpa_|cudnn",
     "optimizer": r"multi_tensor_apply",
     "products": r"cutlass|nvjet|gemm|gemv|cublas|splitKreduce|triton_tem|_grouped_|moe_.*_proj",

@@ -46,7 +46,8 @@ def linear_cross_entropy(
         ignore_index: As in `F.cross_entropy`, and so are `reduction` and `label_smoothing`.
         softcap: Replaces z with `softcap * tanh(z / softcap)`.
         z_loss: Each token that counts adds `z_loss * logsumexp(z) ** 2`.
-        chunk_size: The most tokens whose logits exist at once. By default they take 2 GiB.
+        chunk_size: The most tokens whose logits exist at once. By default they take 2 GiB,
+            or 0.5 GiB for a frozen weight.
         kernel: Forces the product that makes the logits.
     """
     _check_options(reduction, label_smoothing, logit_scale, softcap, z_loss, chunk_size)
@@ -141,7 +142,9 @@ class Settings(NamedTuple):
         x, weight, *_ = tensors
         if not any(wanted) or x.dtype == torch.float16:
             return self.reduced(self.in_chunks(tensors)[0], counts), None, []
-        rows, most = x.size(0), head.most_rows(x, weight, self.chunk_size)
+        # With a gradient for each row, several chunks would cost another product.
+        is_frozen = wanted[0] and not wanted[1] and self.reduction != "none"
+        rows, most = x.size(0), head.most_rows(x, weight, self.chunk_size, is_frozen)
         # To compare a dynamic number of rows would tie the graph to one answer.
         if isinstance(rows, int) and isinstance(most, int) and rows <= most:
             options = self.objective, self.kernel, None, True, self.by_torch

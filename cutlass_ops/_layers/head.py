@@ -15,12 +15,15 @@ from .._ops.call import call_of, ops
 from .._ops.prologue import wide
 from .logits import logit_terms, multiply
 
-_CHUNK_BYTES = 1 << 31
+_CHUNK_BYTES, _FROZEN_CHUNK_BYTES = 1 << 31, 1 << 29
+"""For each chunk, a head that trains adds to its whole gradient. A frozen one has none."""
 _TILE_ROWS = 128
 
 
-def most_rows(x: Tensor, weight: Tensor, chunk_size: int | None) -> int:
-    fitting = _CHUNK_BYTES // (weight.size(0) * x.element_size())
+def most_rows(x: Tensor, weight: Tensor, chunk_size: int | None, is_frozen: bool) -> int:
+    fitting = (_FROZEN_CHUNK_BYTES if is_frozen else _CHUNK_BYTES) // (
+        weight.size(0) * x.element_size()
+    )
     return chunk_size or max(1, fitting // _TILE_ROWS) * _TILE_ROWS
 
 
@@ -119,7 +122,8 @@ def chunked_loss(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Each row's loss, and the `wanted` gradients. Those of the weight and the bias are wide."""
     losses, of_x, *sums = _empty_results(x, weight, wanted)
-    chunks = max(1, -(-len(x) // (most := most_rows(x, weight, chunk_size))))
+    most = most_rows(x, weight, chunk_size, wanted[0] and not wanted[1])
+    chunks = max(1, -(-len(x) // most))
     step = min(most, max(1, -(-len(x) // (chunks * _TILE_ROWS))) * _TILE_ROWS)
     # float16 lacks the range to leave a factor until later.
     early = x.dtype == torch.float16

@@ -98,16 +98,16 @@ def _record_settled(tracer: Tracer, module: Any, x: Any) -> Any:
     tokens, constant = tracer.inputs.tokens, tracer.guards.constant
     if type(x) is not Unknown or x.leading is None or tokens is None:
         return x
-    if (dtype := tracer.inputs.autocast_dtype(tokens.device)) is None:
-        dtype = tracer.read(f"{constant(_dtype_of_products)}({source_of(module).variable})", "")
-        if dtype != tokens.dtype:
-            return x
-    return settled(tracer, x, module.in_features, dtype)
+    dtype = tracer.inputs.autocast_dtype(tokens.device)
+    takes_tokens = f"{constant(_takes)}({source_of(module).variable}, {constant(tokens.dtype)})"
+    if dtype is None and not tracer.guards.holds(takes_tokens):
+        return x
+    return settled(tracer, x, module.in_features, dtype or tokens.dtype)
 
 
-def _dtype_of_products(module: Any) -> Any:
+def _takes(module: Any, dtype: torch.dtype) -> bool:
     base = getattr(module, "base_layer", module)
-    return getattr(base, "compute_dtype", None) or base.weight.dtype
+    return hasattr(base, "compute_dtype") or base.weight.dtype == dtype
 
 
 def _record_mark(tracer: Tracer, token: Any, fields: tuple[Any, ...]) -> None:

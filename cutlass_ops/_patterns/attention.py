@@ -77,8 +77,6 @@ def _widen_later(part: Node) -> None:
     cast.args = view, value_of(view).dtype
     cast.meta["example_value"] = value_of(view)
     view.meta["example_value"] = in_dtype(value_of(view), value_of(part).dtype)
-    if layout.only_attention_reads(cast):
-        cast.op, cast.target = "call_function", fused.widened_for_attention
 
 
 def _layers_in(nodes: Collection[Node]) -> tuple[list[Affine], str]:

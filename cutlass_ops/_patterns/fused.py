@@ -161,14 +161,14 @@ def heads(
     may_narrow: bool,
 ) -> Any:
     """With `may_narrow` only attention reads the results, to which autocast would round them."""
-    dtype = x.dtype if may_narrow and _is_autocasts(x) else dtype
+    dtype = x.dtype if may_narrow and _has_autocast_dtype(x) else dtype
     return ops._heads.default(x, cos, sin, *settings, dtype)
 
 
-def widened_for_attention(x: Tensor, dtype: torch.dtype) -> Tensor:
-    return x if _is_autocasts(x) else x.to(dtype)
+def widened(x: Tensor, may_narrow: bool) -> Tensor:
+    return x if may_narrow and _has_autocast_dtype(x) else x.float()
 
 
-def _is_autocasts(x: Tensor) -> bool:
+def _has_autocast_dtype(x: Tensor) -> bool:
     device = x.device.type
     return torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == x.dtype

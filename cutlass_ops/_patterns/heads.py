@@ -106,7 +106,10 @@ def _part_from(start: Node, order: Order, nodes: Collection[Node]) -> _Part:
         raise Mismatch
     best = part = _Part(start, order, start, order)
     while part := _extended(part, nodes):  # type: ignore[assignment]
-        keeps_dtype = part.has_work or value_of(part.end).dtype == value_of(start).dtype
+        keeps_dtype = part.has_work or value_of(part.end).dtype in (
+            value_of(start).dtype,
+            torch.float32,
+        )
         if part.order in (_TOKENS_FIRST, _HEADS_FIRST) and keeps_dtype:
             with suppress(Mismatch):
                 check_members(part.members, part.end, [value_of(start).dtype])
@@ -181,7 +184,7 @@ def _fuse(parts: Sequence[_Part], steps: Sequence[Node], source_at: Any) -> None
     rotation: Any = rotated[0].rotation if rotated else None
     norms = {own.norm.args[2:4] for own in parts if own.norm}
     dtypes = {value_of(own.end).dtype for own in parts if own.has_work} or {
-        value_of(parts[0].end).dtype
+        value_of(parts[0].start).dtype
     }
     differ = any(
         not is_same_value(rotation, own.rotation) or own.table_order != rotated[0].table_order
@@ -210,9 +213,11 @@ def _fuse(parts: Sequence[_Part], steps: Sequence[Node], source_at: Any) -> None
         place, examples, fused.heads, source_at(place), *tables, settings, dtype, may_narrow
     )
     for index, part in enumerate(parts):
-        part.end.replace_all_uses_with(
-            inserted(place, examples[index], operator.getitem, call, index)
-        )
+        result = inserted(place, examples[index], operator.getitem, call, index)
+        if not part.has_work and examples[index].dtype != value_of(part.start).dtype:
+            is_needless = layout.only_attention_reads(part.end)
+            result = inserted(place, examples[index], fused.widened, result, is_needless)
+        part.end.replace_all_uses_with(result)
     of_tables = {
         own
         for node in members
