@@ -20,15 +20,21 @@ struct Draws {
   }
 };
 
+struct Product {
+  uint32_t low, high;
+};
+
 // Philox 4x32 with seven rounds, the fewest that pass BigCrush (Salmon et al., 2011). The seed is
-// part of the counter, so that the keys are constants and take no registers. `mask` is under 16.
-constexpr Draws draw(uint64_t seed, uint32_t mask, uint32_t row, uint32_t col) {
+// part of the counter, so that the keys are constants and take no registers. `mask` is under 16,
+// and multiply() gives the Product of two words.
+template <class Multiply>
+constexpr Draws draw(uint64_t seed, uint32_t mask, uint32_t row, uint32_t col, Multiply multiply) {
   Draws own{{col / kDrawnTogether | mask << 28, uint32_t(seed), row, uint32_t(seed >> 32)}};
   for (uint32_t round = 1; round <= 7; ++round) {
-    const uint64_t first = uint64_t{0xD2511F53} * own.pairs[0];
-    const uint64_t second = uint64_t{0xCD9E8D57} * own.pairs[2];
-    own = {{uint32_t(second >> 32) ^ own.pairs[1] ^ round * 0x9E3779B9, uint32_t(second),
-            uint32_t(first >> 32) ^ own.pairs[3] ^ round * 0xBB67AE85, uint32_t(first)}};
+    const Product first = multiply(0xD2511F53, own.pairs[0]);
+    const Product second = multiply(0xCD9E8D57, own.pairs[2]);
+    own = {{second.high ^ own.pairs[1] ^ round * 0x9E3779B9, second.low,
+            first.high ^ own.pairs[3] ^ round * 0xBB67AE85, first.low}};
   }
   return own;
 }

@@ -18,7 +18,7 @@ from .._tracing.tensors import Unknown
 from .._tracing.tracer import Trace, Tracer, trace
 from ..nn import Linear
 from . import audit, experts, packed
-from .passes import chosen_once
+from .passes import checkpoint_hook, chosen_once, run_in_checkpoint
 from .plans import Plan, plan_for
 from .site import SITE, Site
 
@@ -157,7 +157,8 @@ def fused(module: Module, stock: Any, name: str, arguments: Any, options: Any) -
         plan, inputs = plan_for(site, trace_call, module, given, options)
         return plan
 
-    plan = chosen_once(site, choose)
+    hook = checkpoint_hook()
+    plan = chosen_once(hook, site, choose) if hook else choose()
     if plan.run is not None and inputs is None:
         inputs = plan.read(module, given, options)
     is_training = module.training and torch.is_grad_enabled()
@@ -166,7 +167,7 @@ def fused(module: Module, stock: Any, name: str, arguments: Any, options: Any) -
         site.count(plan.reason or "it has changed", is_training)
     else:
         try:
-            result = plan.run(*inputs)
+            result = run_in_checkpoint(plan.run, inputs) if hook else plan.run(*inputs)
         except ChangedMidCall:
             _give_up(site)
         for place, *outcome in plan.outcomes:

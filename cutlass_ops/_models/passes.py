@@ -6,21 +6,36 @@ what is fused.
 
 import inspect
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch.utils import checkpoint
 
+from .._native import native
+
 Choice = TypeVar("Choice")
 _RECORD = "_cutlass_ops_choices"
 
 
-def chosen_once(site: object, choose: Callable[[], Choice]) -> Choice:
+def checkpoint_hook() -> Any:
+    """The hook that packs saved tensors, if a checkpoint without reentry has set it."""
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
     pack: Any = hooks and inspect.unwrap(hooks[0])
-    if getattr(pack, "__globals__", None) is not vars(checkpoint) or not pack.__closure__:
-        return choose()
+    is_ours = getattr(pack, "__globals__", None) is vars(checkpoint) and pack.__closure__
+    return pack if is_ours else None
+
+
+def run_in_checkpoint(run: Callable[..., Any], inputs: Sequence[Any]) -> Any:
+    """Its parameters need not be computed again, so they go past the hooks."""
+    native.begin_holding([own for own in inputs if type(own) is torch.nn.Parameter])
+    try:
+        return run(*inputs)
+    finally:
+        native.end_holding()
+
+
+def chosen_once(pack: Any, site: object, choose: Callable[[], Choice]) -> Choice:
     # Both passes' hooks refer to the checkpoint's frame.
     cells = dict(zip(pack.__code__.co_freevars, pack.__closure__, strict=True))
     if "frame" in cells:

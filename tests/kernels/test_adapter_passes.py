@@ -47,23 +47,23 @@ class Case:
     def check(self):
         x, dtype, (t, u) = self.x.double(), self.x.dtype, self.forward()
         *grads, last = ops._adapters_backward(self.dy, self.x, t, *self.adapters, True, False)
-        term = last.double() if any(self.dropouts) else grads.pop().double() @ last.double()
-        y, dx, expected = x.new_zeros(len(x), self.width), torch.zeros_like(x), ([], [])
+        term = last if any(self.dropouts) else grads.pop().double() @ last.double()
+        y, dx, expected = (
+            x.new_zeros(len(x), self.width),
+            torch.zeros_like(last if any(self.dropouts) else x),
+            ([], []),
+        )
         for i, (a, b, dy) in enumerate(zip(self.a, self.b, self.dy, strict=True)):
             mask = kept(x.shape, self.seed, self.dropouts[i], i + 1)
             own = (self.scales[i] * (x * mask) @ a.double().T).to(dtype).double()
             dt = (self.scales[i] * dy.double() @ b.double()).to(dtype).double()
             y[:, self.starts[i] :][:, : len(b)] = own @ b.double().T
-            dx += mask * (dt @ a.double())
+            dx += (mask * (dt @ a.double())).to(dx.dtype)
             expected[0].append((dt.T @ (x * mask)).to(a.dtype))
             expected[1].append((dy.double().T @ own).to(b.dtype))
         assert_exact(t.double() @ u.double(), y)
         assert_exact(grads, [*expected[0], *expected[1]])
-        if any(self.dropouts) and ops_run_by(self.forward)["aten::cat"]:
-            # The steps round each adapter's term.
-            torch.testing.assert_close(term, dx, rtol=0, atol=float(dx.abs().max()) / 64)
-        else:
-            assert_exact(term, dx.to(dtype).double() if any(self.dropouts) else dx)
+        assert_exact(term, dx)
 
 
 @pytest.mark.parametrize("dtype", HALVES)

@@ -97,7 +97,9 @@ def test_each_gradient_is_within_twice_eagers_error(device, family, mode):
     for ours, theirs, truth in zip(trained(model)[1:], trained(stock)[1:], exact, strict=True):
         assert relative_error(ours, truth) <= 2 * relative_error(theirs, truth)
     ran = ops_run_by(lambda: trained(model))
-    assert ran["cutlass_ops::_adapters_backward"] == 8 and not ran["AddBackward0"]
+    assert ran["cutlass_ops::_adapters_backward"] == 8
+    # Attention in float32 is written out, with an add of its own.
+    assert not ran["AddBackward0"] or mode == "prepared"
     assert (
         ran["cutlass_ops::_heads_forward"] == ran["cutlass_ops::gate"] == 2 and not report.skipped
     )

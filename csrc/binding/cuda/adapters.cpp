@@ -22,9 +22,8 @@ View view_at(const Tensor& matrix, int64_t row = 0, int64_t col = 0) {
           matrix.stride(0), matrix.stride(1), 0, *dtype_of(matrix.scalar_type())};
 }
 
-Dropout dropout_of(const Tensor& seed, double probability, int64_t mask) {
-  return {seed.defined() ? seed.const_data_ptr<int64_t>() : nullptr, dropout_threshold(probability),
-          uint32_t(mask)};
+Dropout dropout_of(double probability, int64_t mask) {
+  return {dropout_threshold(probability), uint32_t(mask)};
 }
 
 void multiply_into(const Tensor& out, const Tensor& a, const Tensor& b, const Scalar& alpha = 1) {
@@ -69,8 +68,13 @@ class AdapterLaunch : PassLaunch {
     from_results(given, found);
     if (!found.da.empty()) from_input(given.x, found);
     if (!found.term.defined()) return;
-    Expansion job{view_at(found.dt), view_at(found.factors), view_at(found.term), rows_,
-                  int(found.term.size(1))};
+    Expansion job{view_at(found.dt),
+                  view_at(found.factors),
+                  view_at(found.term),
+                  rows_,
+                  int(found.term.size(1)),
+                  int(adapters_.size()),
+                  seed()};
     for (size_t i = 0; i < adapters_.size(); ++i)
       job.parts[i] = {int(adapters_.first_rank(i)), int(adapters_.first_rank(i + 1)), dropout(i)};
     C10_CUDA_CHECK(expand(job, device, stream));
@@ -129,9 +133,11 @@ class AdapterLaunch : PassLaunch {
     return !adapters_.has_dropout();
   }
 
-  Dropout dropout(size_t i) const {
-    return dropout_of(adapters_.seed, adapters_.dropout(i), adapters_.mask(i));
+  const int64_t* seed() const {
+    return adapters_.has_dropout() ? adapters_.seed.const_data_ptr<int64_t>() : nullptr;
   }
+
+  Dropout dropout(size_t i) const { return dropout_of(adapters_.dropout(i), adapters_.mask(i)); }
 
   Tensor dropped(const Tensor& x, size_t i) const {
     if (adapters_.dropout(i) == 0) return x;
@@ -146,7 +152,7 @@ class AdapterLaunch : PassLaunch {
 
   // Of the one input, or else of each one's result.
   Sweep sweep_of(at::ArrayRef<View> matrices, bool is_input) {
-    Sweep job{{}, int(adapters_.size()), rows_};
+    Sweep job{{}, int(adapters_.size()), rows_, 0, is_input ? seed() : nullptr};
     for (int i = 0; i < job.count; ++i) {
       job.parts[i] = {matrices[is_input ? 0 : i],
                       int(is_input ? adapters_.a[i].size(1) : adapters_.b[i].size(0)),
@@ -170,7 +176,7 @@ class AdapterLaunch : PassLaunch {
     part.factor = factor;
     part.projection = static_cast<float*>(sums.data);
     jobs_.push_back({view_at(thin, 0, adapters_.first_rank(i)), rows_, rank, sums, count, 0, 0,
-                     rows_, rank, float(adapters_.scale(i))});
+                     rows_, part.rank, float(adapters_.scale(i))});
   }
 
   void add_gradient(Sweep& job, size_t i, const Tensor& thin, const Tensor& gradient) {
@@ -240,7 +246,8 @@ void drop_into(const Tensor& x, const Tensor& seed, double probability, int64_t 
                const Tensor& result) {
   const PassLaunch launch(x);
   C10_CUDA_CHECK(drop(view_at(x), view_at(result), x.size(0), x.size(1),
-                      dropout_of(seed, probability, mask), launch.device, launch.stream));
+                      seed.const_data_ptr<int64_t>(), dropout_of(probability, mask), launch.device,
+                      launch.stream));
 }
 
 void dequantize_into(const Tensor& codes, at::TensorList packing, const Tensor& result) {

@@ -101,6 +101,8 @@ void LayerBackward::set_outputs(at::TensorList outputs) {
 
 void LayerBackward::save(const Tensor& tensor, bool is_needed) {
   is_needed &= tensor.defined();
+  held_.push_back(is_needed && is_held(tensor) ? tensor : Tensor());
+  is_needed &= !held_.back().defined();
   is_output_.push_back(is_needed && tensor.grad_fn().get() == this);
   saved_.emplace_back(is_needed ? tensor : Tensor(), is_output_.back());
 }
@@ -142,7 +144,10 @@ Backward LayerBackward::unpacked() {
     backward.destinations.push_back({dtypes_[edge]});
     backward.wanted.push_back(task_should_compute_output(edge));
   }
-  for (const autograd::SavedVariable& own : saved_) backward.saved.push_back(own.unpack(getptr()));
+  TORCH_CHECK(!has_lost_held_, autograd::ERR_BACKWARD_TWICE);
+  for (size_t place = 0; place < saved_.size(); ++place)
+    backward.saved.push_back(held_[place].defined() ? held_[place]
+                                                    : saved_[place].unpack(getptr()));
   return backward;
 }
 
@@ -165,6 +170,7 @@ Tensors LayerBackward::apply(Tensors&& grads) {
 void LayerBackward::release_variables() {
   const std::lock_guard lock(mutex_);
   for (autograd::SavedVariable& own : saved_) own.reset_data();
+  for (Tensor& own : held_) has_lost_held_ |= std::exchange(own, {}).defined();
 }
 
 void LayerBackward::compiled_args(autograd::CompiledNodeArgs& args) const {
@@ -174,6 +180,7 @@ void LayerBackward::compiled_args(autograd::CompiledNodeArgs& args) const {
   if (const auto* heads = std::get_if<Heads>(&pass)) args.collect(heads->spelled());
   args.collect(attached_.spelled());
   args.collect(dtypes_);
+  args.collect(held_);
   for (size_t place = 0; place < saved_.size(); ++place)
     args.collect(saved_[place], is_output_[place]);
 }
@@ -183,6 +190,7 @@ Tensors LayerBackward::apply_with_saved(const Tensors& grads,
                                         autograd::SwapSavedVariables& swapper) {
   using namespace torch::dynamo::autograd;
   swapper.before(saved_);
+  swapper.before(held_);
   Backward backward = unpacked();
   const c10::IValue saved = IValuePacker<Tensors>::pack(std::exchange(backward.saved, {}));
   const auto call = [derivative = derivative_, backward, attached = attached_](
@@ -200,6 +208,7 @@ Tensors LayerBackward::apply_with_saved(const Tensors& grads,
   Tensors found = compiler->call_function(swapper.get_py_compiler(), "apply_functional", bound,
                                           grads, {saved}, metadata);
   swapper.after(saved_);
+  swapper.after(held_);
   return found;
 }
 

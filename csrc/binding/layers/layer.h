@@ -114,8 +114,9 @@ class LayerBackward final : public autograd::Node {
   std::vector<ScalarType> dtypes_;
   c10::SymDimVector leading_;
   std::vector<autograd::SavedVariable> saved_;
+  Tensors held_;  // in the places of saved_, as `begin_holding` asks
   std::vector<bool> is_output_;
-  bool releases_ = false;
+  bool releases_ = false, has_lost_held_ = false;
 };
 
 // Either may be undefined.

@@ -36,7 +36,21 @@ bool is_much_of_a_leaf(const at::Tensor& tensor) {
          base.scalar_type() == tensor.scalar_type() && 2 * tensor.numel() >= base.numel();
 }
 
+thread_local std::vector<std::vector<at::Tensor>> held_parameters;
+
 }  // namespace
+
+void begin_holding(std::vector<at::Tensor> parameters) {
+  held_parameters.push_back(std::move(parameters));
+}
+
+void end_holding() { held_parameters.pop_back(); }
+
+bool is_held(const at::Tensor& tensor) {
+  const auto is_it = [&](const at::Tensor& own) { return own.is_same(tensor); };
+  return !held_parameters.empty() &&
+         std::any_of(held_parameters.back().begin(), held_parameters.back().end(), is_it);
+}
 
 at::Tensor leaf_to_add_to(const torch::autograd::Node& node, size_t edge) {
   auto* const leaf =

@@ -19,6 +19,12 @@ at::Tensor leaf_to_add_to(const torch::autograd::Node& node, size_t edge);
 // The same for the autograd function whose backward is running. Its edges count only its tensors.
 at::Tensor input_to_add_to(size_t edge);
 
+// Between these two calls, a layer's node holds these parameters itself. A checkpoint's hooks would
+// hand it the same tensors, for three calls into Python each. The calls nest.
+void begin_holding(std::vector<at::Tensor> parameters);
+void end_holding();
+bool is_held(const at::Tensor& tensor);
+
 // As autocast casts it for a product. The cast of a weight lasts until the region ends.
 at::Tensor autocast_cast(const at::Tensor& tensor);
 

@@ -40,10 +40,13 @@ Tensor dropped_op(const Tensor& x, const Tensor& seed, double probability, int64
   auto values = drops.accessor<bool, 2>();
   const uint64_t key = *seed.const_data_ptr<int64_t>();
   const uint32_t threshold = dropout_threshold(probability);
+  const auto multiply = [](uint64_t x, uint64_t y) {
+    return Product{uint32_t(x * y), uint32_t(x * y >> 32)};
+  };
   for (int64_t row = 0, cols = x.size(1); row < values.size(0); ++row) {
     Draws draws{};
     for (int64_t col = 0; col < cols; ++col) {
-      if (col % kDrawnTogether == 0) draws = draw(key, mask, row, col);
+      if (col % kDrawnTogether == 0) draws = draw(key, mask, row, col, multiply);
       values[row][col] = !draws.keeps(col % kDrawnTogether, threshold);
     }
   }

@@ -15,6 +15,8 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   define_tuning(module);
   module.def("gradients_asked_for", gradients_asked_for);
   module.def("input_to_add_to", input_to_add_to);
+  module.def("begin_holding", begin_holding);
+  module.def("end_holding", end_holding);
   module.def("autocast_cast", autocast_cast);
   module.def("free_tile_counters", cuda::free_tile_counters);
   module.def("sum_rows", cuda::sum_rows);

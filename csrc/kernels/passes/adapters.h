@@ -12,9 +12,8 @@ namespace cutlass_ops {
 // One block of a sweep takes so many columns.
 constexpr int kSweptColumns = 512;
 
-// As core/dropout.h draws it. With a threshold of 0 it keeps all, and needs no seed.
+// As core/dropout.h draws it. With a threshold of 0 it keeps all.
 struct Dropout {
-  const int64_t* seed = nullptr;
   uint32_t threshold = 0, mask = 0;
 };
 
@@ -23,7 +22,8 @@ struct SweepPart {
   View x;
   int cols = 0, rank = 0;
   Dropout dropout;
-  // x @ factor.T, as (blocks of columns, rows, padded rank). The factor may lie in any way.
+  // x @ factor.T, as (blocks of columns, rows, padded rank). The factor may lie in any way,
+  // and is float32 or of x's dtype. The padding holds anything.
   View factor;
   float* projection = nullptr;
   // thin.T @ x, as (blocks of rows, padded rank, cols). With a projection it is transposed, as B's
@@ -36,6 +36,7 @@ struct SweepPart {
 struct Sweep {
   SweepPart parts[kMaxSegments];
   int count = 0, rows = 0, rows_of_block = 0;
+  const int64_t* seed = nullptr;  // if any part has dropout, which one with both results has not
 
   // Sets that last member, so that the blocks fill whole waves.
   void divide_rows(int sm_count);
@@ -44,6 +45,7 @@ struct Sweep {
 cudaError_t sweep(const Sweep& job, int device, cudaStream_t stream);
 
 // d = the sum over the adapters of dropout(thin @ factors), each with its own part of the rank.
+// Each term is rounded.
 struct Expansion {
   struct Part {
     int first = 0, end = 0;  // multiples of kRankStep
@@ -51,15 +53,16 @@ struct Expansion {
   };
 
   View thin, factors, d;
-  int rows = 0, cols = 0;
+  int rows = 0, cols = 0, count = 0;
+  const int64_t* seed = nullptr;
   Part parts[kMaxSegments];
 };
 
 cudaError_t expand(const Expansion& job, int device, cudaStream_t stream);
 
 // d = x where the mask keeps it, and else 0. This one takes any strides, and float32 too.
-cudaError_t drop(const View& x, const View& d, int rows, int cols, const Dropout& dropout,
-                 int device, cudaStream_t stream);
+cudaError_t drop(const View& x, const View& d, int rows, int cols, const int64_t* seed,
+                 const Dropout& dropout, int device, cudaStream_t stream);
 
 // Fills `to`, whose rows are contiguous, with zeros around `scale` times the sum of the `count`
 // matrices of `from`. It casts, places and adds up the adapters' small matrices.

@@ -32,47 +32,32 @@ __device__ __forceinline__ uint32_t transposed(uint32_t word) {
   return word;
 }
 
-// A Dropout, with its seed loaded.
+// A Dropout, with its seed.
 class Mask {
  public:
-  __device__ explicit Mask(const Dropout& dropout)
-      : seed_(dropout.threshold ? *dropout.seed : 0),
-        mask_(dropout.mask),
-        carry_((kDropAll - dropout.threshold) * 0x10001) {}
+  __device__ Mask(uint64_t seed, const Dropout& dropout)
+      : seed_(seed), mask_(dropout.mask), carry_((kDropAll - dropout.threshold) * 0x10001) {}
 
-  __device__ bool drops() const { return carry_ != kDropAll * 0x10001; }
-
-  // All ones in each half of a word that is kept. The sum carries into a half's top bit, which prmt
-  // spreads.
-  __device__ __forceinline__ Words of_run(uint32_t row, uint32_t col) const {
-    const Draws draws = draw(seed_, mask_, row, col);
-    Words kept;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      asm("prmt.b32 %0, %1, 0, 0xbb99;"
-          : "=r"(kept.values[i])
-          : "r"((draws.pairs[i] & 0x7fff7fff) + carry_));
-    }
-    return kept;
+  __device__ __forceinline__ Draws draws(uint32_t row, uint32_t col) const {
+    // From a 64-bit product, nvcc makes one more instruction for each.
+    return draw(seed_, mask_, row, col,
+                [](uint32_t x, uint32_t y) { return Product{x * y, __umulhi(x, y)}; });
   }
 
+  // The sum carries into the top bit of each half that is kept, which prmt spreads over that half.
   __device__ __forceinline__ void apply(Words& run, uint32_t row, uint32_t col) const {
-    const Words kept = of_run(row, col);
+    const Draws own = draws(row, col);
 #pragma unroll
-    for (int i = 0; i < 4; ++i) run.values[i] &= kept.values[i];
+    for (int i = 0; i < 4; ++i) {
+      uint32_t kept;
+      asm("prmt.b32 %0, %1, 0, 0xbb99;" : "=r"(kept) : "r"((own.pairs[i] & 0x7fff7fff) + carry_));
+      run.values[i] &= kept;
+    }
   }
 
  private:
   const uint64_t seed_;
   const uint32_t mask_, carry_;
 };
-
-// Calls visit() with the view's pointer, as that of its dtype.
-template <class Visit>
-__device__ __forceinline__ void with_pointer(const View& view, Visit visit) {
-  view.dtype == DType::f32   ? visit(static_cast<f32*>(view.data))
-  : view.dtype == DType::f16 ? visit(static_cast<f16*>(view.data))
-                             : visit(static_cast<bf16*>(view.data));
-}
 
 }  // namespace cutlass_ops

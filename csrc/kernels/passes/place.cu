@@ -1,7 +1,8 @@
 // Casts, places and adds up several small matrices in one launch. A thread takes four neighbours.
+#include "kernels/common/output.cuh"
 #include "kernels/common/pdl.cuh"
 #include "kernels/common/runtime.h"
-#include "kernels/passes/fragments.cuh"
+#include "kernels/passes/adapters.h"
 
 namespace cutlass_ops {
 namespace {
@@ -19,6 +20,14 @@ struct Job : Placement {
 struct Params {
   Job jobs[kMaxPlacements];
 };
+
+// Calls visit() with the view's pointer, as that of its dtype.
+template <class Visit>
+__device__ __forceinline__ void with_pointer(const View& view, Visit visit) {
+  view.dtype == DType::f32   ? visit(static_cast<f32*>(view.data))
+  : view.dtype == DType::f16 ? visit(static_cast<f16*>(view.data))
+                             : visit(static_cast<bf16*>(view.data));
+}
 
 __global__ void __launch_bounds__(kThreads) place_matrices(const __grid_constant__ Params p) {
   int which = 0;
