@@ -1,6 +1,7 @@
 """Fine-tunes a small language model with and without `optimize()`, and with another seed.
 
-It needs transformers and, for the default model, a GPU. The default text is Python's own manual.
+It needs transformers, peft for `--lora` and, for the default model, a GPU. The default text is
+Python's own manual.
 """
 
 import argparse
@@ -27,13 +28,13 @@ def loss_of(model: Any, tokens: Tensor) -> Tensor:
 
 
 def train(model: Any, rows: Tensor, seed: int, given: argparse.Namespace) -> list[float]:
-    """Gives the losses on held-out rows. The seed chooses the batches."""
+    """Gives the losses on held-out rows. The seed chooses the batches, and dropout's masks."""
     held_out, rows = rows[: given.batch], rows[given.batch :]
     optimizer = torch.optim.AdamW(model.parameters(), given.lr, fused=True)
     torch.manual_seed(seed)
     losses = []
-    for step in range(1, given.steps + 1):
-        loss_of(model.train(), rows[torch.randint(len(rows), (given.batch,))]).backward()
+    for step, batch in enumerate(torch.randint(len(rows), (given.steps, given.batch)), 1):
+        loss_of(model.train(), rows[batch]).backward()
         optimizer.step()
         optimizer.zero_grad()
         if step % VALIDATE_EVERY == 0:
@@ -49,8 +50,10 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--batch", type=int, default=4)
     parser.add_argument("--length", type=int, default=256)
-    parser.add_argument("--lr", type=float, default=3e-5)
+    parser.add_argument("--lr", type=float, help="3e-5 by default, or 3e-4 with --lora")
+    parser.add_argument("--lora", type=int, metavar="RANK", help="trains adapters, with dropout")
     given = parser.parse_args()
+    given.lr = given.lr or (3e-4 if given.lora else 3e-5)
     if given.steps < VALIDATE_EVERY or min(given.batch, given.length - 1) < 1:
         parser.error(f"it takes {VALIDATE_EVERY} steps, 1 row and 2 tokens at least")
 
@@ -61,6 +64,13 @@ def main() -> None:
         parser.error(f"the text has {len(tokens)} tokens, and two batches take {least}")
     rows = tokens.unfold(0, given.length, given.length)
     stock: Any = transformers.AutoModelForCausalLM.from_pretrained(given.model, dtype=torch.float32)
+    if given.lora is not None:
+        import peft
+
+        config = peft.LoraConfig(
+            r=given.lora, lora_alpha=given.lora, lora_dropout=0.05, target_modules="all-linear"
+        )
+        stock = peft.get_peft_model(stock, config)
     optimized = copy.deepcopy(stock.to(DEVICE))
     print(cutlass_ops.optimize(optimized))
 

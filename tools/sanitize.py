@@ -1,7 +1,7 @@
 """Runs the built kernels under compute-sanitizer, with torch's caching allocator off.
 
 memcheck takes every row. racecheck and initcheck take the kernels that are not CUTLASS's.
-Each takes the passes of a transformer block too.
+Each takes the passes of a transformer block and of its adapters too.
 """
 
 import argparse
@@ -14,12 +14,12 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
+from sanitized_passes import run_adapter_passes, run_block_passes
 from torch import Tensor
 
 import cutlass_ops
 from cutlass_ops._native import native
 from cutlass_ops._ops.call import call_of
-from cutlass_ops._patterns.fused import Step
 from cutlass_ops._planning.arguments import planned_call
 
 WGMMA_KINDS = ("pingpong", "cooperative", "streamk")
@@ -149,23 +149,32 @@ def run_fused(row: cutlass_ops.Kernel, m: int, n: int, k: int) -> None:
 
 
 def run_segments(row: cutlass_ops.Kernel, m: int, n: int, k: int) -> None:
-    """Along K and along N, where the row takes them."""
+    """Along K and along N, where the row takes them, and with a low-rank term."""
     a, b = (matrices(*form, row.dtype).unbind() for form in ((m, k, "row"), (k, n, row.layouts[1])))
     for left, axis in ((a, 0), (a[1:], 1)):
         exact = torch.cat([*map(on_host, left)], 1) @ torch.cat([*map(on_host, b)], axis)
-        call = call_of(left, b, kernel=row.name, split_k=1)
-        if plans := [own for own in call.candidates_on_gpu(0) if own.fields()["fused"]]:
-            check_each_way(call, plans, exact.to(row.dtype))
+        low_rank = low_rank_term(row, m, exact.size(1))
+        for term, added in (((), 0), (low_rank, on_host(low_rank[0]) @ on_host(low_rank[1]))):
+            call = call_of(left, b, kernel=row.name, split_k=1, low_rank=term)
+            if plans := [own for own in call.candidates_on_gpu(0) if own.fields()["fused"]]:
+                check_each_way(call, plans, (exact + added).to(row.dtype))
+
+
+def low_rank_term(row: cutlass_ops.Kernel, m: int, n: int) -> list[Tensor]:
+    return [matrices(*form, row.dtype)[1] for form in ((m, 24, "row"), (24, n, row.layouts[1]))]
 
 
 def run_variant(row: cutlass_ops.Kernel, m: int, n: int, k: int, tool: str) -> None:
     a, b = matrices(m, k, "row", row.dtype)[1], matrices(k, n, row.layouts[1], row.dtype)
     ops = torch.ops.cutlass_ops
-    if row.variant == "gate":
-        ops._product([a], b.unbind(), None, "gate", [], "silu", 1, row.name)
-    elif row.variant == "dgate":
-        inner = matrices(m, n, "row", row.dtype).unbind()
-        ops._product([a], [b[1]], None, "dgate", inner, "silu", 0, row.name)
+    inputs = {"gate": 0, "dgate": 2, "add_dactivate": 2, "add_dgate": 3}
+    if row.variant in inputs:
+        inner = [matrices(m, n, "row", row.dtype)[1] for _ in range(inputs[row.variant])]
+        right = b.unbind()[row.variant != "gate" :]
+        given = [a], right, None, row.variant, inner, "silu", 1, row.name
+        ops._product(*given)
+        low_a, low_b = low_rank_term(row, m, n * len(right))
+        ops._product(*given, low_a=low_a, low_b=low_b)
     elif row.variant == "add_norm":
         residual, gain = matrices(m, n, "row", row.dtype)[1], matrices(1, n, "row", row.dtype)[1, 0]
         ops._product([a], [b[1]], gain, "add_norm", [residual, gain], kernel_name=row.name)
@@ -272,59 +281,6 @@ def run_scaled_plans(
     check_each_way(call, call.candidates_on_gpu(0), exact)
 
 
-def run_block_passes() -> None:
-    ops = torch.ops.cutlass_ops
-
-    def drawn(*shape: int, dtype: torch.dtype) -> Tensor:
-        return torch.randn(shape).to(dtype).cuda().requires_grad_()
-
-    def differentiate(results: list[Tensor], inputs: list[Tensor]) -> None:
-        torch.autograd.grad(results, inputs, [own.detach() for own in results])
-
-    for dtype in (torch.bfloat16, torch.float32):
-        for rows, width in ((1101, 136), (3, 2304), (135, 8192)):
-            x, residual, gain = (
-                drawn(*own, dtype=dtype) for own in [(rows, width)] * 2 + [(width,)]
-            )
-            for centers, after in ((False, False), (True, True)):
-                results = ops._norm(
-                    x,
-                    gain,
-                    residual,
-                    1e-5,
-                    1,
-                    1 if after else 0.5,
-                    centers,
-                    after,
-                    not after,
-                    dtype,
-                )
-                differentiate(results, [x, gain, residual])
-        for width, rotary, table, interleaved in (
-            (72, 32, 16, False),
-            (256, 256, 128, True),
-            (16, 16, 16, False),
-        ):
-            x, gain = drawn(2, 19, 13, width, dtype=dtype), drawn(width, dtype=dtype)
-            cos, sin = drawn(2, 1, 19, 1, table, dtype=dtype).detach()
-            steps = [Step.NORMALIZES | Step.ROTATES, Step.ROTATES, 0]
-            results = ops._heads(
-                x,
-                cos,
-                sin,
-                [gain, None, None],
-                [11, 1, 1],
-                steps,
-                rotary,
-                interleaved,
-                1e-5,
-                0,
-                dtype,
-            )
-            differentiate(results, [x, gain])
-    torch.cuda.synchronize()
-
-
 def check(call: Any, plan: Any, expected: Tensor) -> None:
     # initcheck does not see TMA's stores, so it is this NaN that shows an unwritten result.
     out = torch.full_like(expected, torch.nan).cuda()
@@ -364,6 +320,8 @@ def main() -> None:
             exercise(row, tools[0])
         if given.shard == 0:
             run_block_passes()
+        if given.shard == given.jobs - 1:
+            run_adapter_passes()
         return
     with ThreadPoolExecutor(len(tools) * given.jobs) as pool:
         shards = range(given.jobs)

@@ -43,7 +43,7 @@ struct Slab {
 
 // Each adapter's first slab stays in registers, and its `thin` is loaded a strip ahead.
 template <class T, int kParts>
-__global__ void __launch_bounds__(kThreads, kParts == 1 ? 4 : 2)
+__global__ void __launch_bounds__(kThreads, kParts == 1 ? 3 : 2)
     expand_masked(const __grid_constant__ Expansion p) {
 #if __CUDA_ARCH__ >= 800
   using Pair = std::conditional_t<std::is_same_v<T, f16>, __half2, __nv_bfloat162>;
@@ -99,7 +99,10 @@ __global__ void __launch_bounds__(kThreads, kParts == 1 ? 4 : 2)
         if (i == 0) total = pairs;
         if (i > 0) total += pairs;
       }
-      if (row < rows && col < p.cols) *reinterpret_cast<Vector<Pair, 4>*>(to) = total;
+      // nvcc would store the pairs one by one.
+      uint4 words;
+      memcpy(&words, &total, sizeof(words));
+      if (row < rows && col < p.cols) *reinterpret_cast<uint4*>(to) = words;
     }
   }
 #else

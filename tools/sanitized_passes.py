@@ -1,0 +1,89 @@
+"""The calls by which sanitize.py runs the passes around a block's products."""
+
+import torch
+from torch import Tensor
+
+from cutlass_ops._patterns.fused import Step
+
+ops = torch.ops.cutlass_ops
+
+
+def run_block_passes() -> None:
+    def drawn(*shape: int, dtype: torch.dtype) -> Tensor:
+        return torch.randn(shape).to(dtype).cuda().requires_grad_()
+
+    def differentiate(results: list[Tensor], inputs: list[Tensor]) -> None:
+        torch.autograd.grad(results, inputs, [own.detach() for own in results])
+
+    for dtype in (torch.bfloat16, torch.float32):
+        for rows, width in ((1101, 136), (3, 2304), (135, 8192)):
+            x, residual, gain = (
+                drawn(*own, dtype=dtype) for own in [(rows, width)] * 2 + [(width,)]
+            )
+            for centers, after in ((False, False), (True, True)):
+                results = ops._norm(
+                    x,
+                    gain,
+                    residual,
+                    1e-5,
+                    1,
+                    1 if after else 0.5,
+                    centers,
+                    after,
+                    not after,
+                    dtype,
+                )
+                differentiate(results, [x, gain, residual])
+        for width, rotary, table, interleaved in (
+            (72, 32, 16, False),
+            (256, 256, 128, True),
+            (16, 16, 16, False),
+        ):
+            x, gain = drawn(2, 19, 13, width, dtype=dtype), drawn(width, dtype=dtype)
+            cos, sin = drawn(2, 1, 19, 1, table, dtype=dtype).detach()
+            steps = [Step.NORMALIZES | Step.ROTATES, Step.ROTATES, 0]
+            results = ops._heads(
+                x,
+                cos,
+                sin,
+                [gain, None, None],
+                [11, 1, 1],
+                steps,
+                rotary,
+                interleaved,
+                1e-5,
+                0,
+                dtype,
+            )
+            differentiate(results, [x, gain])
+    torch.cuda.synchronize()
+
+
+def run_adapter_passes() -> None:
+    """With ranks that only the sweeps take, since initcheck would not see a product's stores."""
+
+    def drawn(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+        return torch.randn(shape).to(dtype).cuda()
+
+    seed = torch.tensor([7]).cuda()
+    for rows, cols, ranks, dropout, dtype in (
+        (1, 8, [1], 0.5, torch.float32),
+        (149, 520, [16, 5, 32], 0.0, torch.float32),
+        (701, 72, [17, 3], 0.5, torch.bfloat16),
+        (37, 4616, [8, 8, 8], 0.5, torch.float32),
+    ):
+        x, widths = drawn(rows, cols), [520, 8, 72][: len(ranks)]
+        a = [drawn(rank, cols, dtype=dtype) for rank in ranks]
+        b = [drawn(*own, dtype=dtype) for own in zip(widths, ranks, strict=True)]
+        settings = [own for mask in range(len(ranks)) for own in (2, dropout, mask)]
+        for is_transposed in (False, True):
+            adapters = a, b, settings, seed, is_transposed
+            t, _ = ops._adapters_forward(x, *adapters, [0, 520, 528], sum(widths))
+            ops._adapters_backward([drawn(rows, n) for n in widths], x, t, *adapters, True, False)
+    for x in (drawn(5, 72), drawn(5, 13), drawn(5, 13, dtype=torch.float32)):
+        ops._dropped(x, seed, 0.5, 0)
+    codes, scales = (torch.randint(256, own).byte().cuda() for own in ((300, 32), (300,)))
+    levels, *nested = (drawn(count, dtype=torch.float32) for count in (16, 256, 2, 1))
+    for packing in ([levels, drawn(300, dtype=torch.float32)], [levels, scales, *nested]):
+        ops._dequantize(codes, packing, torch.bfloat16, False)
+    torch.cuda.synchronize()
