@@ -32,7 +32,7 @@ class Form(NamedTuple):
 
 
 def is_packed(module: Module) -> bool:
-    forward = getattr(type(module), "forward", None)
+    forward = type(module).forward
     return is_from("bitsandbytes", forward) and forward.__qualname__ == "Linear4bit.forward"
 
 
@@ -103,7 +103,7 @@ def record_linear(tracer: Tracer, module: Any, stock: Any, x: Symbol) -> Any:
     packing = [placeholder(f"{state}[1][{i}]", size) for i, size in enumerate(form.sizes)]
     weight = placeholder(f"{source_of(module).variable}.weight", 0)
     bias = getattr(module.bias, "node", None)
-    given = [], [], packing, x.to(form.dtype).node, weight, bias, None, None
+    given: Any = [], [], packing, x.to(form.dtype).node, weight, bias, None, None
     example = recorder.empty((*x.example().shape[:-1], form.shape[0]), form.dtype, x.device)
     return Symbol(tracer, recorder.add(ops._linear.attached, given, {}, example)).to(x.dtype)
 

@@ -292,3 +292,19 @@ def test_a_kernel_from_the_hub_in_the_place_of_rope_runs():
     with pytest.warns(UserWarning, match="hub"):
         assert_alike(model, stock)
     assert "hub" in report.skipped["model.layers.0.self_attn"]
+
+
+def test_a_checkpoint_hands_back_parameters_as_they_are_then():
+    stock, model, _ = blocks()
+    grads = []
+    for own in (stock, model):
+        own.gradient_checkpointing_enable({"use_reentrant": False})
+        hidden = own.model(batch()["input_ids"])[0]
+        with torch.no_grad():
+            own.model.layers[0].mlp.down_proj.weight.mul_(2)
+        for keeps in (True, False):
+            hidden.sin().sum().backward(retain_graph=keeps)
+        grads.append([it.grad for it in own.model.parameters()])
+        with pytest.raises(RuntimeError, match="backward through the graph a second time"):
+            hidden.sum().backward()
+    torch.testing.assert_close(*grads, atol=1e-3, rtol=1e-4)

@@ -15,7 +15,12 @@ TINY = Recipe("tiny", "llama", decoder("llama", 2, 64, 96, 8, vocab_size=104), 2
 
 @pytest.mark.parametrize(
     "changes",
-    [{}, {"micro_batches": 2, "float32_weights": True}, {"lora_dropout": 0, "checkpointing": True}],
+    [
+        {},
+        {"micro_batches": 2, "float32_weights": True},
+        {"lora_dropout": 0, "checkpointing": True},
+        {"lora_dropout": 0, "four_bits": True},
+    ],
     ids=str,
 )
 def test_the_stacks_compute_one_step(changes, monkeypatch):

@@ -45,15 +45,18 @@ def test_a_small_model_learns_as_with_torch():
     assert ("weight gradient" if torch.cuda.is_available() else "There is no GPU") in output
 
 
-def test_fine_tuning_differs_less_by_optimizing_than_by_a_seed(tmp_path):
+@pytest.mark.parametrize("lora", [[], ["--lora", "8"]])
+def test_fine_tuning_differs_less_by_optimizing_than_by_a_seed(tmp_path, lora):
     transformers = pytest.importorskip("transformers")
     tiny_model("llama", vocab_size=384).save_pretrained(tmp_path)
     transformers.ByT5Tokenizer().save_pretrained(tmp_path)
-    output = output_of("fine_tune", "--model", str(tmp_path), "--length", "32", "--lr", "3e-3")
+    output = output_of(
+        "fine_tune", "--model", str(tmp_path), "--length", "32", "--lr", "3e-3", *lora
+    )
     losses = [float(loss) for loss in re.findall(r"(?m)^ *\d+ +[\d.]+ +([\d.]+) +[\d.]+$", output)]
-    assert len(losses) == 20 and losses[-1] < 0.7 * losses[0]
+    assert len(losses) == 20 and losses[-1] < (0.95 if lora else 0.7) * losses[0]
     optimized, reseeded = map(float, re.findall(r"from stock, .*: (.*)", output))
-    assert "gated_mlp" in output and optimized < reseeded
+    assert "gated_mlp" in output and ("with LoRA" in output) == bool(lora) and optimized < reseeded
 
 
 def test_fp8_learns_as_bfloat16_does():
