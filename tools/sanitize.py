@@ -174,7 +174,8 @@ def run_variant(row: cutlass_ops.Kernel, m: int, n: int, k: int, tool: str) -> N
         given = [a], right, None, row.variant, inner, "silu", 1, row.name
         ops._product(*given)
         low_a, low_b = low_rank_term(row, m, n * len(right))
-        ops._product(*given, low_a=low_a, low_b=low_b)
+        if not row.variant.startswith("add"):
+            ops._product(*given, low_a=low_a, low_b=low_b)
     elif row.variant == "add_norm":
         residual, gain = matrices(m, n, "row", row.dtype)[1], matrices(1, n, "row", row.dtype)[1, 0]
         ops._product([a], [b[1]], gain, "add_norm", [residual, gain], kernel_name=row.name)

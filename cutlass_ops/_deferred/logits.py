@@ -12,6 +12,7 @@ from .._ops import prologue
 from .call import Call, Operands
 from .gradient import Gradient
 from .loss import fused_loss
+from .seal import Seal
 from .steps import Recipe, Step
 from .tensor import Deferred, Values, aten, hide_from_dynamo, is_view
 
@@ -26,6 +27,8 @@ class Origin(NamedTuple):
     to `.data` leaves no trace by which to tell. They last only as long as the logits."""
     for_backward: Operands
     """The layer's own, as torch's backward pass takes them."""
+    seal: Seal | None = None
+    """In place of a copy of a frozen weight."""
 
 
 def defer(
@@ -54,12 +57,21 @@ def defer(
     live: Any = [own if own is None else own.detach() for own in cast]
     # Autocast's result is a copy already.
     is_copy = [own is None or own is not first for own, first in zip(cast, given, strict=True)]
+    # With adapters, nothing is expected to write to the head, and its copy would be much of a peak.
+    is_sealed = (
+        call.wanted[:2] == (True, False)
+        and not (is_copy[1] or lends_weight)
+        and Seal.suits(live[1])
+    )
+    is_copy[1] |= is_sealed
     now = Operands(
         *(own if keeps else own.clone() for own, keeps in zip(live, is_copy, strict=True))
     )
     if not is_copy[1]:
         copies[id(now.weight)] = now.weight
-    origin = Origin(call, now, now if lends_weight else Operands(*live))
+    origin = Origin(
+        call, now, now if lends_weight else Operands(*live), Seal(live[1]) if is_sealed else None
+    )
     logits: Tensor = _Head.apply(cast[0], weight, bias, (cast[1], origin))
     return logits
 
@@ -97,7 +109,7 @@ class Logits(Deferred):
     def _for_backward(self) -> "Logits":
         """A clone that does not keep the copies alive."""
         twin: Any = self.clone()
-        twin._origin = self._origin._replace(now=self._origin.for_backward)
+        twin._origin = self._origin._replace(now=self._origin.for_backward, seal=None)
         twin._lazy = _values_of(twin._origin, twin._recipe, twin._form)
         return twin  # type: ignore[no-any-return]
 
@@ -112,6 +124,8 @@ def _values_of(origin: Origin, recipe: Recipe, form: Tensor) -> Values:
     def compute(reader: str) -> Tensor:
         if origin.call.outcome is None:
             origin.call.count(f"its logits were read, by {reader}")
+        if origin.seal:
+            origin.seal.check(may_wait=True)
         return recipe.replayed(origin.now.product())
 
     return Values(compute, form)

@@ -34,6 +34,8 @@ def fused_loss(function: Any, arguments: Any, options: dict[str, Any]) -> Tensor
     if fault := _fault_of(name, logits, target, given):
         call.count(fault)
         return None
+    if logits._origin.seal:
+        logits._origin.seal.check(may_wait=False)
     if torch.is_autocast_enabled(logits.device.type):
         dtype = prologue.wide(logits)
     scale, cap = recipe.scale * (recipe.outer or 1), abs(recipe.outer or 0)

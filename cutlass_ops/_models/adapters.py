@@ -18,13 +18,15 @@ _WATCHED: "weakref.WeakKeyDictionary[Module, tuple[Group, str]]" = weakref.WeakK
 
 def is_lora(module: Module) -> bool:
     """Around a linear layer that has no fusion of its own. A trace tells what it computes."""
-    base = module._modules.get("base_layer")
-    kind = getattr(getattr(base, SITE, None), "kind", "packed")
-    return "lora_A" in module._modules and _has_matrix(base) and kind == "packed"
+    if "lora_A" not in module._modules or "base_layer" not in module._modules:
+        return False
+    site = getattr(module.base_layer, SITE, None)
+    return _has_matrix(module.base_layer) and (site is None or site.kind == "packed")
 
 
 def _has_matrix(module: Any) -> bool:
-    return isinstance(module, torch.nn.Linear) or hasattr(module, "nf")
+    is_gpt2_conv1d = hasattr(module, "nf")
+    return isinstance(module, torch.nn.Linear) or is_gpt2_conv1d
 
 
 def new_site(name: str, group: Group) -> Site:
@@ -55,6 +57,8 @@ def _follow_wrapping() -> None:
         ):
             return
         subclass.install(new, "forward", site := new_site(whole_name, group))
-        group.adopted.append(site)
+        group.adopted = [*(own for own in group.adopted if own.module and own.module()), site]
+        if inner := getattr(new.base_layer, SITE, None):
+            inner.name = f"{whole_name}.base_layer"
 
     register_module_module_registration_hook(adopt)

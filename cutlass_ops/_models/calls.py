@@ -12,13 +12,13 @@ from torch.utils._device import DeviceContext
 
 from .._patterns.rewrite import BLOCK_KINDS, LAYER_KINDS, mark
 from .._tracing.objects import source_of
-from .._tracing.opaque import ChangedMidCall
+from .._tracing.opaque import ChangedMidCall, is_transformers_attention
 from .._tracing.ops import settled
 from .._tracing.tensors import Unknown
 from .._tracing.tracer import Trace, Tracer, trace
 from ..nn import Linear
 from . import audit, experts, packed
-from .passes import checkpoint_hook, chosen_once, run_in_checkpoint
+from .passes import checkpoint_hook, chosen_once, lasting_among, run_holding
 from .plans import Plan, plan_for
 from .site import SITE, Site
 
@@ -98,16 +98,19 @@ def _record_settled(tracer: Tracer, module: Any, x: Any) -> Any:
     tokens, constant = tracer.inputs.tokens, tracer.guards.constant
     if type(x) is not Unknown or x.leading is None or tokens is None:
         return x
-    dtype = tracer.inputs.autocast_dtype(tokens.device)
-    takes_tokens = f"{constant(_takes)}({source_of(module).variable}, {constant(tokens.dtype)})"
-    if dtype is None and not tracer.guards.holds(takes_tokens):
+    layer = source_of(module)
+    own = tracer.read(f"{constant(_dtype_taken_by)}({layer.variable})", "")
+    cast = tracer.inputs.autocast_dtype(tokens.device)
+    # A 4-bit layer gives the dtype that it gets, so there a guess will not do.
+    is_known = is_transformers_attention(x.node) if own is None else cast or own == tokens.dtype
+    if not is_known or own == torch.float64:
         return x
-    return settled(tracer, x, module.in_features, dtype or tokens.dtype)
+    return settled(tracer, x, module.in_features, cast or tokens.dtype)
 
 
-def _takes(module: Any, dtype: torch.dtype) -> bool:
-    base = getattr(module, "base_layer", module)
-    return hasattr(base, "compute_dtype") or base.weight.dtype == dtype
+def _dtype_taken_by(layer: Any) -> torch.dtype | None:
+    base = getattr(layer, "base_layer", layer)
+    return None if hasattr(base, "compute_dtype") else base.weight.dtype
 
 
 def _record_mark(tracer: Tracer, token: Any, fields: tuple[Any, ...]) -> None:
@@ -157,8 +160,11 @@ def fused(module: Module, stock: Any, name: str, arguments: Any, options: Any) -
         plan, inputs = plan_for(site, trace_call, module, given, options)
         return plan
 
+    def choose_for_checkpoint() -> tuple[Plan, list[int]]:
+        return choose(), lasting_among(inputs or (), site.group.parameters)
+
     hook = checkpoint_hook()
-    plan = chosen_once(hook, site, choose) if hook else choose()
+    plan, lasting = chosen_once(hook, site, choose_for_checkpoint) if hook else (choose(), [])
     if plan.run is not None and inputs is None:
         inputs = plan.read(module, given, options)
     is_training = module.training and torch.is_grad_enabled()
@@ -167,7 +173,7 @@ def fused(module: Module, stock: Any, name: str, arguments: Any, options: Any) -
         site.count(plan.reason or "it has changed", is_training)
     else:
         try:
-            result = run_in_checkpoint(plan.run, inputs) if hook else plan.run(*inputs)
+            result = run_holding(plan.run, inputs, lasting) if lasting else plan.run(*inputs)
         except ChangedMidCall:
             _give_up(site)
         for place, *outcome in plan.outcomes:

@@ -104,9 +104,14 @@ def _as_in_training(model: Module) -> Iterator[None]:
 
 class _Survey:
     def __init__(self, model: Module) -> None:
-        self._names = {module: name for name, module in model.named_modules()}
+        self._names = {
+            module: name
+            for name, module in model.named_modules()
+            if module is model or not isinstance(module, torch.jit.ScriptModule)
+        }
         self._parents = {child: own for own in self._names for child in own.children()}
         self._heads, self._group, self._prober = head_finder.Heads(model), Group(), probe.Prober()
+        self._group.parameters.update((id(own), own) for own in model.parameters())
         self._sites: dict[Module, Site] = {}
         self._skipped: dict[Module, str] = {}
         self._in_mlps: set[Module] = set()

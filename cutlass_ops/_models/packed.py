@@ -16,6 +16,7 @@ from .._tracing.objects import source_of
 from .._tracing.origin import is_from
 from .._tracing.tensors import Symbol
 from .._tracing.tracer import Tracer
+from .site import SETTLES_ITSELF
 
 _LEAST_TOKENS = 64
 """For fewer, outside training, bitsandbytes' own kernel reads the codes faster than a pass."""
@@ -30,6 +31,10 @@ class Form(NamedTuple):
     sizes: tuple[int, ...] = ()
     """Of the tensors of its packing."""
 
+    def taking(self, x: Any) -> "Form":
+        """With no `compute_dtype`, it multiplies in that of x."""
+        return Form(self.fault, self.dtype or x.dtype, self.shape, self.sizes)
+
 
 def is_packed(module: Module) -> bool:
     forward = type(module).forward
@@ -41,7 +46,8 @@ def state_of(module: Any, forward: Any) -> tuple[Form, tuple[Tensor, ...]]:
     functions = forward, sys.modules["bitsandbytes"].matmul_4bit
     if not all(is_from("bitsandbytes", own) for own in functions):
         return Form("bitsandbytes has been patched"), ()
-    state = getattr(module.weight, "quant_state", None)
+    # FSDP gives it a plain weight.
+    state = getattr(module.weight, "quant_state", None) or module.quant_state
     if state is None or getattr(state, "packing_format_for_cpu", False) or len(state.shape) != 2:
         return Form("its weight is not packed as usual"), ()
     packing: tuple[Tensor, ...] = state.code, state.absmax
@@ -56,7 +62,7 @@ def state_of(module: Any, forward: Any) -> tuple[Form, tuple[Tensor, ...]]:
     )
     if not is_usual:
         return Form("its weight is not packed as usual"), ()
-    fault = "" if module.compute_type_is_set else "its first call settles its compute_dtype"
+    fault = "" if module.compute_type_is_set else SETTLES_ITSELF
     sizes = tuple([own.numel() for own in packing])
     return Form(fault, module.compute_dtype, tuple(state.shape), sizes), packing
 
@@ -65,12 +71,13 @@ def fault_of(module: Any, stock: Any, x: Tensor) -> str:
     """Why its own code must run, if so. Dynamo traces this one, and `linear`."""
     device = x.device.type
     cast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
-    form = state_of(module, stock.forward)[0]
+    form = state_of(module, stock.forward)[0].taking(x)
     return _judge(form, module.training or BATCH_INVARIANT.value, x, cast)
 
 
 def linear(module: Any, stock: Any, x: Tensor) -> Any:
     form, packing = state_of(module, stock.forward)
+    form = form.taking(x)
     padded = [*packing, None, None, None][:PACKING_SIZE]
     bias = None if module.bias is None else module.bias.to(form.dtype)
     product = ops._linear.attached(
@@ -116,7 +123,7 @@ def _read_state(tracer: Tracer, module: Any, stock: Any, x: Symbol) -> tuple[str
     )
     guards.require(f"{state}[0] == {guards.constant(form)}")
     is_probed = tracer.inputs.by_shape and form.shape
-    return state, form._replace(fault="", dtype=x.dtype) if is_probed else form
+    return state, form._replace(fault="", dtype=x.dtype) if is_probed else form.taking(x)
 
 
 def _judge(form: Form, takes_any: bool, x: Any, cast: torch.dtype | None) -> str:

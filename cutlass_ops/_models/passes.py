@@ -6,7 +6,7 @@ what is fused.
 
 import inspect
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -26,9 +26,18 @@ def checkpoint_hook() -> Any:
     return pack if is_ours else None
 
 
-def run_in_checkpoint(run: Callable[..., Any], inputs: Sequence[Any]) -> Any:
-    """Its parameters need not be computed again, so they go past the hooks."""
-    native.begin_holding([own for own in inputs if type(own) is torch.nn.Parameter])
+def lasting_among(inputs: Sequence[Any], known: Container[int]) -> list[int]:
+    """The places of the parameters that stay alive in any case. `known` has ids."""
+    return [
+        place
+        for place, own in enumerate(inputs)
+        if type(own) is torch.nn.Parameter and (own.requires_grad or id(own) in known)
+    ]
+
+
+def run_holding(run: Callable[..., Any], inputs: Sequence[Any], lasting: Sequence[int]) -> Any:
+    """Those inputs need not be computed again, so they go past a checkpoint's hooks."""
+    native.begin_holding([inputs[place] for place in lasting])
     try:
         return run(*inputs)
     finally:

@@ -123,7 +123,7 @@ def _wrapper_in(module: Module) -> str:
 
 def fault_of_adapter(layer: Any) -> str:
     """Of the ways in which peft's LoRA layer is known not to fuse."""
-    if "base_layer" not in layer._modules or "lora_A" not in layer._modules:
+    if "lora_A" not in layer._modules or not hasattr(layer, "active_adapters"):
         return ""
     active = [own for own in layer.active_adapters if own in layer.lora_A]
     if any(getattr(layer, "use_dora", {}).get(own) for own in active):

@@ -13,6 +13,7 @@ from .._patterns.rewrite import Kind
 
 SITE = "_cutlass_ops_site"
 """The attribute by which a module has its site."""
+SETTLES_ITSELF = "its first call settles its compute_dtype"
 _OPTIONS = {
     "activation": "mlp",
     "norm": "norms",
@@ -29,6 +30,10 @@ class Group:
     plans: dict[Any, list[Any]] = field(default_factory=dict)
     """By a module's class."""
     sites: "weakref.WeakSet[Site]" = field(default_factory=weakref.WeakSet)
+    parameters: "weakref.WeakValueDictionary[int, Any]" = field(
+        default_factory=weakref.WeakValueDictionary
+    )
+    """Those that the model had, by their ids. An offloader makes others, which must not last."""
     warned: set[str] = field(default_factory=set)
     counting: set[Any] = field(default_factory=set)
     """The classes, with gradients or without, whose numbers are new at each call."""
@@ -112,6 +117,7 @@ class Site:
             is_expected = self.kind in ("block", "embedding") or (
                 self.kind == "attention" and not self.fused
             )
+            is_expected |= reason.endswith(SETTLES_ITSELF)
             if reason and not (self.is_guess or self.group.is_copy or is_expected):
                 self._warn(reason)
 

@@ -10,6 +10,7 @@ import torch
 from torch import fx
 from torch.fx import Node
 
+from .._tracing.opaque import REFUSAL
 from . import fused, layout
 from .affine import Affine, affine_at
 from .hardware import fault_of
@@ -55,7 +56,9 @@ def fuse_attention(nodes: Collection[Node]) -> bool:
             part.replace_all_uses_with(dense)
             dense.args = (part,)
     if not (layers or has_heads):
-        raise Mismatch(fault)
+        raise Mismatch(
+            fault or next((own.meta[REFUSAL] for own in nodes if REFUSAL in own.meta), "")
+        )
     return bool(fault)
 
 

@@ -18,7 +18,7 @@ from .nodes import (
     replace,
     value_of,
 )
-from .operands import SCALES_IN_OUTER_BLOCK
+from .operands import has_halves
 
 
 def fuse_mlp(last: Node, nodes: Collection[Node], in_fp8: Collection[Node]) -> str:
@@ -35,9 +35,10 @@ def fuse_mlp(last: Node, nodes: Collection[Node], in_fp8: Collection[Node]) -> s
     has_bias = any(layer.bias is not None for layer in (*layers, down))
     if any(narrow) and not (all(narrow) and is_gated and not has_bias):
         raise Mismatch("its layers run in FP8, each by itself")
-    packing = layers[0].packing if len(gate.operands) > len(layers) else None
-    if packing and value_of(packing[2]).numel() % (2 * SCALES_IN_OUTER_BLOCK if packing[3:] else 2):
-        raise Mismatch("its gate and up share a block of 4-bit scales")
+    if layers[0].packing and len(gate.operands) > len(layers):
+        _, _, scales, *nested = layers[0].packing
+        if not has_halves(value_of(scales).numel(), bool(nested)):
+            raise Mismatch("its gate and up share a block of 4-bit scales")
     operands = [layer.operands for layer in (*layers, down)]
     shared = x, operands, gate.activation, value_of(last).dim() == 2
     if is_gated:

@@ -40,6 +40,11 @@ def unpacked(
     return x, weights, biases, (factors, settings, packings) if factors or packings else ()
 
 
+def has_halves(scales: int, is_nested: bool) -> bool:
+    """Whether no scale of a 4-bit weight serves both."""
+    return scales % (2 * SCALES_IN_OUTER_BLOCK if is_nested else 2) == 0
+
+
 def halves_of(layer: Operands) -> list[Operands]:
     """The layers that give the two halves of its columns. They share its adapter's A."""
     weight, bias, is_transposed, adapter, packing = layer
@@ -50,10 +55,8 @@ def halves_of(layer: Operands) -> list[Operands]:
     if adapter:
         adapters = [(adapter[0], own, *adapter[2:]) for own in adapter[1].chunk(2)]
     if packing:
-        # Every second tensor has scales. The others serve the whole weight.
-        parts = [
-            own.chunk(2) if place and place % 2 == 0 else [own] * 2
-            for place, own in enumerate(packing)
-        ]
-        packings = list(zip(*parts, strict=True))
+        dtype, levels, scales, *nested = packing
+        packings = [(dtype, levels, own) for own in scales.chunk(2)]
+        for half, outer in enumerate(nested[1].chunk(2) if nested else ()):
+            packings[half] += nested[0], outer, nested[2]
     return list(zip(weights, biases, [is_transposed] * 2, adapters, packings, strict=True))

@@ -50,14 +50,24 @@ def call(
         and list(opaque.recorded_among(*arguments, *options.values()))
     ):
         return _follow(tracer, source, arguments, options)
+    is_layer = _is_linear_layer(value)
     if opaque.kind_of(value) == "other":
-        with tracer.attempt():
+        # What keeps a layer from being followed may pass, as a change of adapter shows.
+        with tracer.attempt(keeps_guards=is_layer):
             return tracer.undoubted(_follow(tracer, source, arguments, options))
     else:
         tracer.guards.require(f"{source.variable} is {tracer.guards.constant(value)}")
     if isinstance(value, type) or any(value is own for own in _REFLECTION):
         tracer.refuse(f"it calls {source.label}")
-    return opaque.record_call(tracer, source, arguments, options)
+    result = opaque.record_call(tracer, source, arguments, options)
+    if is_layer:
+        result.node.meta[opaque.REFUSAL] = tracer.last_refusal
+    return result
+
+
+def _is_linear_layer(value: Any) -> bool:
+    """Perhaps with children, as one with an adapter has."""
+    return isinstance(value, Module) and hasattr(value, "in_features")
 
 
 def _is_autograd_function(method: MethodType) -> bool:
@@ -164,7 +174,7 @@ def _call_module(
     has_unknowns = any(
         type(own) is Unknown for own in opaque.recorded_among(*arguments, *options.values())
     )
-    if has_unknowns and module._modules and not hasattr(module, "in_features"):
+    if has_unknowns and module._modules and not _is_linear_layer(module):
         tracer.refuse(f"{label} takes a result that is not traced")
     count, leaves_calls = tracer.count_calls(), tracer.leaves_calls
     tracer.children.append(source)

@@ -49,9 +49,13 @@ class Guards:
         if self._late:
             self._late[-1][line] = None
 
-    def records(self) -> list[Any]:
-        """All that grows as the trace goes on."""
-        return [self._variables, self._lines, self._late, *self._late[-1:]]
+    def records(self, only_late: bool) -> list[Any]:
+        """What grows as the trace goes on."""
+        return [
+            *([] if only_late else [self._variables, self._lines]),
+            self._late,
+            *self._late[-1:],
+        ]
 
     def check(self, results: Sequence[str], only_reads: bool = False) -> Check:
         return self._compiled(

@@ -22,6 +22,7 @@ from .functions import Globals, instructions_of
 from .guards import Check
 from .objects import Source, StandIn, source_of
 from .origin import is_from
+from .recorder import name_of_target
 from .tensors import Recorded, Unknown
 
 if TYPE_CHECKING:
@@ -29,6 +30,9 @@ if TYPE_CHECKING:
 
 CALLEE = "cutlass_ops_callee"
 """In a node's meta: "attention" or "cache" for transformers' own, and else "other"."""
+REFUSAL = "cutlass_ops_refusal"
+"""In the meta of a linear layer's call: why it could not be followed."""
+_KEEP_DTYPE = "_unpacked", "getitem", "transpose", "view", "reshape", "contiguous"
 _PLAIN_ARGUMENTS = {bool, int, float, str, type(None), type(...), torch.dtype, torch.device}
 _PLAIN_ARGUMENTS |= {torch.memory_format, complex}
 
@@ -41,6 +45,15 @@ def kind_of(function: Any) -> str:
         if function.__name__ == "update" and function.__module__.endswith(".cache_utils"):
             return "cache"
     return "other"
+
+
+def is_transformers_attention(node: Any) -> bool:
+    """Whether it is the result of that, in the dtype that it gave."""
+    while CALLEE not in node.meta:
+        if name_of_target(node.target) not in _KEEP_DTYPE:
+            return False
+        node = node.args[0]
+    return bool(node.meta[CALLEE] == "attention")
 
 
 def recorded_among(*values: Any) -> Iterator[Any]:

@@ -108,6 +108,8 @@ class Tracer:
         self.guards, self.recorder = guards, Recorder(self.refuse)
         self.inputs = Inputs(self, by_shape)
         self.reason, self._is_final = "", False
+        self.last_refusal = ""
+        """The reason that ended the last attempt to fail."""
         self.special, self.is_block = special, is_block
         self.leaves_calls = False
         """Whether the code that is now running is a block's own: see `opaque`."""
@@ -155,7 +157,7 @@ class Tracer:
         return result
 
     @contextmanager
-    def attempt(self) -> Iterator[None]:
+    def attempt(self, keeps_guards: bool = False) -> Iterator[None]:
         """If the code inside is refused, all that it read and recorded is forgotten."""
         self.undoubted(None)
         graph = self.recorder.graph
@@ -165,7 +167,7 @@ class Tracer:
             self._instances,
             self.writes,
             self.doubts,
-            *self.guards.records(),
+            *self.guards.records(keeps_guards),
         ]
         sizes, nodes, described = (
             list(map(len, records)),
@@ -179,7 +181,7 @@ class Tracer:
             refusal.__traceback__ = refusal.__context__ = None
             if self._is_final:
                 raise
-            self.reason = ""
+            self.last_refusal, self.reason = self.reason, ""
             self._forget_stand_ins(sizes[0])
             for record, size in zip(records, sizes, strict=True):
                 while len(record) > size:

@@ -31,7 +31,7 @@ class Case:
         self.b = [make(n, rank, dtype=of_factors) for n, rank, _ in parts]
         self.x, self.dy = make(m, k, **placement), [make(m, n, **placement) for n in widths]
         self.seed = torch.tensor([2**40 + 12345], device=device)
-        self.scales = [2.0 ** -(i // 2) for i in range(len(parts))]
+        self.scales = [4.0, 4.0, 0.5][: len(parts)]
         settings = [
             own for i, p in enumerate(self.dropouts) for own in (self.scales[i] * (1 - p), p, i + 1)
         ]

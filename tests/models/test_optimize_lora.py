@@ -237,13 +237,15 @@ def test_accumulation_second_derivatives_and_torch_func(device):
         assert relative_error(ours, truth) <= 2 * relative_error(theirs, truth)
 
 
-def test_float16_keeps_the_small_gradients_of_float32_adapters(device):
+def test_float16_keeps_the_range_of_float32_adapters(device):
     layer = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.Linear(64, 1)).half()
     stock, model, _ = adapted_pair(layer, device, targets=["0"])
     x = torch.randn(50, 64, device=device).half()
     grads = []
     for own in (stock.base_model.model[0], model.base_model.model[0]):
-        own.lora_B["default"].weight.data *= 1e-3
+        own.lora_B["default"].weight.data *= 1e-7
+        own.scaling["default"] = 16.0
+        assert own(x.index_fill(1, x.new_zeros(1).long(), 6e4)).isfinite().all()
         own(x).backward(x * 1e-4)
         grads.append(own.lora_A["default"].weight.grad)
     assert grads[1].dtype == torch.float32 and relative_error(grads[1], grads[0].double()) < 2e-3
@@ -278,3 +280,63 @@ def test_compiled_layers(family, dynamic):
     for own in (stock, model):
         own.base_model.model.model.layers[1].self_attn.o_proj.scale_layer(0.3)
     assert_alike(model, stock)
+
+
+def test_modules_that_only_look_like_pefts_and_scripted_ones():
+    class Adapted(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.base_layer = torch.nn.Linear(8, 8)
+            self.lora_A, self.lora_B = (torch.nn.Linear(*own, False) for own in ((8, 2), (2, 8)))
+
+        def forward(self, x):
+            return self.base_layer(x) + 2 * self.lora_B(self.lora_A(x))
+
+    optimize(torch.nn.Linear(2, 2))
+    model, x = torch.nn.Sequential(Adapted(), torch.jit.script(torch.nn.Tanh())), torch.randn(3, 8)
+    expected = model(x)
+    assert optimize(model).changed == {"0": "linear with LoRA"}
+    torch.testing.assert_close(model(x), expected)
+
+
+@expects_bypass
+def test_attention_fuses_again_once_its_adapters_can():
+    stock, model, report = adapted_pair(lora_first=False, use_dora=True)
+    trained(model)
+    for own in (stock, model):
+        torch.manual_seed(3)
+        own.add_adapter(
+            "plain", peft.LoraConfig(target_modules=own.peft_config["default"].target_modules)
+        )
+        own.set_adapter("plain")
+    assert_alike(model, stock)
+    assert_fused(ops_of(model), 8)
+    assert not report.skipped
+
+
+def test_a_checkpoint_whose_passes_see_other_tensors():
+    grads = []
+    for own in adapted_pair()[:2]:
+        own.gradient_checkpointing_enable({"use_reentrant": False})
+        given = {
+            name: it.detach().requires_grad_(it.requires_grad)
+            for name, it in own.named_parameters()
+        }
+        logits = torch.func.functional_call(own, given, batch()["input_ids"]).logits
+        grads.append(
+            torch.autograd.grad(
+                logits.sin().sum(), [it for it in given.values() if it.requires_grad]
+            )
+        )
+    torch.testing.assert_close(*grads, atol=1e-3, rtol=1e-3)
+
+
+def test_a_frozen_head_is_not_copied_and_never_stale(device):
+    stock, model, _ = adapted_pair(tiny_model("llama", **SIZES).bfloat16(), device)
+    given, weight = batch(device), model.get_output_embeddings().weight
+    first, second = model(**given).logits, model(**given).logits
+    assert first._origin.now.weight.data_ptr() == weight.data_ptr()
+    assert relative_error(first + 0, stock(**given).logits.double()) < 0.05
+    weight.data[[3, 4]] = weight.data[[4, 3]]
+    with pytest.raises(RuntimeError, match=r"frozen weight of a head changed.*loss=False"):
+        second + 0

@@ -123,7 +123,8 @@ def test_what_is_left_to_bitsandbytes(monkeypatch):
     for own in (model, stock):
         for layer in own.eval().modules():
             layer.support_avx512bf16_for_cpu = False
-    assert [dequantized_for(own) for own in (tokens, tokens[:, :1])] == [14, 0]
+    assert [dequantized_for(own) for own in (tokens[:, :1], tokens)] == [0, 14]
+    assert ops_run_by(lambda: model(tokens))["cutlass_ops::_projections"] == 2
     assert "decoding" in str(report)
     product = bnb.matmul_4bit
     monkeypatch.setattr(bnb, "matmul_4bit", lambda *own, **named: 2 * product(*own, **named))

@@ -1,6 +1,8 @@
 // The arguments of the ops for low-rank adapters and for 4-bit weights.
 #pragma once
 
+#include <cmath>
+
 #include "binding/call/arguments.h"
 #include "core/block_limits.h"
 
@@ -13,9 +15,10 @@ inline int64_t fixed_size(const Tensor& tensor, int dim) {
 
 // Those of one input. Each adds `scale * dropout(x) @ a.T @ b.T` to its own columns of a result.
 //
-// Their projections t = scale * dropout(x) @ a.T lie side by side, each padded to whole slabs, and
+// Their projections t = dropout(x) @ a.T lie side by side, each padded to whole slabs, and
 // all to a step of K. A matrix u has each b.T in the rows of its t and the columns of its result,
-// and zeros elsewhere. So t @ u is the low-rank term of the product with the base weights.
+// and zeros elsewhere. The two share the scale. So t @ u is the low-rank term of the product with
+// the base weights.
 struct Adapters {
   // For each adapter. Two with one number for their mask drop the same values.
   enum Setting { kScale, kDropout, kMask, kSettings };
@@ -33,6 +36,12 @@ struct Adapters {
   double scale(size_t i) const {
     return dropout(i) < 1 ? settings[i * kSettings + kScale] / (1 - dropout(i)) : 0;
   }
+  // The part of that which goes into u and not into t, where it could overflow float16. It is a
+  // power of two, so it rounds nothing.
+  double scale_of_u(size_t i) const {
+    return std::exp2(std::ceil(std::log2(std::max(1.0, std::abs(scale(i))))));
+  }
+  double scale_of_t(size_t i) const { return scale(i) / scale_of_u(i); }
   bool has_dropout() const {
     for (size_t i = 0; i < size(); ++i) {
       if (dropout(i) > 0) return true;

@@ -40,10 +40,12 @@ class AdapterLaunch : PassLaunch {
       const int64_t first = adapters_.first_rank(i);
       place_padded(transposed(view_at(u, first)), u.size(1), adapters_.end_rank(i) - first,
                    adapters_.b[i], starts[i]);
+      jobs_.back().scale = adapters_.scale_of_u(i);
     }
     if (is_swept(adapters_.has_dropout())) {
       Sweep job = sweep_of({rows(x)}, true);
-      for (int i = 0; i < job.count; ++i) project(job.parts[i], view_at(adapters_.a[i]), t, i);
+      for (int i = 0; i < job.count; ++i)
+        project(job.parts[i], view_at(adapters_.a[i]), t, i, adapters_.scale_of_t(i));
       run(job);
       pad(t);
     } else {
@@ -51,12 +53,13 @@ class AdapterLaunch : PassLaunch {
       stack_a(factors);
       if (are_alike()) {
         flush();
-        return multiply_into(t, x, factors.t(), adapters_.scale(0));
+        return multiply_into(t, x, factors.t(), adapters_.scale_of_t(0));
       }
       pad(t);
       flush();
       for (size_t i = 0; i < adapters_.size(); ++i) {
-        multiply_into(slabs_of(t, i), dropped(x, i), slabs_of(factors.t(), i), adapters_.scale(i));
+        multiply_into(slabs_of(t, i), dropped(x, i), slabs_of(factors.t(), i),
+                      adapters_.scale_of_t(i));
       }
     }
     flush();
@@ -88,8 +91,8 @@ class AdapterLaunch : PassLaunch {
       for (const Tensor& own : given.dy) parts.push_back(rows(own));
       Sweep job = sweep_of(parts, false);
       for (int i = 0; i < job.count; ++i) {
-        project(job.parts[i], transposed(view_at(adapters_.b[i])), found.dt, i);
-        if (!found.db.empty()) add_gradient(job, i, given.t, found.db[i]);
+        project(job.parts[i], transposed(view_at(adapters_.b[i])), found.dt, i, adapters_.scale(i));
+        if (!found.db.empty()) add_gradient(job, i, given.t, found.db[i], adapters_.scale_of_u(i));
       }
       run(job);
       return flush();
@@ -104,7 +107,8 @@ class AdapterLaunch : PassLaunch {
     for (size_t i = 0; i < adapters_.size(); ++i) {
       multiply_into(slabs_of(found.dt, i), given.dy[i], factors[i], adapters_.scale(i));
       if (!found.db.empty())
-        multiply_into(found.db[i], given.dy[i].t(), adapters_.part_of(given.t, i));
+        multiply_into(found.db[i], given.dy[i].t(), adapters_.part_of(given.t, i),
+                      adapters_.scale_of_u(i));
     }
   }
 
@@ -170,16 +174,17 @@ class AdapterLaunch : PassLaunch {
     return {partials_.back().mutable_data_ptr(), cols, 1, rows * cols};
   }
 
-  void project(SweepPart& part, const View& factor, const Tensor& thin, size_t i) {
+  void project(SweepPart& part, const View& factor, const Tensor& thin, size_t i, float scale) {
     const int count = ceil_div(part.cols, kSweptColumns), rank = round_up(part.rank, kRankStep);
     const View sums = partial_sums(count, rows_, rank);
     part.factor = factor;
     part.projection = static_cast<float*>(sums.data);
     jobs_.push_back({view_at(thin, 0, adapters_.first_rank(i)), rows_, rank, sums, count, 0, 0,
-                     rows_, part.rank, float(adapters_.scale(i))});
+                     rows_, part.rank, scale});
   }
 
-  void add_gradient(Sweep& job, size_t i, const Tensor& thin, const Tensor& gradient) {
+  void add_gradient(Sweep& job, size_t i, const Tensor& thin, const Tensor& gradient,
+                    float scale = 1) {
     SweepPart& part = job.parts[i];
     const int count = ceil_div(rows_, job.rows_of_block), rank = round_up(part.rank, kRankStep);
     const View sums = part.projection ? partial_sums(count, part.cols, rank)
@@ -187,7 +192,7 @@ class AdapterLaunch : PassLaunch {
     part.thin = view_at(thin, 0, adapters_.first_rank(i));
     part.gradient = static_cast<float*>(sums.data);
     const int rows = gradient.size(0), cols = gradient.size(1);
-    jobs_.push_back({view_at(gradient), rows, cols, sums, count, 0, 0, rows, cols});
+    jobs_.push_back({view_at(gradient), rows, cols, sums, count, 0, 0, rows, cols, scale});
   }
 
   // The columns after the last adapter's slabs.

@@ -41,6 +41,7 @@ void Attachments::begin(const Tensor& x, size_t weights) {
               "each of a layer's ", weights,
               " weights needs its place in each list of attachments");
   dtype_ = x.scalar_type();
+  x_has_history_ = x.requires_grad();
   if (factors_.empty()) return;
   kept_.resize(weights + 1);
   bool drops = false, is_wider = false;
@@ -109,7 +110,8 @@ Addend Attachments::backward(const Group& group, at::ArrayRef<Operand> grads, co
   if (own.places.empty() || !(wants_x || trains(first, count))) return {};
   const bool wants_b = wants(first, count, 1);
   // A second derivative goes through t, which must then be computed again.
-  const bool needs_history = wants_b && at::GradMode::is_enabled();
+  const bool needs_history =
+      wants_b && at::GradMode::is_enabled() && (x.defined() || x_has_history_ || first > 0);
   TORCH_CHECK(!needs_history || x.defined(),
               "a fused adapter with a frozen A keeps no input, and so takes no create_graph=True. "
               "Pass optimize() lora=False");

@@ -62,7 +62,7 @@ class Attachments {
   std::vector<double> settings_;
   std::vector<bool> wanted_;
   ScalarType dtype_ = at::kFloat;
-  bool keeps_range_ = false;
+  bool keeps_range_ = false, x_has_history_ = false;
 };
 
 // Defines a layer's op, and an overload that has the lists of its attachments first.

@@ -62,7 +62,7 @@ class Steps {
   Tensors forward(const Tensor& x, at::IntArrayRef starts, int64_t width) const {
     Tensors t, u;
     for (size_t i = 0; i < adapters_.size(); ++i) {
-      const Tensor b = adapters_.b[i].to(dtype_);
+      const Tensor b = adapters_.b[i].mul(adapters_.scale_of_u(i)).to(dtype_);
       t.push_back(projection(x, i));
       u.push_back(at::constant_pad_nd(b, {0, 0, starts[i], width - starts[i] - fixed_size(b, 0)}));
     }
@@ -74,20 +74,17 @@ class Steps {
     Tensors dt, factors;
     for (size_t i = 0; i < adapters_.size(); ++i) {
       const Tensor &a = adapters_.a[i], &b = adapters_.b[i], &dy = given.dy[i];
-      const Tensor wide = multiply(dy, b.to(dtype_), adapters_.scale(i), true);
+      const Tensor wide = multiply_wide(dy, b, adapters_.scale(i), keeps_range);
       dt.push_back(wide.to(dtype_));
       factors.push_back(a.to(dtype_).t());
       if (given.x.defined()) {
-        const Tensor x = dropped(given.x, i);
-        const Tensor da = keeps_range && TORCH_GUARD_OR_TRUE(x.sym_size(0).sym_ne(0))
-                              ? in_range(wide, x)
-                              : multiply(dt[i].t(), x, 1, true);
-        found.da.push_back(da.to(a.scalar_type()));
+        const Tensor da = multiply_wide(dropped(given.x, i).t(), wide, 1, keeps_range);
+        found.da.push_back(da.t().to(a.scalar_type()).contiguous());
       }
       if (given.t.defined()) {
         const Tensor t = is_followed_ && given.x.defined() ? projection(given.x, i)
                                                            : adapters_.part_of(given.t, i);
-        found.db.push_back(multiply(dy.t(), t, 1, true).to(b.scalar_type()));
+        found.db.push_back(multiply(dy.t(), t, adapters_.scale_of_u(i), true).to(b.scalar_type()));
       }
       if (wants_x && adapters_.has_dropout()) {
         const Tensor term = dropped(multiply(dt[i], factors[i].t()), i);
@@ -108,13 +105,15 @@ class Steps {
   }
 
   Tensor projection(const Tensor& x, size_t i) const {
-    return multiply(dropped(x, i), adapters_.a[i].to(dtype_).t(), adapters_.scale(i));
+    return multiply(dropped(x, i), adapters_.a[i].to(dtype_).t(), adapters_.scale_of_t(i));
   }
 
-  // dt.T @ x, with dt scaled into the range of x's dtype.
-  Tensor in_range(const Tensor& dt, const Tensor& x) const {
-    const Tensor most = dt.detach().abs().amax().clamp_min(std::numeric_limits<float>::min());
-    return multiply(dt.div(most).to(dtype_).t(), x, 1, true).mul(most);
+  // With `keeps_range`, b is scaled into the range of a's dtype before it is rounded.
+  Tensor multiply_wide(const Tensor& a, const Tensor& b, double alpha, bool keeps_range) const {
+    if (!keeps_range || TORCH_GUARD_OR_FALSE(b.sym_numel().sym_eq(0)))
+      return multiply(a, b.to(dtype_), alpha, true);
+    const Tensor most = b.detach().abs().amax().clamp_min(std::numeric_limits<float>::min());
+    return multiply(a, b.div(most).to(dtype_), alpha, true).mul(most);
   }
 
   Tensor dropped(const Tensor& x, size_t i) const {

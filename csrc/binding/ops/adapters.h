@@ -10,7 +10,7 @@ namespace cutlass_ops {
 Tensors adapters_forward(const Adapters& adapters, const Tensor& x, at::IntArrayRef starts,
                          int64_t width, bool in_steps);
 
-// With `keeps_range`, a float16 dt does not underflow on its way to the gradients of a.
+// With `keeps_range`, b and dt do not underflow float16 on their way to the gradients of a.
 AdapterResults adapters_backward(const Adapters& adapters, AdapterGrads given, bool wants_x,
                                  bool keeps_range);
 
