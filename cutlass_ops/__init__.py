@@ -8,8 +8,10 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 from . import _rules, nn, tiles  # noqa: F401
 from ._configure import configure
 from ._layers.cross_entropy import linear_cross_entropy
+from ._layers.divergence import linear_divergence
 from ._layers.experts import experts
 from ._layers.linear import linear
+from ._layers.logprobs import TokenLogprobs, token_logprobs
 from ._layers.mlp import gated_mlp, mlp
 from ._models.optimize import optimize
 from ._models.report import Report
@@ -26,8 +28,8 @@ from ._planning.tuning import load_tuning, unload_tuning
 from ._routing import Route, disable, enable, enabled, routed
 
 # A pickled graph names these by their module, and the public one never moves.
-_LAYERS = linear, mlp, gated_mlp, linear_cross_entropy, experts
-for _layer in (*_LAYERS, gram, grouped_gemm, quantize, scaled_gemm):
+_LAYERS = linear, mlp, gated_mlp, linear_cross_entropy, token_logprobs, linear_divergence, experts
+for _layer in (*_LAYERS, TokenLogprobs, gram, grouped_gemm, quantize, scaled_gemm):
     _layer.__module__ = __name__
 
 __version__ = "0.1.0"
@@ -37,6 +39,7 @@ __all__ = [
     "Plan",
     "Report",
     "Route",
+    "TokenLogprobs",
     "Tuned",
     "configure",
     "disable",
@@ -51,6 +54,7 @@ __all__ = [
     "kernels",
     "linear",
     "linear_cross_entropy",
+    "linear_divergence",
     "load_tuning",
     "mlp",
     "nn",
@@ -60,6 +64,7 @@ __all__ = [
     "routed",
     "scaled_gemm",
     "tiles",
+    "token_logprobs",
     "tune",
     "unload_tuning",
 ]

@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from cutlass_ops._layers import cross_entropy
+from cutlass_ops._layers import chunk, cross_entropy
 from support import runs_here
 
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
@@ -36,6 +36,7 @@ def _small_losses_fuse_too(request, monkeypatch):
     """Or else only large tests would reach the loss's kernels."""
     if not request.node.get_closest_marker("few_logits"):
         monkeypatch.setattr(cross_entropy, "MOST_UNFUSED_LOGITS", -1)
+        monkeypatch.setattr(chunk, "LEAST_BOUNDED_WEIGHT", 1)
 
 
 @pytest.fixture

@@ -1,7 +1,7 @@
 """Runs the built kernels under compute-sanitizer, with torch's caching allocator off.
 
 memcheck takes every row. racecheck and initcheck take the kernels that are not CUTLASS's.
-Each takes the passes of a transformer block and of its adapters too.
+Each takes the passes of a transformer block, of its adapters and of a divergence too.
 """
 
 import argparse
@@ -14,10 +14,11 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
-from sanitized_passes import run_adapter_passes, run_block_passes
+from sanitized_passes import run_adapter_passes, run_block_passes, run_divergence
 from torch import Tensor
 
 import cutlass_ops
+from cutlass_ops._layers import chunk
 from cutlass_ops._native import native
 from cutlass_ops._ops.call import call_of
 from cutlass_ops._planning.arguments import planned_call
@@ -180,19 +181,30 @@ def run_variant(row: cutlass_ops.Kernel, m: int, n: int, k: int, tool: str) -> N
         residual, gain = matrices(m, n, "row", row.dtype)[1], matrices(1, n, "row", row.dtype)[1, 0]
         ops._product([a], [b[1]], gain, "add_norm", [residual, gain], kernel_name=row.name)
     else:
-        # Such logits are far apart, so some rows overflow and are repaired. That reads TMA's
-        # stores, which initcheck has not seen.
         weight, bias = b[1].T[3:], matrices(1, n - 3, "row", row.dtype)[1, 0]
-        target = torch.randint(n - 3, (m,)).cuda()
-        for cap in (0, 30):
-            ops._logit_terms(
-                a, weight, bias, target, [0, 1, cap, 0], row.name, None, tool != "initcheck"
-            )
+        run_head(row, a, weight, bias, tool)
         # A gradient so small that the terms must take a share of it.
         terms = matrices(m, n + -n % 64, "row", torch.bfloat16)[1]
         factors, tiny = (torch.full((m,), value).cuda() for value in (1e-12, 1e-30))
         native.balance_terms(terms, factors, tiny, torch.empty_like(factors))
     torch.cuda.synchronize()
+
+
+def run_head(row: cutlass_ops.Kernel, x: Tensor, weight: Tensor, bias: Tensor, tool: str) -> None:
+    """With some tokens ignored, so that the products end at a bound."""
+    chunk.LEAST_BOUNDED_WEIGHT, tokens = 1, len(x)
+    target, counts = torch.randint(len(weight), (tokens,)).cuda(), (torch.rand(tokens) < 0.7).cuda()
+    kind, others = "loss" if row.variant == "exp" else "logprobs", [target, None]
+    if row.variant == "dentropy":
+        kind, others = "entropy", [target, *(torch.rand(own, tokens).cuda() for own in (5, 2))]
+    for cap in (0, 30):
+        given = x, weight, bias, counts, kind, others, [0, 1, cap, 0], row.name, False, tokens
+        # Such logits are far apart, so some rows overflow and are repaired. That reads TMA's
+        # stores, which initcheck has not seen.
+        if tool != "initcheck":
+            torch.ops.cutlass_ops._chunked_loss(*given, None, [True] * 3, None, None, None)
+        elif kind != "entropy":
+            torch.ops.cutlass_ops._logit_terms(*given, 0, 1)
 
 
 def ragged_offsets(tile: int) -> tuple[Tensor, int]:
@@ -321,6 +333,7 @@ def main() -> None:
             exercise(row, tools[0])
         if given.shard == 0:
             run_block_passes()
+            run_divergence()
         if given.shard == given.jobs - 1:
             run_adapter_passes()
         return

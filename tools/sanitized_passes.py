@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from cutlass_ops._native import native
 from cutlass_ops._patterns.fused import Step
 
 ops = torch.ops.cutlass_ops
@@ -86,4 +87,14 @@ def run_adapter_passes() -> None:
     levels, *nested = (drawn(count, dtype=torch.float32) for count in (16, 256, 2, 1))
     for packing in ([levels, drawn(300, dtype=torch.float32)], [levels, scales, *nested]):
         ops._dequantize(codes, packing, torch.bfloat16, False)
+    torch.cuda.synchronize()
+
+
+def run_divergence() -> None:
+    bound, grads = torch.tensor([3]).int().cuda(), torch.ones(5).cuda()
+    for words, padded in ((61, 64), (20001, 20032)):
+        sums = [torch.randn(5, padded).cuda()[:, :words] for _ in range(2)]
+        terms = torch.empty(5, padded, dtype=torch.bfloat16, device="cuda")
+        for beta, cap in ((0, 0), (0.5, 30), (1, 0)):
+            native.diverge(*sums, [1, cap, 1, cap, beta], bound, grads, terms)
     torch.cuda.synchronize()

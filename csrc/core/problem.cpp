@@ -60,11 +60,11 @@ auto fields(const Matrix& m) {
 
 auto fields(const Problem& p) {
   return std::tuple_cat(
-      std::tie(p.batch, p.m, p.n, p.k, p.grouped, p.symmetric, p.gathers_a, p.has_c, p.precision,
-               p.epilogue.index, p.epilogue.activation, p.epilogue.saves, p.suits_fusion,
-               p.segments.axis, p.segments.extents[0], p.segments.extents[1], p.segments.extents[2],
-               p.segments.low_rank, p.a_scaling.outer, p.a_scaling.k, p.b_scaling.outer,
-               p.b_scaling.k),
+      std::tie(p.batch, p.m, p.n, p.k, p.grouped, p.symmetric, p.gathers_a, p.bounded, p.has_c,
+               p.precision, p.epilogue.index, p.epilogue.activation, p.epilogue.saves,
+               p.suits_fusion, p.segments.axis, p.segments.extents[0], p.segments.extents[1],
+               p.segments.extents[2], p.segments.low_rank, p.a_scaling.outer, p.a_scaling.k,
+               p.b_scaling.outer, p.b_scaling.k),
       fields(p.a), fields(p.b), fields(p.c), fields(p.d));
 }
 
@@ -162,6 +162,7 @@ Problem unfused(Problem problem) {
     problem.n = problem.segments.extents[0];
     problem.d.row_stride = problem.m > 1 ? problem.n : 0;
   }
+  problem.bounded = Bounded::no;
   problem.segments = {};
   problem.epilogue = {};
   problem.suits_fusion = false;

@@ -6,6 +6,7 @@
 #include <limits>
 #include <optional>
 
+#include "core/bound.h"
 #include "core/epilogue.h"
 #include "core/types.h"
 
@@ -68,6 +69,7 @@ struct Problem : Domain {
   bool has_c = false;
   bool symmetric = false;  // whether b is a's transpose
   bool gathers_a = false;  // whether a list names the rows of a, which only some kernels can do
+  Bounded bounded = Bounded::no;  // which a plan may ignore
   Precision precision = Precision::ieee;
   Scaling a_scaling, b_scaling;
 

@@ -1,6 +1,7 @@
 // How a kernel divides and orders its work: the part of a plan that kernels see.
 #pragma once
 
+#include "core/bound.h"
 #include "core/staging.h"
 
 namespace cutlass_ops {
@@ -27,8 +28,9 @@ struct Schedule {
   int64_t slice_k = 0;
   bool joined = false;  // whether the slices of a tile form a cluster instead, which adds them up
   StreamK stream_k;
-  int stages = 0;             // of the Hopper kernel
-  bool alternates_k = false;  // whether every other wave sums K backward
+  Bounded bounded = Bounded::no;  // in M, the device chooses how many of the slices to take
+  int stages = 0;                 // of the Hopper kernel
+  bool alternates_k = false;      // whether every other wave sums K backward
   Staging staging;
   Raster raster = Raster::along_n;
   int swizzle = 1;

@@ -58,6 +58,13 @@ bool reads_as_it_must(const Plan& fused, const Problem& p) {
   return (p.segments.count == 1 || !fused.b.in_workspace()) && (!p.gathers_a || can_gather);
 }
 
+// The rows that serve groups have the scheduler for it.
+bool takes_bound(const Kernel& kernel, const Problem& p, bool swap) {
+  if (p.batch > 1 || kernel.arch != 90) return false;
+  return p.bounded == Bounded::in_m ? kernel.grouped == Grouped::in_m && !swap
+                                    : kernel.grouped == Grouped::in_k;
+}
+
 [[noreturn]] void refuse(const Menu& menu, const Problem& problem, const Device& device,
                          const Request& request) {
   if (const Kernel* kernel = request.kernel) {
@@ -130,6 +137,7 @@ class Search {
       const auto add = [&](const Problem& seen, bool swap) {
         if (!kernel.takes_scales(seen)) return;
         ways_.push_back({sourced_plan(kernel, seen, swap, request.whole_k), &seen});
+        if (takes_bound(kernel, seen, swap)) ways_.back().sourced.bounded = seen.bounded;
       };
       if (can_fuse(kernel, problem, request)) {
         add(fused_, false);
@@ -147,6 +155,9 @@ class Search {
         add(orientations_[1], true);
       }
     }
+    const auto ignores_bound = [](const Way& way) { return way.sourced.bounded == Bounded::no; };
+    if (!std::all_of(ways_.begin(), ways_.end(), ignores_bound))
+      ways_.erase(std::remove_if(ways_.begin(), ways_.end(), ignores_bound), ways_.end());
     // Groups have K whole, and so always take tensor cores and fuse where they can. So does a
     // low-rank term, which would cost the host another call.
     if (request.whole_k || problem.is_grouped() || problem.segments.low_rank)
@@ -260,8 +271,11 @@ class Search {
     const bool any_order = !request_.whole_k && !request_.kernel && request_.slices == 0 &&
                            whole.triangular == problem.symmetric;
     splits_.clear();
-    if (request_.whole_k || !problem.epilogue.is_linear() || problem.is_grouped()) {
+    if (request_.whole_k || !problem.epilogue.is_linear() || problem.is_grouped() ||
+        whole.bounded == Bounded::in_k) {
       splits_.push_back(whole);
+    } else if (whole.bounded == Bounded::in_m) {
+      splits_.push_back(split_plan(whole, problem, std::max<int64_t>(request_.slices, 1)));
     } else {
       family.add_splits(whole, problem, device_, request_.slices, splits_);
     }

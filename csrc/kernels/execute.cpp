@@ -63,6 +63,7 @@ cudaError_t execute_pass(const Plan& plan, const Problem& seen, const Call& call
   launch.k = plan.passes > 1 ? seen.k : plan.padded_k;
   launch.unpadded_k = seen.k;
   launch.extras = call.extras;
+  if (plan.bounded == Bounded::no) launch.extras.bound = nullptr;
   launch.scratch = call.workspace + plan.scratch.workspace_offset;
   std::optional<TileCounter> counter;
   if (plan.drawn) launch.tile_counter = counter.emplace(call.device, call.stream).get();

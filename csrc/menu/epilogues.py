@@ -76,6 +76,8 @@ _TABLE = (
     Epilogue("dgate", inputs=dict(gate=ELEMENT, up=ELEMENT), outputs=dict(dgate=ELEMENT, dup=ELEMENT), activations=_ACTIVATIONS, takes_groups=True, takes_low_rank=True),
     Epilogue("exp", bias=True, inputs=dict(target=INDEX, target_accumulator=ROW), scalars=("scale", "cap"), outputs=dict(terms=ELEMENT, shift=TILE, sum=TILE), activations=("none", "tanh"), pads_rows=True, unfused_passes=16),
     Epilogue("add_norm", bias=True, inputs=dict(residual=ELEMENT, gain=COLUMN), outputs=dict(stream=ELEMENT, scaled=ELEMENT, squares=ROW_SUM)),
+    Epilogue("exp_statistics", bias=True, inputs=dict(target=INDEX, target_accumulator=ROW), scalars=("scale", "cap"), outputs=dict(terms=ELEMENT, shift=TILE, sum=TILE, rival=TILE, moment=TILE, total=TILE), activations=("none", "tanh"), pads_rows=True, unfused_passes=32),
+    Epilogue("dentropy", bias=True, inputs=dict(log_total=ROW, weight=ROW, log_weight=ROW), scalars=("scale", "cap"), outputs=dict(terms=ELEMENT), activations=("none", "tanh"), pads_rows=True, unfused_passes=16),
     Epilogue("add_dactivate", inputs=dict(preactivation=ELEMENT, addend=ELEMENT), outputs=dict(dpreactivation=ELEMENT), activations=_ACTIVATIONS),
     Epilogue("add_dgate", inputs=dict(gate=ELEMENT, up=ELEMENT, addend=ELEMENT), outputs=dict(dgate=ELEMENT, dup=ELEMENT), activations=_ACTIVATIONS),
 )

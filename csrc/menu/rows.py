@@ -39,6 +39,9 @@ MENU: tuple[Row, ...] = (
     *_rows(90, HALVES, "pingpong", "rr", (128, 128, 64), variant="dgate"),
     *_rows(90, HALVES, "pingpong", "rc", (128, 192, 64), variant="exp"),
     *_rows(90, HALVES, "pingpong", "rc", (128, 128, 64), variant="exp"),
+    # One width, so that a row's sums have one order.
+    *_rows(90, HALVES, "pingpong", "rc", (128, 192, 64), variant="exp_statistics"),
+    *_rows(90, HALVES, "pingpong", "rc", (128, 192, 64), variant="dentropy"),
     *_rows(90, HALVES, "pingpong", "rc", (128, 192, 64), variant="add_norm"),
     *_rows(90, HALVES, "pingpong", "rc", (128, 128, 64), variant="add_norm"),
     *_rows(90, HALVES, "pingpong", "rr", (128, 192, 64), variant="add_dactivate"),

@@ -25,12 +25,12 @@ _LIGER_CHUNKS = {"chunk_mem_const": 16}
 """Far faster than its default, which holds fewer logits."""
 
 
-def _random(*shape: int) -> Tensor:
+def random_rows(*shape: int) -> Tensor:
     return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
 
 
-def _weight(outputs: int, inputs: int) -> Tensor:
-    return _random(outputs, inputs).mul_(inputs**-0.5)
+def random_weight(outputs: int, inputs: int) -> Tensor:
+    return random_rows(outputs, inputs).mul_(inputs**-0.5)
 
 
 def _training(
@@ -49,7 +49,11 @@ def _training(
 
 
 def _linear(fused_peer: bool, peers: Sequence[str]) -> Sides:
-    x, weight, bias = _random(_TOKENS, _WIDTH), _weight(_HIDDEN, _WIDTH), _random(_HIDDEN)
+    x, weight, bias = (
+        random_rows(_TOKENS, _WIDTH),
+        random_weight(_HIDDEN, _WIDTH),
+        random_rows(_HIDDEN),
+    )
 
     def theirs() -> Sequence[Tensor]:
         if fused_peer:
@@ -63,23 +67,23 @@ def _trained_linear(activation: Any, tokens: int, peers: Sequence[str]) -> Sides
     layers: dict[str, Layer] = {"torch": F.linear, "ours": partial(linear, activation=activation)}
     if activation:
         layers["torch"] = lambda *inputs: ACTIVATIONS[activation](F.linear(*inputs))
-    inputs = [_random(tokens, _WIDTH), _weight(_HIDDEN, _WIDTH), _random(_HIDDEN)]
-    return _training(layers, peers, inputs, _random(tokens, _HIDDEN))
+    inputs = [random_rows(tokens, _WIDTH), random_weight(_HIDDEN, _WIDTH), random_rows(_HIDDEN)]
+    return _training(layers, peers, inputs, random_rows(tokens, _HIDDEN))
 
 
 def _mlp(tokens: int, peers: Sequence[str]) -> Sides:
     def theirs(x: Tensor, w1: Tensor, b1: Tensor, w2: Tensor, b2: Tensor) -> Tensor:
         return F.linear(F.gelu(F.linear(x, w1, b1)), w2, b2)
 
-    inputs = [_random(tokens, _WIDTH), _weight(_HIDDEN, _WIDTH), _random(_HIDDEN)]
-    inputs += [_weight(_WIDTH, _HIDDEN), _random(_WIDTH)]
-    return _training({"torch": theirs, "ours": mlp}, peers, inputs, _random(tokens, _WIDTH))
+    inputs = [random_rows(tokens, _WIDTH), random_weight(_HIDDEN, _WIDTH), random_rows(_HIDDEN)]
+    inputs += [random_weight(_WIDTH, _HIDDEN), random_rows(_WIDTH)]
+    return _training({"torch": theirs, "ours": mlp}, peers, inputs, random_rows(tokens, _WIDTH))
 
 
 def _fp8_linear(tokens: int, width: int, outputs: int, peers: Sequence[str]) -> Sides:
     layers: dict[str, Layer] = {"torch": F.linear, "ours": partial(linear, fp8=True)}
-    inputs = [_random(tokens, width), _weight(outputs, width)]
-    return _training(layers, peers, inputs, _random(tokens, outputs))
+    inputs = [random_rows(tokens, width), random_weight(outputs, width)]
+    return _training(layers, peers, inputs, random_rows(tokens, outputs))
 
 
 def _gated(tokens: int, width: int, hidden: int, peers: Sequence[str], fp8: bool = False) -> Sides:
@@ -91,11 +95,19 @@ def _gated(tokens: int, width: int, hidden: int, peers: Sequence[str], fp8: bool
     if "liger" in peers:
         swiglu = needed("liger_kernel.ops.swiglu", "liger-kernel")
         layers["liger"] = around(swiglu.LigerSiLUMulFunction.apply)
-    weights = [_weight(hidden, width), _weight(hidden, width), _weight(width, hidden)]
-    return _training(layers, peers, [_random(tokens, width), *weights], _random(tokens, width))
+    weights = [
+        random_weight(hidden, width),
+        random_weight(hidden, width),
+        random_weight(width, hidden),
+    ]
+    return _training(
+        layers, peers, [random_rows(tokens, width), *weights], random_rows(tokens, width)
+    )
 
 
-def _loss(tokens: int, width: int, vocabulary: int, peers: Sequence[str]) -> Sides:
+def _loss(
+    tokens: int, width: int, vocabulary: int, peers: Sequence[str], dtype: Any = torch.bfloat16
+) -> Sides:
     def theirs(x: Tensor, weight: Tensor, target: Tensor) -> Tensor:
         return F.cross_entropy(F.linear(x, weight).float(), target)
 
@@ -104,8 +116,10 @@ def _loss(tokens: int, width: int, vocabulary: int, peers: Sequence[str]) -> Sid
         module = needed("liger_kernel.ops.fused_linear_cross_entropy", "liger-kernel")
         layers["liger"] = _with_options(module.LigerFusedLinearCrossEntropyFunction, _LIGER_CHUNKS)
     target = torch.randint(vocabulary, (tokens,), device="cuda")
-    inputs = [_random(tokens, width), _weight(vocabulary, width), target]
-    return _training(layers, peers, inputs, None)
+    inputs = [random_rows(tokens, width), random_weight(vocabulary, width)]
+    # Without a loss scale, eager's float16 gradients would underflow.
+    grad = torch.tensor(float(tokens), device="cuda")
+    return _training(layers, peers, [*(own.to(dtype) for own in inputs), target], grad)
 
 
 def _experts(
@@ -125,19 +139,19 @@ def _experts(
     with torch.device("meta"):
         module = family.MixtralExperts(config)
     module.gate_up_proj, module.down_proj = (
-        torch.nn.Parameter(_weight(count * outputs, inputs).view(count, outputs, inputs))
+        torch.nn.Parameter(random_weight(count * outputs, inputs).view(count, outputs, inputs))
         for outputs, inputs in ((2 * hidden, width), (width, hidden))
     )
     ids = torch.multinomial(popularity(count).cuda().expand(tokens, -1), top)
     weights = module.gate_up_proj, module.down_proj
-    inputs = [_random(tokens, width), *weights, ids, _random(tokens, top).softmax(1)]
+    inputs = [random_rows(tokens, width), *weights, ids, random_rows(tokens, top).softmax(1)]
     layers: dict[str, Layer] = {"torch": lambda x, _, __, *routing: module(x, *routing)}
     layers["ours"] = experts
     if decodes:
         return {
             name: torch.no_grad()(lambda own=own: [own(*inputs)]) for name, own in layers.items()
         }
-    return _training(layers, peers, inputs, _random(tokens, width))
+    return _training(layers, peers, inputs, random_rows(tokens, width))
 
 
 def _with_options(function: type[torch.autograd.Function], options: dict[str, int]) -> Layer:
@@ -167,6 +181,7 @@ WORK = [
     Work("models", "mlp", partial(_mlp, _TOKENS)),
     *_each("gated", _gated, _GATED),
     *_each("loss", _loss, _HEADS),
+    *_each("fp16-loss", partial(_loss, dtype=torch.float16), [(4096, 8192, 32000)]),
     *_each("experts", _experts, _EXPERTS),
     *_each("fp8-linear", _fp8_linear, _GATED[:2], tolerance=fp8_tolerance(1)),
     *_each("fp8-gated", partial(_gated, fp8=True), _GATED[:2], tolerance=fp8_tolerance(3)),

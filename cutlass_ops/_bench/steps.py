@@ -18,7 +18,7 @@ from .extras import needed
 from .report import Record
 from .training import PEER_STACKS, Recipe, Training, decoder
 
-_LLAMA_1B = decoder("llama", 16, 2048, 8192, 32, vocab_size=128256, tie_word_embeddings=True)
+LLAMA_1B = decoder("llama", 16, 2048, 8192, 32, vocab_size=128256, tie_word_embeddings=True)
 _LLAMA_8B = decoder("llama", 8, 4096, 14336, 32, vocab_size=128256)
 _WHOLE_8B = _LLAMA_8B | {"num_hidden_layers": 32}
 _QWEN = decoder("qwen3", 28, 1024, 3072, 16, vocab_size=151936, tie_word_embeddings=True)
@@ -27,11 +27,11 @@ _QWEN_MOE = decoder(
     num_experts=128, num_experts_per_tok=8, moe_intermediate_size=768, norm_topk_prob=True,
 )  # fmt: skip
 RECIPES = [
-    Recipe("full", "llama-1b", _LLAMA_1B),
+    Recipe("full", "llama-1b", LLAMA_1B),
     Recipe("full", "qwen3-0.6b", _QWEN),
     Recipe("full", "llama-8b-widths", _LLAMA_8B),
-    Recipe("mixed", "llama-1b", _LLAMA_1B, 2, micro_batches=4, float32_weights=True),
-    Recipe("lora", "llama-1b", _LLAMA_1B, lora_dropout=0.0),
+    Recipe("mixed", "llama-1b", LLAMA_1B, 2, micro_batches=4, float32_weights=True),
+    Recipe("lora", "llama-1b", LLAMA_1B, lora_dropout=0.0),
     Recipe("lora", "llama-8b-widths", _LLAMA_8B, lora_dropout=0.05),
     Recipe("whole", "llama-8b-lora", _WHOLE_8B, 1, 4096, lora_dropout=0.05),
     Recipe(
@@ -44,7 +44,7 @@ RECIPES = [
         checkpointing=True,
     ),
     Recipe("short", "qwen3-0.6b", _QWEN, 1, 1024),
-    Recipe("short", "llama-1b-lora", _LLAMA_1B, 1, 512, lora_dropout=0.0, checkpointing=True),
+    Recipe("short", "llama-1b-lora", LLAMA_1B, 1, 512, lora_dropout=0.0, checkpointing=True),
     Recipe("moe", "qwen3-30b-widths", _QWEN_MOE),
     Recipe("fp8", "llama-8b-widths", _LLAMA_8B, fp8=True),
 ]

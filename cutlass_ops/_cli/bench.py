@@ -19,6 +19,7 @@ from .._bench import (
     cases,
     cliffs,
     groups,
+    heads,
     host,
     instructions,
     invariant,
@@ -30,6 +31,7 @@ from .._bench import (
     speed,
     steps,
     symmetric,
+    trainers,
     works,
 )
 from .._bench.peers import PEERS
@@ -39,7 +41,7 @@ from .._measure.shapes import cases_from, is_shape
 from .._measure.timing import CONDITIONS
 from . import common
 
-Subject = Case | works.Work | Recipe | cliffs.Cliff
+Subject = Case | works.Work | Recipe | trainers.Job | cliffs.Cliff
 Measure = Callable[[Any], report.Record]
 
 _MODES = {
@@ -55,13 +57,18 @@ _MODES = {
     "selection": "the chosen plan against the others, on random shapes",
     "steps": "training steps after optimize(), against eager torch, Liger and torch.compile",
     "models": "fused layers, and steps of other models under enable() or optimize()",
+    "heads": "log-probabilities, ignored labels and distillation, against TRL's functions",
+    "trainers": "steps of TRL's trainers after optimize(), against stock",
     "wmma": "a naive WMMA kernel beside the mma and wgmma kernels",
     "host": "the host's time for a call",
 }
+_WITH_NO_PEERS = "cliffs", "selection", "heads", "trainers", "wmma", "host"
 _OTHER_RATIOS = {
     "selection": "the chosen plan's time over the best plan's",
     "steps": "the fastest peer's time over that of optimize() alone",
     "models": "torch eager's time over ours",
+    "heads": "TRL's time over ours, or with no gradient that of torch's bare products",
+    "trainers": "the stock trainer's time over ours",
     "wmma": "torch's time over the kernel's",
     "host": "torch's host time over ours",
 }
@@ -173,6 +180,8 @@ def _work(arguments: argparse.Namespace) -> tuple[Sequence[Subject], Measure]:
             lambda: [*models.WORK, *layers.WORK],
             partial(works.measure, peers=arguments.peers, quick=quick),
         ),
+        "heads": (lambda: heads.WORK, partial(works.measure, peers=[], quick=quick)),
+        "trainers": (lambda: trainers.JOBS, trainers.measure),
         "steps": (lambda: steps.RECIPES, None),
         "host": (lambda: host.CASES, host.measure),
     }
@@ -181,7 +190,7 @@ def _work(arguments: argparse.Namespace) -> tuple[Sequence[Subject], Measure]:
     for peer, own in (("liger", ["models"]), ("deepgemm", ["grouped", "scaled"])):
         if peer in arguments.peers and arguments.mode not in own:
             raise SystemExit(f"bench: {peer} is a peer only for --mode {' or '.join(own)}")
-    if arguments.peers and arguments.mode in ("cliffs", "selection", "wmma", "host"):
+    if arguments.peers and arguments.mode in _WITH_NO_PEERS:
         common.say(f"bench: --mode {arguments.mode} times no peers", stream=sys.stderr)
     own_subjects, measure = modes[arguments.mode]
     available: Sequence[Subject]

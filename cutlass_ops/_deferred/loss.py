@@ -9,8 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch._compile import _disable_dynamo
 
-from .._layers import cross_entropy
+from .._layers.cross_entropy import inputs_of
 from .._layers.gradients import Destination
+from .._layers.head_passes import Inputs, Settings
 from .._ops import prologue
 from .._plain import is_plain_tensor
 from .call import Operands
@@ -40,10 +41,10 @@ def fused_loss(function: Any, arguments: Any, options: dict[str, Any]) -> Tensor
         dtype = prologue.wide(logits)
     scale, cap = recipe.scale * (recipe.outer or 1), abs(recipe.outer or 0)
     objective = [float(own) for own in (given.get("label_smoothing", 0), scale, cap, 0)]
-    settings = cross_entropy.Settings(given["reduction"], objective, None, None, call.by_torch)
+    settings = Settings("loss", given["reduction"], objective, None, None, call.by_torch)
     stock = partial(_stock_loss, function, target, given, dtype)
     wanted = call.wanted if prologue.needs_graph(logits) else (False,) * 3
-    others = logits._origin.now, given["ignore_index"], settings, wanted, stock
+    others = logits._origin.now, given, settings, wanted, stock
     loss: Tensor = _Loss.apply(logits._for_backward(), target, *others)
     call.count("")
     return (loss.view(target.shape) if settings.reduction == "none" else loss).to(dtype)
@@ -52,8 +53,6 @@ def fused_loss(function: Any, arguments: Any, options: dict[str, Any]) -> Tensor
 def _fault_of(name: str, logits: Any, target: Any, given: dict[str, Any]) -> str:
     """Whatever is an error goes to torch too, which has the message."""
     recipe, shape = logits._recipe, logits.shape
-    if given["weight"] is not None:
-        return "its loss has class weights"
     if not (is_plain_tensor(target) and target.dtype == torch.int64):
         return "its labels are not class indices"
     if recipe.axis != 1 or (name == "nll_loss" and not recipe.is_normalized):
@@ -66,10 +65,23 @@ def _fault_of(name: str, logits: Any, target: Any, given: dict[str, Any]) -> str
         and type(smoothing) in (int, float)
         and 0 <= smoothing <= 1
         and (target.shape, target.device) == ((shape[0], *shape[2:]), logits.device)
+        and _suits(given["weight"], logits)
         and target.numel() > 0
         and not prologue.is_transformed(logits)
     )
     return "" if is_usual else "its loss has unusual arguments"
+
+
+def _suits(class_weight: Any, logits: Tensor) -> bool:
+    if class_weight is None:
+        return True
+    is_cast = torch.is_autocast_enabled(logits.device.type) and logits.dtype != torch.float64
+    return (
+        is_plain_tensor(class_weight)
+        and (class_weight.shape, class_weight.device) == (logits.shape[1:2], logits.device)
+        and class_weight.dtype in (logits.dtype, torch.float32 if is_cast else None)
+        and not class_weight.requires_grad
+    )
 
 
 def _stock_loss(
@@ -87,18 +99,19 @@ class _Loss(torch.autograd.Function):
         logits: Any,
         target: Tensor,
         operands: Operands,
-        ignore_index: int,
-        settings: cross_entropy.Settings,
+        given: dict[str, Any],
+        settings: Settings,
         wanted: tuple[bool, ...],
         stock: Callable[[Tensor], Tensor],
     ) -> Tensor:
-        labels = target.flatten()
-        counts = labels != ignore_index
-        labels = labels * counts
         with torch._C._DisableAutocast():
-            tensors = *_selected(operands, logits._recipe), labels
-            loss, ctx.keeps, kept = settings.forward(tensors, counts, wanted)
-        ctx.save_for_backward(target, *logits._origin.now, labels, counts, *kept)
+            inputs = inputs_of(
+                *_selected(operands, logits._recipe), target.flatten(), given["weight"],
+                given["ignore_index"], given.get("label_smoothing", 0),
+            )  # fmt: skip
+            loss, _, ctx.keeps, kept = settings.forward(inputs, wanted)
+        ctx.count = len(rest := inputs.flat()[len(operands) :])
+        ctx.save_for_backward(target, *logits._origin.now, *rest, *kept)
         # Not as a saved tensor, since a hook that moves those to the CPU would read it.
         ctx.logits, ctx.call = [logits], logits._origin.call
         ctx.settings, ctx.stock = settings, stock
@@ -109,6 +122,7 @@ class _Loss(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         _, x, weight, bias, *saved = ctx.saved_tensors
         (logits,), settings, keeps, stock = ctx.logits, ctx.settings, ctx.keeps, ctx.stock
+        rest, kept = saved[: ctx.count], saved[ctx.count :]
         if not torch._C._autograd._get_current_graph_task_keep_graph():
             ctx.logits.clear()
         if torch.is_grad_enabled():
@@ -116,9 +130,9 @@ class _Loss(torch.autograd.Function):
         recipe, call, values = logits._recipe, ctx.call, logits._lazy
 
         def fused(wanted: Sequence[bool], to: Destination) -> list[Tensor | None]:
-            tensors = *_selected(Operands(x, weight, bias), recipe), *saved
+            inputs = Inputs.of([*_selected(Operands(x, weight, bias), recipe), *rest])
             to = to if len(recipe.columns) == len(weight) else Destination(to.dtype)
-            found = settings.backward(keeps, tensors, grad, wanted, to)
+            found = settings.backward(inputs, keeps, kept, grad, wanted, to)
             return _of_whole(found, recipe, x.shape, len(weight))
 
         def whole(reader: str) -> Tensor:

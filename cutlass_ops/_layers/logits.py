@@ -1,22 +1,25 @@
-"""The cross-entropy of some rows' logits, and its gradient in the form that two products take."""
+"""The cross-entropy and the entropy of a chunk's logits, and their gradient as terms."""
 
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from .._ops import registry
 from .._ops.call import call_of, ops
 from .._ops.prologue import wide
+from .chunk import Chunk, Terms, empty_terms, padded_bias, picked
 
-_PADDING = 64
-"""Rows of logits start on cache lines, whatever the vocabulary's size."""
 _UNFUSED_ELEMENTS = 1 << 25
 _MOST_FUSED_CAP = 1000
 """The epilogue's tanh is exact to a rounding of the cap, not of the logit."""
 _MOST_FUSED_SMOOTHING = 0.5
 """Over it, the smoothed target can cancel most of a term that is already rounded."""
+LEAST_LOG = -1e4
+"""Its probability is 0 in any dtype, and unlike -inf it can be multiplied by that."""
+LOSS, ENTROPY, IS_TOP1, LOG_TOTAL, MEAN_LOGIT = range(5)
+"""The values of a row with its statistics."""
 _NO_LABEL, _NO_REDUCTION = torch.iinfo(torch.int64).min, 0
 _aten = torch.ops.aten
 
@@ -33,117 +36,155 @@ class Objective(NamedTuple):
         logits = logits if self.scale == 1 else logits * self.scale
         return self.cap * (logits / self.cap).tanh() if self.cap else logits
 
-    def losses_of(self, logits: Tensor, target: Tensor, logs: Tensor | None = None) -> Tensor:
-        """`logs` is the log_softmax of the logits, if that is at hand."""
-        logs = logits.log_softmax(1) if logs is None else logs
-        losses: Tensor = _aten.nll_loss(logs, target, None, _NO_REDUCTION, _NO_LABEL)
-        if self.smoothing:
-            losses = (1 - self.smoothing) * losses - self.smoothing * logs.mean(1)
-        return losses + self.z_loss * logits.logsumexp(1).square() if self.z_loss else losses
+    def slope_at(self, logits: Tensor) -> Any:
+        """Their derivative by the sums."""
+        return self.scale * (1 - (logits / self.cap).square()) if self.cap else self.scale
 
-    def gradient_of(self, logits: Tensor, target: Tensor, logs: Tensor) -> Tensor:
+    def losses_of(
+        self, logits: Tensor, logs: Tensor, target: Tensor, class_weight: Tensor | None = None
+    ) -> Tensor:
+        """`logs` is the log_softmax of the logits."""
+        losses: Tensor = _aten.nll_loss(logs, target, class_weight, _NO_REDUCTION, _NO_LABEL)
+        if self.smoothing:
+            spread = logs if class_weight is None else logs * class_weight
+            losses = (1 - self.smoothing) * losses - self.smoothing * spread.mean(1)
+        if not self.z_loss:
+            return losses
+        own = 1 if class_weight is None else class_weight[target]
+        return losses + self.z_loss * own * logits.logsumexp(1).square()
+
+    def gradient_of(
+        self, logits: Tensor, logs: Tensor, target: Tensor, class_weight: Tensor | None = None
+    ) -> Tensor:
         """Of each row's loss, by its sums. It takes the memory of `logs`."""
-        grad = logs.exp_()
+        grad, own, spread = (
+            logs.exp_(),
+            logs.new_ones(len(logs), 1),
+            self.smoothing / logits.size(1),
+        )
+        pull: Any = 1
+        if class_weight is not None:
+            own = class_weight[target, None]
+            pull = (1 - self.smoothing) * own + self.smoothing * class_weight.mean()
         if self.z_loss:
-            grad *= 1 + 2 * self.z_loss * logits.logsumexp(1, keepdim=True)
-        grad.scatter_add_(1, target[:, None], grad.new_full((len(grad), 1), self.smoothing - 1))
+            pull = pull + 2 * self.z_loss * own * logits.logsumexp(1, keepdim=True)
+        if isinstance(pull, Tensor):
+            grad *= pull
+        grad.scatter_add_(1, target[:, None], own * (self.smoothing - 1))
         if self.smoothing:
-            grad -= self.smoothing / logits.size(1)
-        if self.cap:
-            grad *= 1 - (logits / self.cap).square()
-        return grad if self.scale == 1 else grad.mul_(self.scale)
+            grad -= spread if class_weight is None else spread * class_weight
+        return grad.mul_(self.slope_at(logits)) if self.cap or self.scale != 1 else grad
 
 
-def multiply(
-    out: Tensor, a: Tensor, b: Tensor, c: Tensor | None, by_torch: bool, kernel: str | None = None
-) -> None:
-    """`out = a @ b + c`, in the dtype of `out`."""
-    if not by_torch and c is out:
-        ops._add_product.default(out, a, b, kernel)
-        return
-    if not by_torch:
-        ops._gemm_out.default(out, a, b, c, kernel_name=kernel)
-        return
-    options: dict[str, Any] = {} if out.dtype == a.dtype else {"out_dtype": out.dtype}
-    if c is None:
-        torch.mm(a, b, **options, out=out)
-    else:
-        torch.addmm(c, a, b, **options, out=out)
+def statistics_of(logits: Tensor, logs: Tensor, target: Tensor) -> Tensor:
+    """In steps that autograd can follow. The loss of a token that is nearly sure keeps its bits."""
+    own = _aten.nll_loss(logits, target, None, _NO_REDUCTION, _NO_LABEL)
+    others = logits.scatter(1, target[:, None], torch.finfo(logits.dtype).min).logsumexp(1)
+    # Unlike logaddexp's, its second derivative is finite however far apart the two are.
+    losses = torch.nn.functional.softplus(others + own, threshold=40)
+    entropy = -(logs.exp() * logs.clamp_min(LEAST_LOG)).sum(1)
+    is_top1 = (logits.argmax(1) == target).to(logits.dtype)
+    return torch.stack([losses, entropy, is_top1, logits.logsumexp(1), logits.mean(1)])
 
 
-def logit_terms(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    target: Tensor,
-    objective: list[float],
-    kernel_name: str | None,
-    row_grads: Tensor | None = None,
-    wants_gradient: bool = True,
-    by_torch: bool = False,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Each row's loss, its padded terms, and the factor that makes them the gradient of its sums.
+def few_rows_at_a_time(logits: Tensor) -> Iterator[slice]:
+    step = max(1, _UNFUSED_ELEMENTS // logits.size(1))
+    return (slice(first, first + step) for first in range(0, len(logits), step))
 
-    `row_grads`, those of the losses, go into the terms themselves.
-    """
-    own, vocabulary = Objective(*objective), weight.size(0)
-    padded = empty_terms(x, vocabulary)
-    terms, target = padded[:, :vocabulary], target.contiguous()
-    bias = padded_bias(bias)
+
+def loss_terms(
+    chunk: Chunk, head: Sequence[Any], others: Sequence[Any], objective: Sequence[float],
+    row_grads: Tensor | None, stores: bool, has_statistics: bool = False,
+) -> Terms:  # fmt: skip
+    """`others` are the labels, and perhaps class weights. `row_grads` go into the terms."""
+    (x, weight, bias), own = head, Objective(*objective)
+    target, class_weight, vocabulary = others[0][chunk.order], others[1], len(weight)
+    bias, padded = padded_bias(bias), empty_terms(x, vocabulary) if stores else None
     # With a cap and smoothing, a term would need its row's sum before the cap's derivative.
-    suits = not (own.cap and own.smoothing) and own.cap <= _MOST_FUSED_CAP
-    suits &= own.smoothing <= _MOST_FUSED_SMOOTHING
-    if x.is_cuda and x.element_size() == 2 and suits and not by_torch:
+    suits = not (own.cap and own.smoothing) and own.smoothing <= _MOST_FUSED_SMOOTHING
+    if suits and class_weight is None and _has_epilogues(chunk, x, own):
         is_inside = (target.clamp(0, vocabulary - 1) == target).all()
-        torch._assert_async(is_inside, "linear_cross_entropy: a target is outside the vocabulary")
+        torch._assert_async(is_inside, "cutlass_ops: a target is outside the vocabulary")
         of_targets = _target_sums(x, weight, bias, target)
         call = logits_call(
-            x, weight.T, bias, target, of_targets, own.scale, own.cap, kernel=kernel_name
-        )
-        fused = call.exponentiate(terms, row_grads, own.smoothing, own.z_loss, wants_gradient)
-        if fused:
-            losses, factors = fused
+            x, weight.T, bias, target, of_targets, own.scale, own.cap, has_statistics,
+            kernel=chunk.kernel, bound=chunk.bound,
+        )  # fmt: skip
+        terms = padded if padded is None else padded[:, :vocabulary]
+        if fused := call.exponentiate(terms, row_grads, own.smoothing, own.z_loss):
+            values, factors = fused
             if own.smoothing:
-                losses += own.smoothing * own.scale * (of_targets - _mean_sums(x, weight, bias))
-            return losses, padded, factors
+                values += own.smoothing * own.scale * (of_targets - _mean_sums(x, weight, bias))
+            return Terms(values, padded, factors)
+        has_sums = stores
     else:
-        multiply(terms, x, weight.T, bias, by_torch, kernel_name)
+        has_sums = False
+    sums = (empty_terms(x, vocabulary) if padded is None else padded)[:, :vocabulary]
+    if not has_sums:
+        chunk.multiply(sums, x, weight.T, bias, chunk.kernel)
 
-    losses = x.new_empty(len(x), dtype=wide(x))
-    step = max(1, _UNFUSED_ELEMENTS // vocabulary)
-    for rows in (slice(first, first + step) for first in range(0, len(x), step)):
+    values = x.new_empty(MEAN_LOGIT + 1 if has_statistics else 1, len(x), dtype=wide(x))
+    for rows in few_rows_at_a_time(sums):
+        logits = own.logits_of(sums[rows])
+        given = logits, logits.log_softmax(1), target[rows]
+        values[:, rows] = (
+            statistics_of(*given) if has_statistics else own.losses_of(*given, class_weight)
+        )
+        if stores:
+            grad = own.gradient_of(*given, class_weight)
+            sums[rows] = grad if row_grads is None else grad.mul_(row_grads[rows, None])
+    return Terms(values, padded, torch.ones_like(values[0]))
+
+
+def entropy_terms(
+    chunk: Chunk, head: Sequence[Any], others: Sequence[Any], objective: Sequence[float],
+    *unused: Any,
+) -> Terms:  # fmt: skip
+    """The whole gradient of a loss and an entropy. `others` are the labels, the values that
+    `loss_terms` gave, and the gradients of the two, which are 0 for an ignored token."""
+    (x, weight, bias), own = head, Objective(*objective)
+    target = others[0][chunk.order]
+    values, (of_loss, of_entropy) = (picked(it, chunk.order) for it in others[1:])
+    bias, padded = padded_bias(bias), empty_terms(x, len(weight))
+    terms, log_total = padded[:, : len(weight)], values[LOG_TOTAL]
+    # Each logit's gradient is p * (pull - of_entropy * log p), and the target's has one more term.
+    pull = of_loss - of_entropy * values[ENTROPY]
+    is_fused = False
+    if _has_epilogues(chunk, x, own):
+        inputs = log_total / math.log(2), own.scale * pull, -own.scale * math.log(2) * of_entropy
+        is_fused = call_of(
+            x, weight.T, bias, epilogue="dentropy", activation="tanh" if own.cap else None,
+            inputs=inputs, scalars=(own.scale, own.cap), kernel=chunk.kernel, bound=chunk.bound,
+        ).fuse_into(terms)  # fmt: skip
+    else:
+        chunk.multiply(terms, x, weight.T, bias)
+    for rows in () if is_fused else few_rows_at_a_time(terms):
         logits = own.logits_of(terms[rows])
-        logs = logits.log_softmax(1)
-        losses[rows] = own.losses_of(logits, target[rows], logs)
-        if wants_gradient:
-            grad = own.gradient_of(logits, target[rows], logs)
-            terms[rows] = grad if row_grads is None else grad.mul_(row_grads[rows, None])
-    return losses, padded, torch.ones_like(losses)
-
-
-@registry.fake_of("_logit_terms", logit_terms)
-def _fake_terms(x: Tensor, weight: Tensor, *others: object) -> tuple[Tensor, Tensor, Tensor]:
-    losses = x.new_empty(call_of(x, weight.T).result_shape()[0], dtype=wide(x))
-    return losses, empty_terms(x, weight.size(0)), torch.empty_like(losses)
+        logs = (logits - log_total[rows, None]).clamp(LEAST_LOG, 0)
+        grad = logs.exp() * (pull[rows, None] - of_entropy[rows, None] * logs)
+        terms[rows] = grad * own.slope_at(logits)
+    log = (-values[LOSS]).clamp_min(LEAST_LOG)
+    of_target = of_loss * log.expm1() - of_entropy * log.exp() * (log + values[ENTROPY])
+    of_target = of_target * own.slope_at(log + log_total)
+    terms.scatter_(1, target[:, None], of_target[:, None].to(terms.dtype))
+    return Terms(values[:1], padded, torch.ones_like(log))
 
 
 def logits_call(
     x: Tensor, columns: Tensor, bias: Tensor | None, target: Tensor, of_targets: Tensor,
-    scale: float, cap: float, **options: Any,
+    scale: float, cap: float, has_statistics: bool = False, **options: Any,
 ) -> Any:  # fmt: skip
     """`of_targets` is the accumulator in each row's target."""
     return call_of(
-        x, columns, bias, epilogue="exp", activation="tanh" if cap else None,
-        inputs=(target, of_targets), scalars=(scale, cap), **options,
+        x, columns, bias, epilogue="exp_statistics" if has_statistics else "exp",
+        activation="tanh" if cap else None, inputs=(target, of_targets), scalars=(scale, cap),
+        **options,
     )  # fmt: skip
 
 
-def padded_bias(bias: Tensor | None) -> Tensor | None:
-    return bias if bias is None else F.pad(bias, (0, _PADDING))[..., :-_PADDING]
-
-
-def empty_terms(x: Tensor, vocabulary: int) -> Tensor:
-    return x.new_empty(x.size(0), (vocabulary + _PADDING - 1) // _PADDING * _PADDING)
+def _has_epilogues(chunk: Chunk, x: Tensor, own: Objective) -> bool:
+    is_ours = x.is_cuda and x.element_size() == 2 and not chunk.by_torch
+    return is_ours and own.cap <= _MOST_FUSED_CAP
 
 
 def _target_sums(x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor) -> Tensor:

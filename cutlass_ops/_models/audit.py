@@ -23,7 +23,7 @@ def after_backward_through(results: Any, group: Group) -> None:
         find_unreachable(group)
         for site in group.sites if group.head_calls[0] == before else ():
             if site.kind == "head" and site.is_active and not site.is_guess:
-                site.count("the loss did not call it, as TRL's own head does not", True)
+                site.count("the loss did not call it, as a trainer's own head may not", True)
 
     node.register_prehook(check)
 

@@ -17,7 +17,7 @@ from .._tracing.ops import settled
 from .._tracing.tensors import Unknown
 from .._tracing.tracer import Trace, Tracer, trace
 from ..nn import Linear
-from . import audit, experts, packed
+from . import audit, experts, packed, trainers
 from .passes import checkpoint_hook, chosen_once, lasting_among, run_holding
 from .plans import Plan, plan_for
 from .site import SITE, Site
@@ -147,6 +147,8 @@ def fused(module: Module, stock: Any, name: str, arguments: Any, options: Any) -
     """The call's result, or `UNFUSED` if the stock code must run."""
     site: Site = getattr(module, SITE)
     site.enter()
+    if site.watches:
+        trainers.take_over(site.group)
     if torch._C._get_tracing_state() or _is_recorded():
         return UNFUSED
     given, inputs = (stock, name, *arguments), None

@@ -14,7 +14,7 @@ from torch._dynamo.variables import ConstantVariable
 
 from .._deferred.logits import defer
 from .._patterns.rewrite import ROOT_TOKEN, Span, mark, rewrite
-from . import audit, experts, tail
+from . import audit, experts, tail, trainers
 from .site import SITE
 
 __all__ = ["add_mark", "comptime", "judge_experts"]
@@ -99,6 +99,8 @@ def _counting(
             site.enter()
             if reason or kind != "head":
                 site.count(reason, is_training, by_torch)
+            if site.watches:
+                trainers.take_over(site.group)
             if site.watches and is_training:
                 audit.after_backward_through(results, site.group)
         return results

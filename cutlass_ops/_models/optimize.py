@@ -10,7 +10,7 @@ from torch.nn import Module
 from .._patterns.hardware import fault_of_weights
 from .._patterns.rewrite import LAYER_KINDS, Kind
 from ..nn import MLP, GatedMLP
-from . import adapters, packed, probe, subclass
+from . import adapters, packed, probe, subclass, trainers
 from . import experts as mixture
 from . import heads as head_finder
 from .plans import fault_of_adapter
@@ -44,7 +44,8 @@ def optimize(
         mlp: MLPs run `gated_mlp` or `mlp`.
         loss: In training mode, the head's logits are computed only if something reads them. A
             cross-entropy of them runs `linear_cross_entropy` instead. A large embedding adds
-            only the rows that it looked up to a gradient that is there already.
+            only the rows that it looked up to a gradient that is there already. TRL's trainers
+            run `token_logprobs` and `linear_divergence`.
         experts: The experts of a model of transformers run `experts`.
         norms: RMS norms, and layer norms with no bias, run as one pass each way. A block's
             residual adds join those passes or its products.
@@ -85,6 +86,7 @@ def optimize(
         survey.report().undo()
         raise
     survey.choose_watcher()
+    survey.serve_trainers()
     return survey.report()
 
 
@@ -256,6 +258,10 @@ class _Survey:
                 break
         if last is not None:
             last.watches = True
+
+    def serve_trainers(self) -> None:
+        self._group.has_head = any(own.kind == "head" for own in self._sites.values())
+        trainers.take_over(self._group)
 
     def _try(self, module: Module, kind: Kind, method: str = "forward") -> str:
         """Gives it a site, or tells why not."""

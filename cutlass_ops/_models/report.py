@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from torch.nn import Module
 
-from . import audit, subclass
+from . import audit, subclass, trainers
 from .site import Group, Site
 
 
@@ -54,7 +54,8 @@ class Report:
 
     def undo(self) -> None:
         """Gives the changed modules their own code back."""
-        self._group.adopts = False
+        self._group.adopts = self._group.has_head = False
+        trainers.give_back(self._group)
         for site in self._sites:
             subclass.remove(site)
 

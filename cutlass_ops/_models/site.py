@@ -40,6 +40,7 @@ class Group:
     head_calls: list[int] = field(default_factory=lambda: [0])
     """Copies share it, since peft trains a copy of a head in its place."""
     head_calls_seen: int = 0
+    has_head: bool = False
     adopts: bool = False
     """Whether LoRA layers that come later get a site."""
     adopted: "list[Site]" = field(default_factory=list)
@@ -71,6 +72,8 @@ class Site:
         self.plans: list[Any] = []
         self.numbers: dict[bool, set[Any]] = {}
         """Those among its arguments that it was traced with, with gradients and without."""
+        self.trains_entropy = False
+        """Of a head: whether a trainer's last loss had a gradient for its entropy."""
         self.input_may_change = False
         """Whether the code that calls it writes to tensors in place."""
         # Compiled code is shared among layers, and only a tensor can tell it which one runs.
@@ -81,7 +84,14 @@ class Site:
     def __deepcopy__(self, memo: dict[int, Any]) -> "Site":
         own = self.group
         group = memo.setdefault(
-            id(own), Group(own.plans, head_calls=own.head_calls, adopts=own.adopts, is_copy=True)
+            id(own),
+            Group(
+                own.plans,
+                head_calls=own.head_calls,
+                has_head=own.has_head,
+                adopts=own.adopts,
+                is_copy=True,
+            ),
         )
         twin = Site(self.name, self.kind, self.function, group)
         for name in (

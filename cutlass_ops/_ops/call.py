@@ -34,13 +34,15 @@ def call_of(
     rows: Tensor | None = None,
     scaled: Any = None,
     low_rank: Sequence[Tensor] = (),
+    bound: Tensor | None = None,
+    bounds_k: bool = False,
 ) -> Any:
     """With the arguments of `gemm` and of the op `_product`, and a `native.Scaled` for 8 bits."""
     a, b = ([own] if isinstance(own, Tensor) else own for own in (a, b))
     return native.Call(
         a, b, c, alpha, beta, out_dtype, precision, kernel, split_k,
         native.Epilogue(epilogue, activation, saves), inputs, scalars, offsets, rows, scaled,
-        low_rank,
+        low_rank, bound, bounds_k,
     )  # fmt: skip
 
 

@@ -1,18 +1,18 @@
 """Makes ops of Python functions."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
 
 from . import prologue
 from .call import ops
 
+Result = TypeVar("Result")
 _library = torch.library.Library("cutlass_ops", "FRAGMENT")
 
 
-def recorded_whole(name: str, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def recorded_whole(name: str, function: Callable[..., Result]) -> Callable[..., Result]:
     """`function`, which compiling and exporting see as one composite op that autograd then runs.
 
     Dynamo's own tracing of an autograd function loses a gradient when two arguments are one tensor,
@@ -21,9 +21,9 @@ def recorded_whole(name: str, function: Callable[..., Tensor]) -> Callable[..., 
     _define(name, function, "CompositeImplicitAutograd")
     op = getattr(ops, name).default
 
-    def run(*arguments: Any) -> Tensor:
+    def run(*arguments: Any) -> Result:
         is_traced = torch.compiler.is_compiling() and not prologue.is_transformed()
-        result: Tensor = (op if is_traced else function)(*arguments)
+        result: Result = (op if is_traced else function)(*arguments)
         return result
 
     return run

@@ -31,16 +31,20 @@ def summed_in_steps(matrix: Tensor, places: Tensor, factors: Tensor) -> Tensor:
     return sum(terms.unbind(1), terms[:, :0].sum(1)).to(matrix.dtype)
 
 
-def _summed(matrix: Tensor, places: Tensor, factors: Tensor | None) -> Tensor:
-    """With no factors, each row of `places` names one row, which is copied."""
-    result: Tensor = _fake_summed(matrix, places, factors)
+def _summed(
+    matrix: Tensor, places: Tensor, factors: Tensor | None, dtype: torch.dtype | None = None
+) -> Tensor:
+    """With no factors, each row of `places` names one row, which is copied, or else gives zeros."""
+    result: Tensor = _fake_summed(matrix, places, factors, dtype)
     if matrix.is_cuda and native.sum_rows(matrix, factors, places, result):
         return result
     if factors is None:
-        return matrix.index_select(0, places.flatten())
+        return result.copy_(matrix[places.flatten()].masked_fill_(places < 0, 0))
     return result.copy_(summed_in_steps(matrix, places, factors))
 
 
 @registry.fake_of("_summed", _summed)
-def _fake_summed(matrix: Tensor, places: Tensor, factors: Tensor | None) -> Tensor:
-    return matrix.new_empty(places.size(0), matrix.size(1))
+def _fake_summed(
+    matrix: Tensor, places: Tensor, factors: Tensor | None, dtype: torch.dtype | None = None
+) -> Tensor:
+    return matrix.new_empty(places.size(0), matrix.size(1), dtype=dtype)

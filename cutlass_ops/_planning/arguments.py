@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._layers.logits import logits_call, padded_bias
+from .._layers.chunk import padded_bias
+from .._layers.logits import logits_call
 from .._native import native
 from .._ops.activations import check_activation, needs_preactivation
 from .._ops.call import call_of, within_int64

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._layers.logits import empty_terms
+from .._layers.chunk import empty_terms
 from .._measure import timing
 from .arguments import Arguments, planned_call, segments_of
 

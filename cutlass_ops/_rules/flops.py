@@ -47,17 +47,16 @@ def _of_adapter_gradients(
 
 
 def _of_logits(x: torch.Size, weight: torch.Size, *others: Any, **options: Any) -> int:
-    return 2 * x[0] * weight.numel()
+    """As if every token counted, which only the device knows."""
+    teacher = others[3][1].numel() if others[2] == "divergence" else 0
+    return 2 * x[0] * (weight.numel() + teacher)
 
 
 def _of_chunks(x: torch.Size, weight: torch.Size, *others: Any, **options: Any) -> int:
-    wants_x, wants_weight, _ = [own for own in others if isinstance(own, list)][-1]
-    products: int = 1 + wants_x + wants_weight
-    return products * _of_logits(x, weight)
-
-
-def _of_head_gradients(x: torch.Size, weight: torch.Size, *others: Any, **options: Any) -> int:
-    return _of_chunks(x, weight, *others) - _of_logits(x, weight)
+    (wants_x, wants_weight, _), _, kept = others[9:12]
+    rows = x[0] - (0 if kept is None else kept[0])
+    products: int = wants_x + wants_weight
+    return 2 * x[0] * weight.numel() * products + _of_logits(torch.Size([rows]), weight, *others)
 
 
 def _of_groups(a: torch.Size, b: torch.Size, *others: Any, **options: Any) -> int:
@@ -74,4 +73,3 @@ register_flop_formula(ops._adapters_forward)(_of_adapters)
 register_flop_formula(ops._adapters_backward)(_of_adapter_gradients)
 register_flop_formula(ops._logit_terms)(_of_logits)
 register_flop_formula(ops._chunked_loss)(_of_chunks)
-register_flop_formula(ops._head_gradients)(_of_head_gradients)

@@ -28,8 +28,8 @@ from support import (
     surrounded,
 )
 
-# What a tile gives depends on its width. The loss's tests have those rows.
-ENTRIES = {name: own for name, own in EPILOGUES.items() if TILE not in own.outputs.values()}
+# A head's tests have the rows of its epilogues, which have no reference.
+ENTRIES = {name: own for name, own in EPILOGUES.items() if not own.pads_rows}
 ENTRY_OF_ROW = {
     row.name: row.epilogue for row in MENU if row.epilogue.name in ENTRIES.keys() - {"linear"}
 }

@@ -9,6 +9,7 @@ from torch.autograd import gradcheck, gradgradcheck
 from torch.utils.flop_counter import FlopCounterMode
 
 from cutlass_ops import configure, explain, kernels, linear_cross_entropy
+from heads import inputs_of, logits_of
 from support import (
     assert_as_accurate,
     assert_exact,
@@ -55,19 +56,6 @@ def reduced(losses, target, options):
     count = (target != options.get("ignore_index", -100)).sum()
     ways = {"none": losses, "sum": losses.sum(), "mean": losses.sum() / count}
     return ways[options.get("reduction", "mean")]
-
-
-def inputs_of(rows, width, vocabulary, device, dtype=torch.bfloat16, spread=1, ignored=-100):
-    x, bias = torch.randn(rows, width), torch.randn(vocabulary) * min(spread, 1)
-    weight = torch.randn(vocabulary, width) * spread / width**0.5
-    target = torch.randint(vocabulary, (rows,))
-    target[3::7] = ignored
-    return [
-        x.to(device, dtype),
-        weight.to(device, dtype),
-        target.to(device),
-        bias.to(device, dtype),
-    ]
 
 
 def check_accuracy(inputs, options=None, grad=None, **ours_alone):
@@ -171,7 +159,7 @@ def test_many_logits_are_fused_and_under_invariance_few_are_too():
     few, many = (inputs_of(rows, 8, 32768, "cuda") for rows in (1024, 1025))
 
     def count(inputs):
-        return ops_run_by(lambda: linear_cross_entropy(*inputs))["cutlass_ops::_chunked_loss"]
+        return ops_run_by(lambda: linear_cross_entropy(*inputs))["cutlass_ops::_logit_terms"]
 
     assert (count(few), count(many)) == (0, 1)
     with configure(batch_invariant=True):
@@ -393,6 +381,48 @@ def test_a_chunk_of_over_two_billion_logits():
         whole, result_and_gradients(linear_cross_entropy, inputs), strict=True
     ):
         assert relative_error(own, expected.double()) < 0.01
+
+
+@each_chunking
+@each_half
+@pytest.mark.parametrize("smoothing", [0, 0.2])
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+def test_class_weights(device, half, chunk_size, smoothing, reduction):
+    inputs = inputs_of(300, 72, 1001, device, half)
+    weights = torch.rand(1001, device=device).mul(3).index_fill(0, inputs[2][:2], 0)
+    options = {"label_smoothing": smoothing, "reduction": reduction}
+    ours = partial(linear_cross_entropy, class_weight=weights, chunk_size=chunk_size, **options)
+
+    def theirs(x, weight, target, bias):
+        logits = logits_of(x, weight, bias)
+        return F.cross_entropy(logits, target, weights.to(logits.dtype), **options)
+
+    ways = (ours, None), (theirs, None), (theirs, torch.float64)
+    found = [result_and_gradients(run, inputs, None, dtype) for run, dtype in ways]
+    assert_as_accurate(*(own[1:] for own in found))
+    assert relative_error(found[0][0], found[2][0]) < 1e-3
+
+
+@pytest.mark.parametrize("smoothing", [0, 0.2])
+def test_class_weights_with_every_other_option(smoothing):
+    x, weight, target, bias = inputs_of(5, 3, 7, "cpu", torch.float64)
+    options = OPTIONS["all"] | {"label_smoothing": smoothing, "class_weight": torch.rand(7) * 1e3}
+
+    def loss(x, weight, bias):
+        return linear_cross_entropy(x, weight, target, bias, **options)
+
+    leaves = [own.requires_grad_() for own in (x, weight, bias)]
+    assert gradcheck(loss, leaves, check_forward_ad=True) and gradgradcheck(loss, leaves)
+    with pytest.raises(RuntimeError, match=r"class_weight has shape \[3\]"):
+        linear_cross_entropy(x, weight, target, class_weight=torch.ones(3))
+
+
+@each_chunking
+def test_float16_takes_three_products(device, chunk_size):
+    with FlopCounterMode(display=False) as counter:
+        loss = partial(linear_cross_entropy, chunk_size=chunk_size)
+        result_and_gradients(loss, inputs_of(200, 16, 33, device, torch.float16))
+    assert counter.get_total_flops() == 3 * 2 * 200 * 16 * 33
 
 
 def test_bad_input():

@@ -1,4 +1,4 @@
-"""`gated_mlp`, `linear_cross_entropy` and `experts` under torch's transforms and tools."""
+"""`gated_mlp`, the functions of a head and `experts` under torch's transforms and tools."""
 
 from functools import partial
 
@@ -7,7 +7,14 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-from cutlass_ops import experts, gated_mlp, linear_cross_entropy, ops_to_save
+from cutlass_ops import (
+    experts,
+    gated_mlp,
+    linear_cross_entropy,
+    linear_divergence,
+    ops_to_save,
+    token_logprobs,
+)
 from support import assert_exact, ops_run_by, relative_error, result_and_gradients
 
 ops = torch.ops.cutlass_ops
@@ -19,6 +26,19 @@ LAYERS = {
     ),
     "by row": lambda x, first, second, target: linear_cross_entropy(
         x, first, target, second[0], chunk_size=128, reduction="none"
+    ),
+    "logprobs": lambda x, first, second, target: token_logprobs(x, first, target, second[0])[0],
+    "entropy": lambda x, first, second, target: token_logprobs(
+        x, first, target, second[0], entropy=True
+    )[1],
+    "divergence": lambda x, first, second, target: linear_divergence(
+        x,
+        first,
+        x.detach()[:, :32],
+        first.detach()[:, 32:],
+        bias=second[0],
+        beta=0.5,
+        mask=target % 5,
     ),
     "experts": lambda x, first, second, target: experts(
         x, first.view(4, 16, 64), second.view(8, 64, 8)[:4], target[:, None] % 5, x[:, :1].sign()
@@ -123,10 +143,12 @@ def test_gradients_of_each_sample(device, layer):
 def test_opcheck(device):
     x, first, second, target = inputs_of(device)
     objective, grads = [0.0, 1.0, 0.0, 0.0], torch.ones(200, device=device)
+    head = x, first, second[0], target >= 0, "logprobs", [target, None], objective, None, False, 128
     for op, arguments in [
         (ops._scaled, (x.float(), grads, x.dtype)),
-        (ops._logit_terms, (x, first, second[0], target, objective, None)),
-        (ops._chunked_loss, (x, first, second[0], target, objective, None, 128, grads, [True] * 3)),
+        (ops._logit_terms, (*head, 128, 1.0)),
+        (ops._chunked_loss, (*head, grads, [True] * 3, None, None, None)),
+        (ops._chunked_loss, (*head, grads, [False, True, False], torch.float32, None, None)),
     ]:
         torch.library.opcheck(op.default, arguments)
 

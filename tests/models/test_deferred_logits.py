@@ -100,6 +100,7 @@ def written_after_the_loss(z, y):
 FUSED = {
     "usual": usual,
     "module": lambda z, y: nn.CrossEntropyLoss(label_smoothing=0.1)(z.view(-1, WORDS), y.view(-1)),
+    "class weights": lambda z, y: usual(z, y, weight=torch.linspace(1, 2, WORDS, device=z.device)),
     "each token": lambda z, y: usual(z.double(), y, reduction="none"),
     "sum": lambda z, y: usual(z, y.abs(), reduction="sum", ignore_index=100),
     "scaled": lambda z, y: usual(z * -3 / 2, y),
@@ -116,7 +117,6 @@ FUSED = {
 }
 UNFUSED = {
     "no cross-entropy": lambda z, y: z.square().mean(),
-    "class weights": lambda z, y: usual(z, y, weight=torch.linspace(1, 2, WORDS, device=z.device)),
     "soft labels": lambda z, y: F.cross_entropy(z[0], torch.eye(7, WORDS, device=z.device)),
     "over tokens": lambda z, y: F.cross_entropy(z, y.new_ones(3, WORDS)),
     "nll alone": lambda z, y: F.nll_loss(z[0], y[0].abs()),

@@ -8,9 +8,10 @@ import torch
 
 from cutlass_ops import explain, gemm
 from cutlass_ops.__main__ import main
-from cutlass_ops._bench import cases, groups, report
+from cutlass_ops._bench import cases, groups, report, trainers
 from cutlass_ops._bench.accuracy import Yardstick
 from cutlass_ops._bench.peers import PEERS
+from cutlass_ops._bench.training import decoder
 from cutlass_ops._measure import timing
 
 SUITE = {case.label: case for case in cases.suite()}
@@ -188,3 +189,12 @@ def test_each_mode_writes_json(arguments, capsys):
     records = json.loads(capsys.readouterr().out)["records"]
     assert records
     assert all(record["correct"] and record["ratio"] > 0 for record in records)
+
+
+@pytest.mark.parametrize("job", trainers.JOBS, ids=lambda job: job.name)
+def test_a_trainers_steps_are_timed_and_checked(job):
+    pytest.importorskip("trl")
+    config = decoder("llama", 1, 64, 64, 8, vocab_size=384)
+    small = job._replace(config=config, lengths=dict.fromkeys(job.lengths, 9))
+    record = trainers.measure(small, "cpu")
+    assert record["correct"] and record["ratio"] > 0

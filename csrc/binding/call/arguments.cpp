@@ -132,6 +132,12 @@ bool is_same_view(const Tensor& first, const Tensor& second) {
 c10::SymDimVector result_shape(const Arguments& arguments) {
   if (!arguments.scaled) check_types(arguments);
   check_options(arguments);
+  if (const Tensor* bound = arguments.bound) {
+    check_placed("gemm: ", "the bound", *bound, arguments.a);
+    TORCH_CHECK(bound->scalar_type() == at::kInt && bound->numel() == 1 && arguments.a.dim() == 2 &&
+                    arguments.b.dim() == 2 && !arguments.offsets,
+                "gemm: a bound is one int32, for a product of two matrices");
+  }
   if (arguments.scaled) return scaled_shape(arguments);
   if (arguments.fusion) return fused_shape(arguments);
   return arguments.offsets ? grouped_shape(arguments) : dense_shape(arguments);

@@ -45,6 +45,8 @@ struct Arguments {
   const Fusion* fusion = nullptr;  // whose first segments are a and b
   const Tensor *offsets = nullptr, *rows_of_a = nullptr;
   const Scaled* scaled = nullptr;  // for 8-bit operands
+  const Tensor* bound = nullptr;   // one int32, as core/bound.h has it
+  Bounded bounded = Bounded::no;
 
   bool has_c() const { return c && c->defined(); }
   bool reads_c() const { return has_c() && !vanishes(beta); }

@@ -40,13 +40,20 @@ struct RanFused {
 };
 
 // Into `given` outputs, which begin with the result, and new ones after those.
-RanFused fuse_into(const Arguments& arguments, at::TensorList given, const Plan* plan = nullptr);
+RanFused fuse_into(const Arguments& arguments, at::TensorList given, const Plan* plan = nullptr,
+                   bool discards_result = false);
 
-// The loss's first product, with the epilogue `exp` and then as Softmax. Gives each row's loss and
-// factor, or nothing if the plan is not fused: then `terms` has the accumulators.
-Tensors exponentiate(const Arguments& arguments, const Tensor& terms,
-                     const OptionalTensor& row_grads, float smoothing, float z_loss,
-                     bool wants_gradient);
+// A head's first product, with the epilogue `exp` or `exp_statistics` and then as Softmax. Gives
+// the rows' values and their factors, or nothing if the plan is not fused. With no `terms` it
+// stores none, and wants no gradient.
+Tensors exponentiate(const Arguments& arguments, const OptionalTensor& terms,
+                     const OptionalTensor& row_grads, float smoothing, float z_loss);
+
+// As Divergence. `form` has the scale and the cap of each head, and beta. Gives the rows' losses
+// and entropies.
+Tensor diverge(const Tensor& student, const Tensor& teacher, const std::array<float, 5>& form,
+               const OptionalTensor& bound, const OptionalTensor& row_grads,
+               const OptionalTensor& gradient);
 
 // As RowSums, into a new `target`. With no places, `factors` has one for each row or one for all.
 // Returns whether the tensors suit the kernel, which is several times faster than ATen's.

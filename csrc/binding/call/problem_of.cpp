@@ -50,6 +50,7 @@ Problem problem_into(const Arguments& arguments, const Request& request, const S
                                       : describe(a, b, c, result, precision_of(arguments, request),
                                                  Grouped::no, symmetric);
   if (fusion) describe_fusion(arguments, result, problem);
+  problem.bounded = arguments.bounded;
   if (arguments.scaled) {
     problem.a_scaling = ScaleMatrix::of_a(arguments).scaling();
     problem.b_scaling = ScaleMatrix::of_b(arguments).scaling();

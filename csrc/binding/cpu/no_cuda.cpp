@@ -18,9 +18,14 @@ Ran gemm_into(const Arguments&, const Tensor&, const Plan*) { refuse(); }
 
 bool add_in_place(const Arguments&, const Tensor&) { refuse(); }
 
-RanFused fuse_into(const Arguments&, at::TensorList, const Plan*) { refuse(); }
+RanFused fuse_into(const Arguments&, at::TensorList, const Plan*, bool) { refuse(); }
 
-Tensors exponentiate(const Arguments&, const Tensor&, const OptionalTensor&, float, float, bool) {
+Tensors exponentiate(const Arguments&, const OptionalTensor&, const OptionalTensor&, float, float) {
+  refuse();
+}
+
+Tensor diverge(const Tensor&, const Tensor&, const std::array<float, 5>&, const OptionalTensor&,
+               const OptionalTensor&, const OptionalTensor&) {
   refuse();
 }
 

@@ -1,5 +1,6 @@
 // A CUDA call: plan, allocate, launch.
 #include <ATen/cuda/EmptyTensor.h>
+#include <ATen/ops/arange.h>
 #include <c10/cuda/CUDAGuard.h>
 
 #include "binding/call/backends.h"
@@ -55,6 +56,20 @@ const Tensor& gather(const Tensor& view, Tensor tensor) {
 void run(const Plan& plan, const Problem& problem, const Arguments& arguments, const Tensor& out,
          Extras extras = {}) {
   if (out.numel() == 0) return;
+  if (problem.bounded == Bounded::in_k && plan.bounded == Bounded::no && problem.k > 0) {
+    // A plan that takes all of K must not meet what lies past the bound.
+    const Tensor is_past = at::arange(problem.k, arguments.bound->options()).ge(*arguments.bound);
+    gemm_into({arguments.a.masked_fill(is_past, 0),
+               arguments.b,
+               arguments.c,
+               arguments.alpha,
+               arguments.beta,
+               arguments.out_dtype,
+               {},
+               arguments.kernel},
+              out);
+    return;
+  }
   const at::Device device = out.device();
   Tensor workspace;
   if (plan.workspace_bytes > 0) {
@@ -85,6 +100,7 @@ void run(const Plan& plan, const Problem& problem, const Arguments& arguments, c
   const Tensor offsets = arguments.offsets ? arguments.offsets->contiguous() : Tensor();
   const Tensor rows = arguments.rows_of_a ? arguments.rows_of_a->contiguous() : Tensor();
   if (offsets.defined()) extras.offsets = offsets.const_data_ptr<int32_t>();
+  if (arguments.bound) extras.bound = arguments.bound->const_data_ptr<int32_t>();
   if (rows.defined()) extras.rows_of_a = rows.const_data_ptr<int32_t>();
   if (arguments.scaled) {
     extras.a_scales = ScaleMatrix::of_a(arguments).in_memory();
@@ -133,14 +149,17 @@ bool add_in_place(const Arguments& arguments, const Tensor& out) {
   const Request request = request_of(arguments, compiled_menu());
   const Problem problem = problem_of(arguments, request, out);
   const Plan& plan = cached_plan(problem, out.get_device(), request);
-  if (!plan.kernel || !plan.kernel->family->can_add_in_place(plan, problem)) return false;
+  if (!plan.kernel || plan.bounded != problem.bounded ||
+      !plan.kernel->family->can_add_in_place(plan, problem))
+    return false;
   Extras extras;
   extras.adds_in_place = true;
   run(plan, problem, arguments, out, extras);
   return true;
 }
 
-RanFused fuse_into(const Arguments& arguments, at::TensorList given, const Plan* plan) {
+RanFused fuse_into(const Arguments& arguments, at::TensorList given, const Plan* plan,
+                   bool discards_result) {
   const Fusion& fusion = *arguments.fusion;
   const Tensor& out = given[0];
   const c10::cuda::CUDAGuard guard(out.device());
@@ -148,7 +167,7 @@ RanFused fuse_into(const Arguments& arguments, at::TensorList given, const Plan*
   const Problem problem = problem_of(arguments, request, out);
   if (!plan) plan = &cached_plan(problem, out.get_device(), request);
   if (!plan->fused) {
-    if (problem.gathers_a || !fusion.low_rank.empty() ||
+    if (discards_result || problem.gathers_a || !fusion.low_rank.empty() ||
         problem.segments.count > problem.epilogue.accumulators())
       return {*plan};
     run(*plan, unfused(problem), arguments, out);
@@ -180,7 +199,9 @@ RanFused fuse_into(const Arguments& arguments, at::TensorList given, const Plan*
     fused.outputs[place] = {output.mutable_data_ptr(), output.stride(-2), 1, 0,
                             *dtype_of(output.scalar_type())};
   }
-  run(*plan, problem, arguments, out, {&fused});
+  Extras extras{&fused};
+  extras.discards_result = discards_result;
+  run(*plan, problem, arguments, out, extras);
 
   for (size_t place = 1; place < fields.size(); ++place) {
     if (fields[place].kind != Field::row_sum) continue;

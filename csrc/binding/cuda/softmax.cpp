@@ -1,42 +1,88 @@
-// The passes of linear_cross_entropy. Its Python op has checked and laid out the tensors.
+// The passes of a head. Its Python op has checked and laid out the tensors.
 #include <c10/cuda/CUDAGuard.h>
 
 #include "binding/call/backends.h"
+#include "kernels/passes/divergence.h"
 #include "kernels/passes/passes.h"
 
 namespace cutlass_ops::cuda {
+namespace {
 
-Tensors exponentiate(const Arguments& arguments, const Tensor& terms,
-                     const OptionalTensor& row_grads, float smoothing, float z_loss,
-                     bool wants_gradient) {
-  check_out(arguments, terms);
-  const auto [plan, outputs] = fuse_into(arguments, terms);
+View by_rows(const Tensor& own) {
+  return {own.mutable_data_ptr(), own.stride(0), 1, 0, *dtype_of(own.scalar_type())};
+}
+
+template <class T>
+const T* data_of(const OptionalTensor& tensor) {
+  return tensor ? tensor->const_data_ptr<T>() : nullptr;
+}
+
+}  // namespace
+
+Tensors exponentiate(const Arguments& arguments, const OptionalTensor& given_terms,
+                     const OptionalTensor& row_grads, float smoothing, float z_loss) {
+  const int64_t m = arguments.a.size(0), n = arguments.b.size(1);
+  if (given_terms) {
+    check_out(arguments, *given_terms);
+  } else {
+    result_shape(arguments);
+  }
+  // Terms that are discarded need a layout all the same, so their rows overlap.
+  constexpr int64_t kPitch = kCacheLineBytes / 2;
+  const Tensor terms =
+      given_terms ? *given_terms
+                  : arguments.a.new_empty({m * kPitch + n}).as_strided({m, n}, {kPitch, 1});
+  const auto [plan, outputs] = fuse_into(arguments, terms, nullptr, !given_terms);
   if (!plan.fused) return {};
   const auto& [epilogue, a, b, inputs, scalars, low_rank] = *arguments.fusion;
-  const auto by_rows = [](const Tensor& own) {
-    return View{own.mutable_data_ptr(), own.stride(0), 1, 0, *dtype_of(own.scalar_type())};
-  };
-  const Tensor losses = inputs[1].new_empty({terms.size(0)}),
-               factors = inputs[1].new_empty({terms.size(0)});
-  const Softmax job{by_rows(terms),
-                    by_rows(outputs[1]),
-                    by_rows(outputs[2]),
-                    int(terms.size(0)),
-                    int(terms.size(1)),
-                    plan.tile.n,
-                    inputs[0].const_data_ptr<int64_t>(),
-                    inputs[1].const_data_ptr<float>(),
-                    row_grads ? row_grads->const_data_ptr<float>() : nullptr,
-                    losses.mutable_data_ptr<float>(),
-                    factors.mutable_data_ptr<float>(),
-                    float(scalars[0]),
-                    float(scalars[1]),
-                    smoothing,
-                    z_loss,
-                    wants_gradient};
+  const bool has_statistics = outputs.size() > 3;
+  const Tensor values = inputs[1].new_empty({has_statistics ? 5 : 1, m}),
+               factors = inputs[1].new_empty({m});
+  Softmax job{by_rows(terms),
+              by_rows(outputs[1]),
+              by_rows(outputs[2]),
+              int(m),
+              int(n),
+              plan.tile.n,
+              inputs[0].const_data_ptr<int64_t>(),
+              inputs[1].const_data_ptr<float>(),
+              data_of<float>(row_grads),
+              values.mutable_data_ptr<float>(),
+              factors.mutable_data_ptr<float>(),
+              float(scalars[0]),
+              float(scalars[1]),
+              smoothing,
+              z_loss,
+              given_terms.has_value(),
+              arguments.bound ? arguments.bound->const_data_ptr<int32_t>() : nullptr};
+  if (has_statistics)
+    job.rivals = by_rows(outputs[3]), job.moments = by_rows(outputs[4]),
+    job.totals = by_rows(outputs[5]);
   const c10::cuda::CUDAGuard guard(terms.device());
   C10_CUDA_CHECK(finish_softmax(job, terms.get_device(), c10::cuda::getCurrentCUDAStream()));
-  return {losses, factors};
+  return {values, factors};
+}
+
+Tensor diverge(const Tensor& student, const Tensor& teacher, const std::array<float, 5>& form,
+               const OptionalTensor& bound, const OptionalTensor& row_grads,
+               const OptionalTensor& gradient) {
+  const int rows = student.size(0);
+  const Tensor values = student.new_empty({2, rows});
+  float* const losses = values.mutable_data_ptr<float>();
+  const Divergence job{{by_rows(student), form[0], form[1]},
+                       {by_rows(teacher), form[2], form[3]},
+                       form[4],
+                       rows,
+                       int(student.size(1)),
+                       data_of<int32_t>(bound),
+                       data_of<float>(row_grads),
+                       gradient ? by_rows(*gradient) : View{},
+                       losses,
+                       losses + rows};
+  const c10::cuda::CUDAGuard guard(student.device());
+  C10_CUDA_CHECK(
+      cutlass_ops::diverge(job, student.get_device(), c10::cuda::getCurrentCUDAStream()));
+  return values;
 }
 
 void balance_terms(const Tensor& terms, const Tensor& factors, const Tensor& row_grads,

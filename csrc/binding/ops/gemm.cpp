@@ -49,6 +49,25 @@ void add_product(const Tensor& out, const Tensor& a, const Tensor& b, OptionalNa
     gemm_out(out, a, b, out, one, one, {}, {}, kernel, {}, {});
 }
 
+// out = a @ b + c, under a bound of core/bound.h. A c that is `out` is added as above.
+void bounded_product(const Tensor& out, const Tensor& a, const Tensor& b, const OptionalTensor& c,
+                     const Tensor& bound, bool bounds_k, OptionalName kernel,
+                     std::optional<int64_t> split_k) {
+  const OptionalTensor no_c;
+  const Scalar one = 1;
+  const auto with = [&](const OptionalTensor& added) {
+    return Arguments{a,       b,       added,
+                     one,     one,     out.scalar_type(),
+                     {},      kernel,  split_k,
+                     nullptr, nullptr, nullptr,
+                     nullptr, &bound,  bounds_k ? Bounded::in_k : Bounded::in_m};
+  };
+  check_out(with(c), out);
+  check_no_overlap(with(c), out);
+  TORCH_CHECK(on_gpu(a), "_bounded_product needs CUDA tensors");
+  if (!c || !c->is_same(out) || !cuda::add_in_place(with(no_c), out)) cuda::gemm_into(with(c), out);
+}
+
 void bump_version_of_out(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                          torch::jit::Stack* stack) {
   const Tensor out = stack->end()[-int64_t(op.schema().arguments().size())].toTensor();
@@ -92,6 +111,9 @@ TORCH_LIBRARY(cutlass_ops, library) {
   define("_gemm(" + arguments("kernel_name") + ") -> Tensor");
   define("_gemm_out(Tensor(a!) out, " + arguments("kernel_name") + ") -> ()");
   define("_add_product(Tensor(a!) out, Tensor a, Tensor b, str? kernel_name=None) -> ()");
+  define(
+      "_bounded_product(Tensor(a!) out, Tensor a, Tensor b, Tensor? c, Tensor bound, bool "
+      "bounds_k, str? kernel_name=None, int? split_k=None) -> ()");
 }
 
 // This key covers every backend, so that a sparse tensor meets our checks and their message.
@@ -100,10 +122,11 @@ TORCH_LIBRARY_IMPL(cutlass_ops, CompositeExplicitAutograd, library) {
   library.impl("_gemm", TORCH_FN(gemm));
   library.impl("_gemm_out", TORCH_FN(gemm_out));
   library.impl("_add_product", TORCH_FN(add_product));
+  library.impl("_bounded_product", TORCH_FN(bounded_product));
 }
 
 TORCH_LIBRARY_IMPL(cutlass_ops, ADInplaceOrView, library) {
-  for (const char* name : {"_gemm_out", "_add_product"})
+  for (const char* name : {"_gemm_out", "_add_product", "_bounded_product"})
     library.impl(name, torch::CppFunction::makeFromBoxedFunction<bump_version_of_out>());
 }
 

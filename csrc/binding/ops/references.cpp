@@ -70,7 +70,7 @@ const std::map<std::string_view, Tensors (*)(const In&)> kReferences = {
      }},
     {"add_dgate",
      [](const In& in) { return in.through_gate(in.accumulators[0].add(in.inputs[2])); }},
-    // What `exp` gives depends on the tiles, so the loss has a reference of its own, in Python.
+    // A head's epilogues pad their rows, and most depend on the tiles. Their steps are in Python.
 };
 
 }  // namespace

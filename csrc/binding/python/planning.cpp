@@ -25,6 +25,8 @@ struct Call {
   OptionalTensor offsets, rows_of_a;
   std::optional<Scaled> scaled;
   Tensors low_rank;
+  OptionalTensor bound;
+  bool bounds_k;
   const Fusion fusion{epilogue, a, b, inputs, scalars, low_rank};  // a Call is never copied
 
   Arguments arguments() const {
@@ -43,7 +45,11 @@ struct Call {
             is_plain ? nullptr : &fusion,
             offsets ? &*offsets : nullptr,
             rows_of_a ? &*rows_of_a : nullptr,
-            scaled ? &*scaled : nullptr};
+            scaled ? &*scaled : nullptr,
+            bound ? &*bound : nullptr,
+            !bound     ? Bounded::no
+            : bounds_k ? Bounded::in_k
+                       : Bounded::in_m};
   }
 };
 
@@ -187,7 +193,7 @@ void define_planning(py::module_& module) {
       .def(py::init<Tensors, Tensors, OptionalTensor, double, double, std::optional<ScalarType>,
                     std::optional<std::string>, std::optional<std::string>, std::optional<int64_t>,
                     Epilogue, Tensors, std::vector<double>, OptionalTensor, OptionalTensor,
-                    std::optional<Scaled>, Tensors>())
+                    std::optional<Scaled>, Tensors, OptionalTensor, bool>())
       .def("result_shape",
            [](const Call& call) {
              const c10::SymDimVector shape = result_shape(call.arguments());
@@ -221,10 +227,14 @@ void define_planning(py::module_& module) {
                                   share_of(card, sm_count, largest_cluster), -arch);
            })
       .def("exponentiate",
-           [](const Call& call, const Tensor& terms, const OptionalTensor& row_grads,
-              float smoothing, float z_loss, bool wants_gradient) {
-             return cuda::exponentiate(call.arguments(), terms, row_grads, smoothing, z_loss,
-                                       wants_gradient);
+           [](const Call& call, const OptionalTensor& terms, const OptionalTensor& row_grads,
+              float smoothing, float z_loss) {
+             return cuda::exponentiate(call.arguments(), terms, row_grads, smoothing, z_loss);
+           })
+      .def("fuse_into",
+           [](const Call& call, const Tensor& out) {
+             check_out(call.arguments(), out);
+             return cuda::fuse_into(call.arguments(), out).plan.fused;
            })
       .def("wmma_baseline", [](const Call& call) { return cuda::wmma_baseline(call.arguments()); })
       .def("run", run_candidate);

@@ -19,9 +19,11 @@ struct Extras {
   const Fused* fused = nullptr;        // if there are segments or an epilogue
   const int32_t* offsets = nullptr;    // where each group ends
   const int32_t* rows_of_a = nullptr;  // for each row of d, if they are gathered
+  const int32_t* bound = nullptr;      // of core/bound.h
   Scales a_scales, b_scales;
   bool fast_sums = false;
-  bool adds_in_place = false;  // whether the result is added to d, by a plan that can
+  bool discards_result = false;  // whether a plan with TILE outputs stores only those
+  bool adds_in_place = false;    // whether the result is added to d, by a plan that can
 };
 
 }  // namespace cutlass_ops

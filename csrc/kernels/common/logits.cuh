@@ -7,6 +7,9 @@
 
 namespace cutlass_ops {
 
+// A logit that is further under another has no probability. The limit keeps 0 * inf out of sums.
+constexpr float kFarthest = 256;
+
 // Turns accumulators into logits in base 2.
 template <bool kCapped>
 class Logits {

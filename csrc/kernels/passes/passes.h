@@ -89,6 +89,10 @@ struct Softmax {
   float scale, cap;
   float smoothing, z_loss;  // the losses leave smoothing out, and a cap excludes it
   bool wants_gradient;
+  const int32_t* bound;  // a row past it gets only a factor, of 0
+  // After `exp_statistics`. Those of each row follow its loss, m apart: its entropy, 1 if its
+  // target comes first, the logarithm of its total, and its mean logit.
+  View rivals, moments, totals;
 };
 
 cudaError_t finish_softmax(const Softmax& job, int device, cudaStream_t stream);

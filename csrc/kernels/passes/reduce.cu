@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "kernels/common/bound.cuh"
 #include "kernels/common/output.cuh"
 #include "kernels/common/pdl.cuh"
 #include "kernels/common/runtime.h"
@@ -17,6 +18,7 @@ struct Params {
   int64_t m, n, runs_per_row, runs;
   int slices;
   Vectorized vectorized;
+  Bound bound;
 };
 
 // A thread takes a run of 16 bytes of sums. Along y, threads take turns at its slices.
@@ -33,9 +35,14 @@ __global__ void __launch_bounds__(kThreads) reduce_slices(const Params p) {
                    matrix = flat_row / p.m;
     const int64_t row = flat_row - matrix * p.m, col = (run - flat_row * p.runs_per_row) * kRun;
     const Wide<T>* start = address_of<Wide<T>>(p.partials, matrix * p.slices, row, col);
-    const int slices = run < p.runs ? p.slices : 0;
+    int slices = run < p.runs ? p.slices : 0;
 
     wait_for_earlier_kernels();
+    if (p.bound.end) {
+      const uint32_t rows = p.bound.load();
+      if (first >= rows * p.runs_per_row) return;
+      slices = slices && row < rows ? p.bound.slices(rows) : 0;
+    }
     Run sum{};
     for (int64_t slice = threadIdx.y; slice < slices; slice += kLoadsInFlight * blockDim.y) {
       Run terms[kLoadsInFlight] = {};
@@ -75,8 +82,15 @@ cudaError_t reduce(const Launch& launch, const View& partials) {
   const int run = kVectorBytes / size_of(accumulator_of(dtype));
   const int64_t runs_per_row = ceil_div(launch.n, run);
   const int64_t runs = launch.batch * launch.m * runs_per_row;
-  const Params params{partials,     launch.out, launch.m,      launch.n,
-                      runs_per_row, runs,       launch.slices, vectorizable(launch.out, run)};
+  const Params params{partials,
+                      launch.out,
+                      launch.m,
+                      launch.n,
+                      runs_per_row,
+                      runs,
+                      launch.slices,
+                      vectorizable(launch.out, run),
+                      launch.extras.bound ? Bound(launch) : Bound()};
 
   // int8 has slices even where a row must keep its bits, so their order cannot depend on M.
   const unsigned most_turns = launch.a.dtype == DType::i8 ? 1 : kThreads / 2;

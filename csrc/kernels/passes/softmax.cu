@@ -26,6 +26,37 @@ __device__ __forceinline__ void rewrite_row(T* terms, int cols, FactorAt factor_
   }
 }
 
+// The entropy is the logarithm of the total over the highest term, plus the mean distance under it.
+__device__ void finish_statistics(const Softmax& p, int row, float shift, float logit, float total,
+                                  float loss) {
+  const int tiles = ceil_div(p.n, p.tile_n);
+  const auto of = [&](const View& view, int tile) {
+    return *address_of<float>(view, 0, tile, row);
+  };
+  float most = logit, distances = 0, logits = 0;
+#pragma unroll 4
+  for (int tile = threadIdx.x; tile < tiles; tile += kWarp) most = fmaxf(most, of(p.rivals, tile));
+  most = across_lanes<kWarp>(most, [](float x, float y) { return fmaxf(x, y); });
+#pragma unroll 4
+  for (int tile = threadIdx.x; tile < tiles; tile += kWarp) {
+    distances +=
+        (of(p.moments, tile) + fminf(most - of(p.rivals, tile), kFarthest) * of(p.sums, tile)) *
+        exp2f(of(p.shifts, tile) - shift);
+    logits += of(p.totals, tile);
+  }
+  const auto add = [](float x, float y) { return x + y; };
+  distances =
+      across_lanes<kWarp>(distances, add) + exp2f(logit - shift) * fminf(most - logit, kFarthest);
+  logits = across_lanes<kWarp>(logits, add);
+  if (threadIdx.x > 0) return;
+  const bool leads = logit >= most;
+  const float over_most = leads ? loss : logf(total * exp2f(shift - most));
+  const float entropy = over_most + distances / total / kLog2E;
+  const float found[] = {entropy < 0 ? 0 : entropy, float(leads), most / kLog2E + over_most,
+                         logits / kLog2E / p.n};
+  for (int i = 0; i < 4; ++i) p.losses[(i + 1) * int64_t(p.m) + row] = found[i];
+}
+
 // A warp takes a row. Usually it writes only the target's term, and leaves the rest to the factor.
 template <class T, bool kCapped>
 __global__ void __launch_bounds__(kWarp* kRowsPerBlock) merge_tile_sums(const Softmax p) {
@@ -34,6 +65,10 @@ __global__ void __launch_bounds__(kWarp* kRowsPerBlock) merge_tile_sums(const So
   launch_dependents();
   wait_for_earlier_kernels();
   if (row >= p.m) return;
+  if (p.bound && row >= *p.bound) {
+    p.factors[row] = 0;
+    return;
+  }
   const auto shift_of = [&](int tile) { return *address_of<float>(p.shifts, 0, tile, row); };
 
   float least = INFINITY, shift = -INFINITY, others = 0;
@@ -65,6 +100,7 @@ __global__ void __launch_bounds__(kWarp* kRowsPerBlock) merge_tile_sums(const So
     p.losses[row] = loss + p.z_loss * log_total * log_total;
     p.factors[row] = rewrites ? 1 : p.scale * weight / total;
   }
+  if (p.rivals.data) finish_statistics(p, row, shift, logit, total, loss);
   if (!p.wants_gradient) return;
 
   T* const terms = address_of<T>(p.terms, 0, row, 0);

@@ -5,10 +5,12 @@
 // Without, cluster i takes tickets i, i + clusters and so on.
 //
 // Groups have their tickets one after another. Only the device knows how many those in M have.
+// So it is under a bound, which takes the same way through the kernel.
 #pragma once
 
 #include <cuda/atomic>
 
+#include "kernels/common/bound.cuh"
 #include "kernels/common/groups.cuh"
 #include "kernels/common/pdl.cuh"
 #include "kernels/common/tile_order.cuh"
@@ -51,13 +53,15 @@ class Scheduler {
           clusters(std::min<uint32_t>(launch.resident_clusters, tickets)),
           alternating(launch.alternates_k ? whole_tiles : 0),
           wave(clusters),
-          last_draw(launch.is_grouped() ? ~0u : tickets + clusters - 1),
-          grouped(launch.is_grouped()),
+          grouped(launch.is_grouped() || launch.extras.bound),
+          last_draw(grouped ? ~0u : tickets + clusters - 1),
           counter(launch.tile_counter),
           groups(groups_of(launch)),
           tickets_per_unit(tickets_in_unit(launch)),
           band(launch.swizzle),
-          window(window_rows(grouped * launch.m)) {
+          window(window_rows(launch.is_grouped() * launch.m)),
+          bound(launch),
+          along_m(launch.raster == Raster::along_m) {
       // Where K is the outer dimension of both operands, slices that take turns read memory in
       // order.
       constexpr bool kInterleaved = Row::kLayoutA == Layout::col && Row::kLayoutB == Layout::row;
@@ -79,8 +83,8 @@ class Scheduler {
     uint32_t all_steps, steps, whole_tiles, tickets, clusters;
     uint32_t alternating;  // the tickets that may run backward
     cutlass::FastDivmod wave;
-    uint32_t last_draw;
     bool grouped;
+    uint32_t last_draw;
     uint32_t* counter;
     int slice_stride, step_stride;
     uint32_t share_steps = 0, longer_shares = 0;
@@ -89,6 +93,8 @@ class Scheduler {
     Groups groups;
     cutlass::FastDivmod tickets_per_unit;
     uint32_t band, window;
+    Bound bound;
+    bool along_m;
   };
 
   __device__ explicit Scheduler(const Params& params) : p_(params) {}
@@ -145,6 +151,13 @@ class Scheduler {
   __device__ void run_groups(WorkQueue queue) {
     if constexpr (kGrouped != Grouped::no) {
       wait_for_earlier_kernels();
+      if (p_.bound.end) {
+        // The shuffles tell the compiler that the warp does not diverge on these.
+        const uint32_t end = __shfl_sync(~0u, p_.bound.load(), 0);
+        const uint32_t slices =
+            kGrouped == Grouped::in_m ? __shfl_sync(~0u, p_.bound.slices(end), 0) : 1;
+        return feed(decode_within(end, slices), queue, [&] { return decode_within(end, slices); });
+      }
       GroupWalk walk(p_.groups, kGrouped);
       feed(decode(walk), queue, [&] { return decode(walk); });
     }
@@ -227,6 +240,33 @@ class Scheduler {
       if (group.index == p_.groups.count)
         work.matrix = -1, work.first_step = work.steps, work.steps = 1;
     }
+    return work;
+  }
+
+  __device__ __forceinline__ WorkTile decode_within(uint32_t end, uint32_t slices) {
+    if (draws()) ticket_ = __shfl_sync(~0u, ticket_, 0);
+    constexpr bool kInM = kGrouped == Grouped::in_m;
+    const uint32_t down = p_.bound.tiles_down(end), across = p_.bound.across;
+    const uint32_t tickets = kInM ? down * across * slices : end ? p_.tickets : 0;
+    WorkTile work{};
+    if (ticket_ >= tickets) {
+      if (draws() && ticket_ - tickets == p_.clusters - 1) clear_counter();
+      return work;
+    }
+    if constexpr (kInM) {
+      const uint32_t slice = ticket_ / (down * across);
+      const TileIndex tile =
+          tile_in_bands(ticket_ - slice * down * across, p_.along_m ? across : down,
+                        p_.along_m ? down : across, p_.band);
+      place(p_.along_m ? TileIndex{tile.n, tile.m} : tile, work);
+      work.out_matrix = slice;
+      work.first_step = slice * p_.all_steps / slices;
+      work.steps = (slice + 1) * p_.all_steps / slices - work.first_step;
+    } else {
+      place(p_.order[ticket_], work);
+      work.steps = (end + Row::kTileK - 1) / Row::kTileK;
+    }
+    if (runs_backward()) work.first_step = -(work.first_step + work.steps - 1);
     return work;
   }
 

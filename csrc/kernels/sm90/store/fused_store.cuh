@@ -200,7 +200,7 @@ class FusedStore {
   }
 
   __device__ bool is_stored(int place) const {
-    return p_.saves || !Outputs::is(place, Field::saved);
+    return (p_.saves || !Outputs::is(place, Field::saved)) && !(kSeesRows && p_.discards);
   }
 
   __device__ __forceinline__ void fetch(uint32_t index) const {

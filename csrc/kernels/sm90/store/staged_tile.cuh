@@ -55,7 +55,7 @@ class StagedTile {
     SubtileAccess access;
     Activation activation;
     // With both of the first two, each tile of a symmetric result is stored both ways.
-    bool d_by_tma, d_transposed, c_prefetched, c_by_group, fused, only_bias, saves, adds;
+    bool d_by_tma, d_transposed, c_prefetched, c_by_group, fused, only_bias, saves, adds, discards;
     View inputs[std::max(1, Spec::Inputs::kSize)], outputs[kOutputViews];
     float scalars[std::max(1, Spec::kScalars)];
   };

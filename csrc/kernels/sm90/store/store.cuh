@@ -59,6 +59,7 @@ class Store {
     if (params.adds && !(Tile::kMayAdd && params.d_by_tma != params.d_transposed))
       return cudaErrorInvalidValue;
     params.saves = launch.epilogue.saves;
+    params.discards = launch.extras.discards_result;
     const auto encode = [&](CUtensorMap& map, const View& view, int box_rows) {
       const Layout layout = params.d_by_tma ? Layout::row : Layout::col;
       auto stored = row_major(view, layout, launch.batch * launch.stored_slices(), launch.m, cols);

@@ -1,0 +1,62 @@
+"""The checks that the functions of a head share."""
+
+from typing import Any, Literal, get_args
+
+from torch import Tensor
+
+from .._ops import prologue
+
+Reduction = Literal["mean", "sum", "none"]
+# The limits are literals, since torch.compile would trace a global float as an input.
+_FRACTION = (lambda own: 0 <= own <= 1), "from 0 to 1"
+_FINITE = (lambda own: abs(own) < 1e38), "finite"
+_RULES: dict[str, tuple[Any, str]] = {
+    "reduction": (lambda own: own in get_args(Reduction), "'mean', 'sum' or 'none'"),
+    "label_smoothing": _FRACTION,
+    "beta": _FRACTION,
+    "logit_scale": _FINITE,
+    "z_loss": _FINITE,
+    "temperature": (lambda own: 0 < own < 1e38, "finite and over 0"),
+    "softcap": (lambda own: own is None or 0 < own < 1e38, "None, or finite and over 0"),
+    "chunk_size": (
+        lambda own: own is None or (not isinstance(own, float) and own >= 1),
+        "None, or an integer from 1 on",
+    ),
+}
+
+
+def check_options(function: str, **options: Any) -> None:
+    for name, value in options.items():
+        if isinstance(value, Tensor):
+            raise TypeError(f"{function}: its options are numbers. To learn a scale, scale x")
+        holds, rule = _RULES[name.removeprefix("teacher_")]
+        if not holds(value):
+            raise ValueError(f"{function}: {name} must be {rule}, not {value!r}")
+
+
+def check_head(
+    function: str, x: Tensor, weight: Tensor, bias: Tensor | None, owner: str = ""
+) -> None:
+    prologue.check_shapes(function, x.shape, weight, bias, f"{owner}weight", f"{owner}bias")
+    if weight.size(0) == 0:
+        raise RuntimeError(f"{function}: {owner}weight has no rows, so the vocabulary is empty")
+
+
+def check_tokens(function: str, name: str, shape: Any, x: Tensor) -> None:
+    if shape != x.shape[:-1]:
+        raise RuntimeError(
+            f"{function}: {name} has shape {list(shape)}, but x of shape {list(x.shape)} "
+            f"needs {list(x.shape[:-1])}"
+        )
+
+
+def checked_labels(
+    function: str, x: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None
+) -> Tensor:
+    """As one row of int64."""
+    prologue.check_tensors(function, {"bias": bias}, x=x, weight=weight, target=target)
+    check_head(function, x, weight, bias)
+    if not prologue.holds_indices(target):
+        raise RuntimeError(f"{function}: target must hold class indices, not {target.dtype}")
+    check_tokens(function, "target", target.shape, x)
+    return target.long() if target.dim() == 1 else target.reshape(-1).long()
