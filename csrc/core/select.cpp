@@ -141,7 +141,9 @@ class Search {
       };
       if (can_fuse(kernel, problem, request)) {
         add(fused_, false);
-        if (!reads_as_it_must(ways_.back().sourced, problem)) {
+        const bool has_tile =
+            !problem.segments.along(Segments::n) || !tiles_of(ways_.back()).empty();
+        if (!has_tile || !reads_as_it_must(ways_.back().sourced, problem)) {
           ways_.pop_back();
         } else if (request.kernel) {
           break;

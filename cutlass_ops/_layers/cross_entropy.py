@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.fx import Proxy
 
 from .._configure import BATCH_INVARIANT
+from .._native import native
 from .._ops import prologue, registry
 from .._ops.call import ops
 from . import head_passes
@@ -134,10 +135,10 @@ def _loss_of_rows(
         Objective(*objective),
     )
     is_few = has_few_logits(x, weight, settings)
-    if is_few and not own.z_loss:
+    if is_few and type(target) is Tensor and not (own.z_loss or prologue.is_transformed(x)):
         # The fewest calls, since the host binds these. NaN in an ignored row must not spread.
         logits = wide_logits(
-            settings, x.masked_fill(target.unsqueeze(1) == ignore_index, 0), weight, bias
+            settings, native.without_ignored(x, target, ignore_index), weight, bias
         )
         weights = class_weight if class_weight is None else class_weight.to(logits.dtype)
         return F.cross_entropy(

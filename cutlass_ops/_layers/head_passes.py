@@ -130,10 +130,10 @@ class Settings(NamedTuple):
         terms, factors = kept or (None, None)
         most = self._most_rows(inputs, bool(kept) or not any(wanted[1:]))
         arguments = self._arguments(inputs, most)
-        given = *arguments, row_grads, list(wanted), to.dtype, terms, factors
+        given: Any = *arguments, row_grads, list(wanted), to.dtype, terms, factors
         if to.grad is None or not wanted[1] or not head.keeps_all(inputs.x, terms):
             return _delivered(ops._chunked_loss.default(*given)[1:], wanted, to)
-        _, of_x, _, of_bias = head.chunked_loss(*given, to.grad)
+        _, of_x, _, of_bias = head.chunked_loss(*given, to.grad)  # type: ignore[call-arg]
         return _delivered([of_x, None, of_bias], wanted, to)
 
     def _arguments(self, inputs: Inputs, most: int) -> tuple[Any, ...]:
@@ -168,9 +168,9 @@ class Settings(NamedTuple):
         return _rows_in(torch.sym_max(room, _CHUNK_BYTES) // inputs.x.element_size(), inputs.weight)
 
 
-def _rows_in(logits: Any, weight: Tensor) -> Any:
+def _rows_in(logits: Any, weight: Tensor) -> int:
     """Either may be a symbol."""
-    return torch.sym_max(1, logits // (weight.size(0) * head.TILE_ROWS)) * head.TILE_ROWS
+    return torch.sym_max(1, logits // (weight.size(0) * head.TILE_ROWS)) * head.TILE_ROWS  # type: ignore[return-value]
 
 
 def _delivered(

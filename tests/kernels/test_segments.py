@@ -164,6 +164,14 @@ def test_selection_fits_tiles_to_the_segments_or_else_says_that_it_does_not_fuse
         assert not plan.fused and "each segment is a product of its own" in plan.reason
 
 
+@pytest.mark.parametrize(("invariant", "rank"), [(True, 0), (False, 24)])
+def test_segments_that_no_tile_fits_run_apart_where_fusing_comes_first(invariant, rank):
+    low_rank = [meta(60, rank), meta(64, rank).T] if rank else ()
+    call = call_of([meta(60, 64)], [meta(n, 64).T for n in (32, 16, 16)], low_rank=low_rank)
+    with cutlass_ops.configure(batch_invariant=invariant):
+        assert not call.candidates_on_arch(90)[0].fields()["fused"]
+
+
 @pytest.mark.parametrize(
     ("a", "b", "message"),
     [

@@ -59,6 +59,12 @@ def test_fine_tuning_differs_less_by_optimizing_than_by_a_seed(tmp_path, lora):
     assert "gated_mlp" in output and ("with LoRA" in output) == bool(lora) and optimized < reseeded
 
 
+def test_dpo_learns_the_preference():
+    pytest.importorskip("transformers")
+    losses = [float(loss) for loss in re.findall(r"loss ([\d.]+)", output_of("dpo"))]
+    assert losses[0] == 0.693 and losses[-1] < 0.3
+
+
 def test_fp8_learns_as_bfloat16_does():
     sizes = "--steps 40 --layers 1 --width 64 --batch 8 --length 32"
     output = output_of("train_fp8", *sizes.split())
@@ -82,6 +88,8 @@ def test_many_small_products_agree_by_every_route():
     [
         ("README.md", "plan"),
         ("docs/models.md", "model.layers.*.mlp (2): gated_mlp"),
+        ("docs/lora.md", "with LoRA"),
+        ("docs/post_training.md", "token_logprobs"),
         ("docs/experts.md", "torch.Size([100, 64])"),
         ("docs/fp8.md", "torch.Size([300, 500])"),
         ("docs/gram.md", "True"),
@@ -94,6 +102,8 @@ def test_many_small_products_agree_by_every_route():
 def test_the_code_of_a_page(page, words, tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert blocks
+    for extra in re.findall(r"(?m)^import (peft|trl)$", "".join(blocks)):
+        pytest.importorskip(extra)
     start = f"import os, cutlass_ops; os.chdir({str(tmp_path)!r})"
     assert words in run_python("\n".join([start, *blocks])).stdout
 

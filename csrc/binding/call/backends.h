@@ -81,6 +81,9 @@ void drop_into(const Tensor& x, const Tensor& seed, double probability, int64_t 
                const Tensor& result);
 void dequantize_into(const Tensor& codes, at::TensorList packing, const Tensor& result);
 
+// A copy of x with zeros in the rows that are ignored. Its gradient passes through as it is.
+Tensor without_ignored(const Tensor& x, const Tensor& targets, int64_t ignore_index);
+
 // As TermBalance, of contiguous factors and gradients.
 void balance_terms(const Tensor& terms, const Tensor& factors, const Tensor& row_grads,
                    const OptionalTensor& products);

@@ -62,6 +62,8 @@ void drop_into(const Tensor&, const Tensor&, double, int64_t, const Tensor&) { r
 
 void dequantize_into(const Tensor&, at::TensorList, const Tensor&) { refuse(); }
 
+Tensor without_ignored(const Tensor&, const Tensor&, int64_t) { refuse(); }
+
 void balance_terms(const Tensor&, const Tensor&, const Tensor&, const OptionalTensor&) { refuse(); }
 
 void quantize(const std::vector<Tensor>&, const std::optional<std::string>&,

@@ -85,6 +85,20 @@ Tensor diverge(const Tensor& student, const Tensor& teacher, const std::array<fl
   return values;
 }
 
+Tensor without_ignored(const Tensor& x, const Tensor& targets, int64_t ignore_index) {
+  const Tensor copy = x.clone(at::MemoryFormat::Contiguous);
+  if (copy.numel() == 0) return copy;
+  const IgnoredRows job{static_cast<uint16_t*>(copy.mutable_data_ptr()),
+                        copy.size(0),
+                        copy.size(1) * copy.element_size() / 2,
+                        targets.const_data_ptr<int64_t>(),
+                        targets.stride(0),
+                        ignore_index};
+  const c10::cuda::CUDAGuard guard(x.device());
+  C10_CUDA_CHECK(clear_ignored(job, x.get_device(), c10::cuda::getCurrentCUDAStream()));
+  return copy;
+}
+
 void balance_terms(const Tensor& terms, const Tensor& factors, const Tensor& row_grads,
                    const OptionalTensor& products) {
   if (terms.numel() == 0) return;

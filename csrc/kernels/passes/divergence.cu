@@ -78,6 +78,21 @@ __device__ float weighted(float probability, float value) {
   return probability > 0 ? probability * value : probability;
 }
 
+// Both take a number of at most 0. Near it they are series, and so keep five digits of a small
+// result.
+constexpr float kSeriesFrom = -0.125f;
+
+__device__ float fast_expm1(float x) {
+  const float series = x * (1 + x * (1 / 2.f + x * (1 / 6.f + x * (1 / 24.f + x * (1 / 120.f)))));
+  return x > kSeriesFrom ? series : fast_exp2(x * kLog2E) - 1;
+}
+
+__device__ float fast_log1p(float x) {
+  const float tail = 1 / 4.f - x * (1 / 5.f - x * (1 / 6.f));
+  const float series = x * (1 - x * (1 / 2.f - x * (1 / 3.f - x * tail)));
+  return x > kSeriesFrom ? series : __logf(1 + x);
+}
+
 // One word's part. The gradient of its logit is `pull`, less its probability times the row's pull.
 // No part of the loss is negative, and an error in either total changes it only to second order.
 template <Kind kKind>
@@ -93,7 +108,7 @@ struct Word {
       loss = pull + (teacher - student);
     } else {
       // The logarithm of the larger probability over the mixture's.
-      const float lead = -log1pf((gap > 0 ? 1 - beta : beta) * expm1f(-fabsf(gap)));
+      const float lead = -fast_log1p((gap > 0 ? 1 - beta : beta) * fast_expm1(-fabsf(gap)));
       pull = (1 - beta) * weighted(student, lead - fmaxf(gap, 0));
       loss = pull + beta * weighted(teacher, lead + fminf(gap, 0));
     }

@@ -77,6 +77,16 @@ struct TermBalance {
 
 cudaError_t balance_terms(const TermBalance& job, int device, cudaStream_t stream);
 
+// Zeroes the contiguous rows whose target is ignored.
+struct IgnoredRows {
+  uint16_t* rows;
+  int64_t count, row_halves;
+  const int64_t* targets;
+  int64_t target_stride, ignore_index;
+};
+
+cudaError_t clear_ignored(const IgnoredRows& job, int device, cudaStream_t stream);
+
 // After the epilogue `exp`: merges each row's sums in a fixed order, into the cross-entropy of its
 // logits. The gradient of a row's accumulators is then its factor times its row of terms.
 struct Softmax {
