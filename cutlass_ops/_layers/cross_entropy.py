@@ -12,7 +12,7 @@ from .._native import native
 from .._ops import prologue, registry
 from .._ops.call import ops
 from . import head_passes
-from .head_checks import Reduction, check_options, checked_labels
+from .head_checks import Reduction, cast_head, check_options, checked_labels
 from .head_passes import Inputs, Settings
 from .logits import Objective
 
@@ -63,14 +63,14 @@ def linear_cross_entropy(
             linear_cross_entropy, x, weight, target, bias,
             ignore_index=ignore_index, class_weight=class_weight, kernel=kernel, **options,
         )  # fmt: skip
-    labels = checked_labels(_NAME, x, weight, target, bias)
+    labels = checked_labels(_NAME, x, weight, target, bias, ignore_index)
     if class_weight is not None:
         prologue.check_tensors(_NAME, x=x, class_weight=class_weight)
         prologue.check_shapes(_NAME, x.shape, weight, class_weight, "weight", "class_weight")
         if prologue.needs_graph(class_weight):
             raise RuntimeError(f"{_NAME}: class_weight has no derivative, as in torch; detach it")
     objective = [float(label_smoothing), float(logit_scale), float(softcap or 0), float(z_loss)]
-    tensors = *prologue.autocast(prologue.rows_of(x), weight, bias), labels, class_weight
+    tensors = *cast_head(_NAME, x, weight, bias), labels, class_weight
     loss = _run(*tensors, weight, bias, ignore_index, reduction, objective, kernel, chunk_size)
     return loss.view(target.shape) if reduction == "none" else loss
 

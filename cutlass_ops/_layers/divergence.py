@@ -9,7 +9,7 @@ from torch.fx import Proxy
 from .._ops import prologue, registry
 from .._ops.call import ops
 from . import head_passes
-from .head_checks import Reduction, check_head, check_options, check_tokens
+from .head_checks import Reduction, cast_head, check_head, check_options, check_tokens
 from .head_passes import Inputs, Settings
 from .teacher import Divergence
 
@@ -72,22 +72,29 @@ def linear_divergence(
             f"{_NAME}: weight has {weight.size(0)} words, but teacher_weight has "
             f"{teacher_weight.size(0)}. Slice both to the vocabulary that they share"
         )
-    rows = prologue.rows_of(x)
+    student = cast_head(_NAME, x, weight, bias)
+    teacher = map(_constant, cast_head(_NAME, teacher_x, teacher_weight, teacher_bias, "teacher_"))
     if mask is None:
-        counts = rows.new_ones(rows.size(0), dtype=torch.bool)
+        counts = x.new_ones(student[0].size(0), dtype=torch.bool)
+    elif mask.is_floating_point():
+        raise RuntimeError(f"{_NAME}: mask is {mask.dtype}, but it weighs nothing; pass mask != 0")
     else:
         check_tokens(_NAME, "mask", mask.shape, x)
         counts = mask.reshape(-1) != 0
     numbers = logit_scale, softcap or 0, teacher_logit_scale, teacher_softcap or 0
     objective = [*(own / temperature for own in numbers), float(beta)]
-    teacher = prologue.autocast(prologue.rows_of(teacher_x), teacher_weight, teacher_bias)
-    tensors = (
-        *prologue.autocast(rows, weight, bias),
-        *(own if own is None else own.detach() for own in teacher),
-    )
-    loss, entropies = _run(*tensors, counts, weight, bias, reduction, objective, chunk_size)
+    tensors = *student, *teacher, counts, weight, bias
+    loss, entropies = _run(*tensors, reduction, objective, chunk_size)
     loss = loss.view(x.shape[:-1]) if reduction == "none" else loss
     return (loss, entropies.view(x.shape[:-1])) if entropy else loss
+
+
+def _constant(tensor: Tensor | None) -> Tensor | None:
+    """A teacher may run in inference mode, whose tensors cannot be saved."""
+    if tensor is None:
+        return None
+    may_be_saved = torch.is_grad_enabled() and not torch.compiler.is_compiling()
+    return tensor.clone() if may_be_saved and tensor.is_inference() else tensor.detach()
 
 
 def _divergences_in_steps(settings: Settings, inputs: Inputs) -> Tensor:

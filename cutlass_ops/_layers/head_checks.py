@@ -17,9 +17,9 @@ _RULES: dict[str, tuple[Any, str]] = {
     "logit_scale": _FINITE,
     "z_loss": _FINITE,
     "temperature": (lambda own: 0 < own < 1e38, "finite and over 0"),
-    "softcap": (lambda own: own is None or 0 < own < 1e38, "None, or finite and over 0"),
+    "softcap": (lambda own: 0 < own < 1e38, "None, or finite and over 0"),
     "chunk_size": (
-        lambda own: own is None or (not isinstance(own, float) and own >= 1),
+        lambda own: not isinstance(own, float) and own >= 1,
         "None, or an integer from 1 on",
     ),
 }
@@ -30,7 +30,7 @@ def check_options(function: str, **options: Any) -> None:
         if isinstance(value, Tensor):
             raise TypeError(f"{function}: its options are numbers. To learn a scale, scale x")
         holds, rule = _RULES[name.removeprefix("teacher_")]
-        if not holds(value):
+        if not (rule.startswith("None") if value is None else holds(value)):
             raise ValueError(f"{function}: {name} must be {rule}, not {value!r}")
 
 
@@ -42,6 +42,19 @@ def check_head(
         raise RuntimeError(f"{function}: {owner}weight has no rows, so the vocabulary is empty")
 
 
+def cast_head(
+    function: str, x: Tensor, weight: Tensor, bias: Tensor | None, owner: str = ""
+) -> Any:
+    """The rows of x, the weight and the bias, as autocast has them multiplied."""
+    x, weight, bias = prologue.autocast(prologue.rows_of(x), weight, bias)
+    if x.dtype != weight.dtype or not x.is_floating_point():
+        raise RuntimeError(
+            f"{function}: {owner}x is {x.dtype} and {owner}weight is {weight.dtype}, "
+            "but they need one floating-point dtype, or autocast"
+        )
+    return x, weight, bias
+
+
 def check_tokens(function: str, name: str, shape: Any, x: Tensor) -> None:
     if shape != x.shape[:-1]:
         raise RuntimeError(
@@ -51,9 +64,11 @@ def check_tokens(function: str, name: str, shape: Any, x: Tensor) -> None:
 
 
 def checked_labels(
-    function: str, x: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None
+    function: str, x: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None, ignore_index: int
 ) -> Tensor:
     """As one row of int64."""
+    if ignore_index is None:
+        raise TypeError(f"{function}: ignore_index must be an integer, not None")
     prologue.check_tensors(function, {"bias": bias}, x=x, weight=weight, target=target)
     check_head(function, x, weight, bias)
     if not prologue.holds_indices(target):

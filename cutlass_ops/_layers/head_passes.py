@@ -170,7 +170,7 @@ class Settings(NamedTuple):
 
 def _rows_in(logits: Any, weight: Tensor) -> int:
     """Either may be a symbol."""
-    return torch.sym_max(1, logits // (weight.size(0) * head.TILE_ROWS)) * head.TILE_ROWS  # type: ignore[return-value]
+    return torch.sym_max(1, logits // (weight.size(0) * head.TILE_ROWS)) * head.TILE_ROWS  # type: ignore[no-any-return]
 
 
 def _delivered(

@@ -8,7 +8,7 @@ from torch.fx import Proxy
 from .._ops import prologue, registry
 from . import head_passes
 from .cross_entropy import inputs_of, wide_logits
-from .head_checks import check_options, checked_labels
+from .head_checks import cast_head, check_options, checked_labels
 from .head_passes import Inputs, Settings
 from .logits import IS_TOP1, MEAN_LOGIT, statistics_of
 
@@ -69,9 +69,9 @@ def token_statistics(
         temperature=temperature,
         chunk_size=chunk_size,
     )
-    labels = checked_labels(_NAME, x, weight, target, bias)
+    labels = checked_labels(_NAME, x, weight, target, bias, ignore_index)
     objective = [0.0, logit_scale / temperature, (softcap or 0) / temperature, 0.0]
-    tensors = *prologue.autocast(prologue.rows_of(x), weight, bias), labels, weight, bias
+    tensors = *cast_head(_NAME, x, weight, bias), labels, weight, bias
     loss, entropy, values = _run(*tensors, ignore_index, objective, chunk_size, recomputes)
     found = 0 - loss, entropy, values[IS_TOP1] > 0, values[MEAN_LOGIT]
     return tuple(own.view(target.shape) for own in found)  # type: ignore[return-value]

@@ -41,6 +41,10 @@ class Divergence(NamedTuple):
             pull = (1 - beta) * s * (log_s - log_m)
             loss = pull + beta * t * (log_t - log_m)
         total = loss.sum(1)
+        if beta in (0, 1):
+            # One side has a word that the other rules out.
+            has, lacks = (s, log_t) if beta else (t, log_s)
+            total = total.masked_fill(((has > 0) & (lacks == LEAST_LOG**3)).any(1), math.inf)
         # Rounding may leave it under 0, where a clamp would stop its derivatives.
         values = torch.stack([total - total.detach().clamp_max(0), -(s * log_s).sum(1)])
         grad = (pull - s * pull.sum(1, keepdim=True)) * student.slope_at(logits)

@@ -147,7 +147,7 @@ def fused(module: Module, stock: Any, name: str, arguments: Any, options: Any) -
     """The call's result, or `UNFUSED` if the stock code must run."""
     site: Site = getattr(module, SITE)
     site.enter()
-    if site.watches:
+    if site.watches or site.kind == "embedding":
         trainers.take_over(site.group)
     if torch._C._get_tracing_state() or _is_recorded():
         return UNFUSED

@@ -6,9 +6,11 @@ replacement calls the original for any other trainer.
 """
 
 import inspect
+import operator
 import sys
 import weakref
 from collections.abc import Callable
+from functools import partial
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -45,9 +47,21 @@ def _logprobs(
         recomputes=site.trains_entropy,
     )  # fmt: skip
     if entropy.requires_grad:
-        entropy.register_hook(lambda grad: setattr(site, "trains_entropy", grad is not None))
+        _note_use_of(entropy, logprobs, site)
     found = {"entropy": entropy.float(), "mean_logits": mean.float(), "is_top1": is_top1}
     return logprobs.float(), *(found[own] if own in outputs else None for own in _OUTPUTS), None
+
+
+def _note_use_of(entropy: Tensor, logprobs: Tensor, site: Site) -> None:
+    """The next step likely does as this one. The two hooks may run in either order."""
+    is_used = False
+
+    def note(of_entropy: bool, grad: Tensor | None) -> None:
+        nonlocal is_used
+        site.trains_entropy = is_used = is_used or (of_entropy and grad is not None)
+
+    entropy.register_hook(partial(note, True))
+    logprobs.register_hook(partial(note, False))
 
 
 def _divergence(
@@ -69,7 +83,7 @@ def _divergence(
     teacher_weight, teacher_bias = _head(teacher_x, *teacher, words)
     loss, entropy = linear_divergence(
         x, weight, teacher_x, teacher_weight, beta=beta, temperature=temperature,
-        mask=completion_mask, reduction="sum", entropy=True,
+        mask=completion_mask != 0, reduction="sum", entropy=True,
         bias=bias, logit_scale=student_logit_scale, softcap=student_final_logit_softcapping,
         teacher_bias=teacher_bias, teacher_logit_scale=teacher_logit_scale,
         teacher_softcap=teacher_final_logit_softcapping,
@@ -145,7 +159,9 @@ class _Replacement:
         if site is None:
             return self._call(*arguments, **options)
         found = f"this TRL's {self.hook.name} has a form that is not known"
-        if self._signature is not None:
+        if site.module and site.method in vars(site.module() or site):
+            found = f"another tool has replaced its {site.method}"
+        elif self._signature is not None:
             given = self._signature.bind(*self._context, *arguments, **options)
             given.apply_defaults()
             found = self.hook.ours(site, *given.args[len(self._context) :])
@@ -157,7 +173,11 @@ class _Replacement:
     apply = __call__
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(vars(self)["original"], name)
+        return getattr(self.original, name)
+
+    def __reduce__(self) -> Any:
+        """As the original, like a pickled model."""
+        return operator.getitem, ([self.original], 0)
 
 
 def _site_of_caller() -> Site | None:

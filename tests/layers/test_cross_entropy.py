@@ -434,7 +434,7 @@ def test_bad_input():
         ((x, weight, target, bias[:2]), r"bias has shape \[2\]"),
         ((x, weight[:0], target), "vocabulary is empty"),
         ((x, weight, target.to("meta")), "target is on meta"),
-        ((x, weight.float(), target), "torch.bfloat16 but b is torch.float32"),
+        ((x, weight.float(), target), "torch.bfloat16 and weight is torch.float32"),
     ]:
         with pytest.raises(RuntimeError, match=words):
             linear_cross_entropy(*inputs)

@@ -176,3 +176,31 @@ def test_bad_input():
     ]:
         with pytest.raises((RuntimeError, ValueError), match=words):
             linear_divergence(**given | change)
+
+
+def test_a_teacher_may_run_in_inference_mode(device):
+    x, weight, *teacher = (torch.randn(n, 8, device=device) for n in (5, 11, 5, 11))
+    with torch.inference_mode():
+        inferred = [own.clone() for own in teacher]
+    found, expected = (
+        torch.autograd.grad(linear_divergence(x.requires_grad_(), weight, *own), x)[0]
+        for own in (inferred, teacher)
+    )
+    assert torch.equal(found, expected)
+
+
+@pytest.mark.parametrize(("beta", "name"), [(0, "bias"), (1, "teacher_bias")])
+def test_a_word_that_only_one_side_rules_out_is_infinitely_far(device, beta, name):
+    x, weight = (torch.randn(n, 8, device=device).bfloat16() for n in (5, 11))
+    bias = x.new_tensor([-torch.inf] + [0] * 10)
+    assert linear_divergence(x, weight, x, weight, beta=beta, **{name: bias}) == torch.inf
+
+
+def test_wrong_dtypes_and_none_are_named():
+    x, weight = torch.randn(5, 8), torch.randn(11, 8)
+    with pytest.raises(RuntimeError, match=r"and teacher_weight is torch.float16"):
+        linear_divergence(x, weight, x, weight.half())
+    with pytest.raises(RuntimeError, match=r"mask is torch.float32"):
+        linear_divergence(x, weight, x, weight, mask=torch.ones(5))
+    with pytest.raises(ValueError, match="temperature must be finite and over 0, not None"):
+        linear_divergence(x, weight, x, weight, temperature=None)

@@ -1,11 +1,13 @@
 """TRL's trainers run our head once their model is optimized, and log what they log without."""
 
+import pickle
 import sys
 
 import pytest
 import torch
 
 from cutlass_ops import optimize
+from cutlass_ops._models.site import SITE
 from optimized import BYPASS
 from support import ops_run_by, run_python, tiny_model
 
@@ -141,6 +143,28 @@ def test_what_is_not_known_is_left_and_reported(tmp_path, monkeypatch):
     with pytest.warns(UserWarning, match="form that is not known"):
         assert logs_of(trainer)[1]["Newer"] == 3
     assert "form that is not known" in report.skipped["lm_head"]
+
+
+def test_a_head_that_trl_has_widened_stays_its_own(tmp_path):
+    trainer, report = trainer_of("GRPO", tmp_path, when="before", cast_lm_head_to_fp32=True)
+    with pytest.warns(UserWarning, match="replaced its forward"):
+        assert took_trls_head(logs_of(trainer)[1])
+    assert not report.calls["lm_head"].fused
+
+
+def test_the_logits_are_kept_again_once_the_entropy_leaves_the_loss():
+    optimize(model := tiny_model("llama"))
+    trl.trainer.utils.add_fused_lm_head(model, outputs=("log_probs", "entropy"))
+    tokens = torch.randint(99, (2, 5))
+
+    def step(*names):
+        outputs = model(tokens, labels=tokens, fused_lm_head=True)
+        sum(outputs[name].sum() for name in names).backward()
+        return getattr(model.lm_head, SITE).trains_entropy
+
+    assert step("log_probs", "entropy") and not step("log_probs")
+    replaced = trl.trainer.utils._ChunkedLogProbFunction
+    assert pickle.loads(pickle.dumps(replaced)) is trl.kernels.ChunkedLogProbFunction
 
 
 def test_trl_may_be_imported_later_and_gets_its_function_back():
