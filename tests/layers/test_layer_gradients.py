@@ -66,6 +66,9 @@ def test_autograd_grad_costs_what_freezing_the_others_would(device, name):
             flops_of(partial(torch.autograd.grad, layer(*given).sum(), [asked]))
             for given in (frozen, tensors)
         )
+        if name == "loss in chunks" and asked is x:
+            # A frozen head has taken its gradient by now. This needs logits and one product.
+            least += 2 * (2 * len(x) * D * H)
         assert flops == least
         assert_exact(found, own)
 

@@ -163,7 +163,9 @@ def test_compiled_layers_use_one_mask_both_ways(device, checkpointing):
     torch.manual_seed(1)
     expected = torch.cat([own.flatten() for own in trained(model)[1:]]).double()
     layer = model.base_model.model.model.layers[0]
-    layer.compile(fullgraph=True, backend="inductor" if device == "cuda" else "aot_eager")
+    # A newer transformers breaks the graph inside a checkpoint.
+    backend = "inductor" if device == "cuda" else "aot_eager"
+    layer.compile(fullgraph=not checkpointing, backend=backend)
     # Inductor then draws the seeds that eager torch does.
     with torch._inductor.config.patch(fallback_random=True):
         trained(model)
