@@ -156,7 +156,7 @@ def test_over_2_to_the_31_values():
     t = case.forward(x)[0]
     da, _, term = ops._adapters_backward([dy], x, t, *case.adapters, True, False)
     mask = ops._dropped(x[:1, :1].new_ones(()).expand(x.shape), case.seed, 0.5, 1)[-64:].double()
-    dropped, dt = case.x.double() * mask, case.dy[0].double() @ case.b[0].double()
+    dropped, dt = case.x.double() * mask, case.scales[0] * case.dy[0].double() @ case.b[0].double()
     assert_exact(t[-64:, :16], (dropped @ case.a[0].double().T).bfloat16())
     assert_exact(da, (dt.T @ dropped).float())
     assert_exact(term[-64:], (mask * (dt @ case.a[0].double())).bfloat16())

@@ -79,12 +79,19 @@ def adds_of_autograd(function):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("name", "products"), [("gated_mlp", 3), ("projections", 1), ("loss", 1)])
-def test_the_product_adds_to_grad(name, products):
+@pytest.mark.parametrize(
+    ("name", "op", "products"),
+    [
+        ("gated_mlp", ADDS, 3),
+        ("projections", ADDS, 1),
+        ("loss", "cutlass_ops::_bounded_product", 1),
+    ],
+)
+def test_the_product_adds_to_grad(name, op, products):
     run, weights = prepared(name, "cuda")
     run().backward()
     grads, versions = [own.grad for own in weights], [own.grad._version for own in weights]
-    assert adds_of_autograd(run().backward) == 0 and ops_run_by(run().backward)[ADDS] == products
+    assert adds_of_autograd(run().backward) == 0 and ops_run_by(run().backward)[op] == products
     for own, grad, version in zip(weights, grads, versions, strict=True):
         assert own.grad is grad and grad._version > version
 
