@@ -34,7 +34,9 @@ class ExpStatistics : public spec::ExpStatistics {
   __device__ Out operator()(float logit, In in) {
     const float term = terms_.add(logit);
     moment_ += term * fminf(rival_ - logit, kFarthest);
-    return {term * terms_.slope(logit, in)};
+    // The moment is never negative. Asking at each subtile's end keeps ptxas from putting its sum
+    // off until after the store, which would spill the logits.
+    return {++count_ % kOfSubtile == 0 && moment_ < 0 ? 0 : term * terms_.slope(logit, in)};
   }
 
   __device__ TileOut end_row() const {
@@ -42,8 +44,11 @@ class ExpStatistics : public spec::ExpStatistics {
   }
 
  private:
+  static constexpr int kOfSubtile = 16;  // a lane's values in one row
+
   Terms<kCap> terms_;
   float rival_, total_, moment_ = 0;
+  int count_ = 0;
 };
 
 }  // namespace cutlass_ops::epilogues
