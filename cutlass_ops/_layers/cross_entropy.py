@@ -1,7 +1,5 @@
 """A head and its loss as one layer, which holds float32 logits only if they are few."""
 
-from functools import partial
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -98,15 +96,9 @@ def wide_logits(settings: Settings, x: Tensor, weight: Tensor, bias: Tensor | No
 
 
 def _losses_in_steps(settings: Settings, inputs: Inputs) -> Tensor:
-    own, (labels, class_weight) = Objective(*settings.objective), inputs.others
     logits = wide_logits(settings, *inputs[:3])
-    loss = partial(F.cross_entropy, weight=class_weight, label_smoothing=own.smoothing)
-    # An ignored label is 0 by now, and torch's own default must not hide one that is wrong.
-    losses = loss(logits, labels, ignore_index=torch.iinfo(torch.int64).min, reduction="none")
-    if own.z_loss:
-        share = 1 if class_weight is None else class_weight[labels]
-        losses = losses + own.z_loss * share * logits.logsumexp(1).square()
-    return losses[None]
+    objective = Objective(*settings.objective)
+    return objective.losses_of(logits, logits.log_softmax(1), *inputs.others)[None]
 
 
 def has_few_logits(x: Tensor, weight: Tensor, settings: Settings) -> bool:

@@ -20,7 +20,9 @@ LEAST_LOG = -1e4
 """Its probability is 0 in any dtype, and unlike -inf it can be multiplied by that."""
 LOSS, ENTROPY, IS_TOP1, LOG_TOTAL, MEAN_LOGIT = range(5)
 """The values of a row with its statistics."""
-_NO_LABEL, _NO_REDUCTION = torch.iinfo(torch.int64).min, 0
+NO_LABEL = torch.iinfo(torch.int64).min
+"""As an `ignore_index` it ignores nothing, where torch's default would hide a wrong label."""
+_NO_REDUCTION = 0
 _aten = torch.ops.aten
 
 
@@ -44,7 +46,7 @@ class Objective(NamedTuple):
         self, logits: Tensor, logs: Tensor, target: Tensor, class_weight: Tensor | None = None
     ) -> Tensor:
         """`logs` is the log_softmax of the logits."""
-        losses: Tensor = _aten.nll_loss(logs, target, class_weight, _NO_REDUCTION, _NO_LABEL)
+        losses: Tensor = _aten.nll_loss(logs, target, class_weight, _NO_REDUCTION, NO_LABEL)
         if self.smoothing:
             spread = logs if class_weight is None else logs * class_weight
             losses = (1 - self.smoothing) * losses - self.smoothing * spread.mean(1)
@@ -78,7 +80,7 @@ class Objective(NamedTuple):
 
 def statistics_of(logits: Tensor, logs: Tensor, target: Tensor) -> Tensor:
     """In steps that autograd can follow. The loss of a token that is nearly sure keeps its bits."""
-    own = _aten.nll_loss(logits, target, None, _NO_REDUCTION, _NO_LABEL)
+    own = _aten.nll_loss(logits, target, None, _NO_REDUCTION, NO_LABEL)
     others = logits.scatter(1, target[:, None], torch.finfo(logits.dtype).min).logsumexp(1)
     # Unlike logaddexp's, its second derivative is finite however far apart the two are.
     losses = torch.nn.functional.softplus(others + own, threshold=40)
@@ -102,7 +104,8 @@ def loss_terms(
     bias, padded = padded_bias(bias), empty_terms(x, vocabulary) if stores else None
     # With a cap and smoothing, a term would need its row's sum before the cap's derivative.
     suits = not (own.cap and own.smoothing) and own.smoothing <= _MOST_FUSED_SMOOTHING
-    if suits and class_weight is None and _has_epilogues(chunk, x, own):
+    tries_to_fuse = suits and class_weight is None and _has_epilogues(chunk, x, own)
+    if tries_to_fuse:
         is_inside = (target.clamp(0, vocabulary - 1) == target).all()
         torch._assert_async(is_inside, "cutlass_ops: a target is outside the vocabulary")
         of_targets = _target_sums(x, weight, bias, target)
@@ -116,11 +119,9 @@ def loss_terms(
             if own.smoothing:
                 values += own.smoothing * own.scale * (of_targets - _mean_sums(x, weight, bias))
             return Terms(values, padded, factors)
-        has_sums = stores
-    else:
-        has_sums = False
     sums = (empty_terms(x, vocabulary) if padded is None else padded)[:, :vocabulary]
-    if not has_sums:
+    # A plan that did not fuse has left its accumulators in the terms.
+    if not (tries_to_fuse and stores):
         chunk.multiply(sums, x, weight.T, bias, chunk.kernel)
 
     values = x.new_empty(MEAN_LOGIT + 1 if has_statistics else 1, len(x), dtype=wide(x))

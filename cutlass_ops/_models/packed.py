@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from .._configure import BATCH_INVARIANT
+from .._ops import prologue
 from .._ops.call import ops
 from .._patterns.hardware import fault_of_layer
 from .._patterns.operands import PACKING_SIZE, SCALES_IN_OUTER_BLOCK
@@ -69,10 +70,8 @@ def state_of(module: Any, forward: Any) -> tuple[Form, tuple[Tensor, ...]]:
 
 def fault_of(module: Any, stock: Any, x: Tensor) -> str:
     """Why its own code must run, if so. Dynamo traces this one, and `linear`."""
-    device = x.device.type
-    cast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
     form = state_of(module, stock.forward)[0].taking(x)
-    return _judge(form, module.training or BATCH_INVARIANT.value, x, cast)
+    return _judge(form, module.training or BATCH_INVARIANT.value, x, prologue.autocast_dtype(x))
 
 
 def linear(module: Any, stock: Any, x: Tensor) -> Any:

@@ -55,7 +55,7 @@ class Report:
     def undo(self) -> None:
         """Gives the changed modules their own code back."""
         self._group.adopts = self._group.has_head = False
-        trainers.give_back(self._group)
+        trainers.restore(self._group)
         for site in self._sites:
             subclass.remove(site)
 

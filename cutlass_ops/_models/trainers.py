@@ -19,6 +19,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from .._layers.divergence import linear_divergence
+from .._layers.logits import NO_LABEL
 from .._layers.logprobs import token_statistics
 from .._patterns.hardware import fault_of
 from .._plain import is_plain_tensor
@@ -26,7 +27,6 @@ from .._tracing.origin import is_from
 from .site import SITE, Group, Site
 
 _OUTPUTS = "entropy", "log_sum_sq_probs", "mean_logits", "is_top1"
-_NO_LABEL = torch.iinfo(torch.int64).min
 _GROUPS: "weakref.WeakSet[Group]" = weakref.WeakSet()
 """Those that have asked for the replacements, and are not undone."""
 
@@ -42,7 +42,7 @@ def _logprobs(
         return fault
     weight, bias = _head(hidden, weight, bias, vocab_size)
     logprobs, entropy, is_top1, mean = token_statistics(
-        hidden, weight, targets, bias, ignore_index=_NO_LABEL,
+        hidden, weight, targets, bias, ignore_index=NO_LABEL,
         logit_scale=logit_scale, softcap=final_logit_softcapping, temperature=temperature,
         recomputes=site.trains_entropy,
     )  # fmt: skip
@@ -210,7 +210,8 @@ def take_over(group: Group) -> None:
                 setattr(module, hook.name, _Replacement(hook, original))
 
 
-def give_back(group: Group) -> None:
+def restore(group: Group) -> None:
+    """TRL gets its functions back once no group needs ours."""
     _GROUPS.discard(group)
     for hook in () if _GROUPS else _HOOKS:
         module = sys.modules.get(hook.module)

@@ -66,6 +66,12 @@ def wide(tensor: Tensor) -> torch.dtype:
     return torch.float64 if tensor.dtype == torch.float64 else torch.float32
 
 
+def autocast_dtype(x: Tensor) -> torch.dtype | None:
+    """On the tensor's device, or None if autocast is off there."""
+    device = x.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+
+
 def autocast(*tensors: Any) -> tuple[Any, ...]:
     """Outside the autograd functions, so that gradients reach each leaf in its own dtype.
 

@@ -161,14 +161,9 @@ def heads(
     may_narrow: bool,
 ) -> Any:
     """With `may_narrow` only attention reads the results, to which autocast would round them."""
-    dtype = x.dtype if may_narrow and _has_autocast_dtype(x) else dtype
+    dtype = x.dtype if may_narrow and prologue.autocast_dtype(x) == x.dtype else dtype
     return ops._heads.default(x, cos, sin, *settings, dtype)
 
 
 def widened(x: Tensor, may_narrow: bool) -> Tensor:
-    return x if may_narrow and _has_autocast_dtype(x) else x.float()
-
-
-def _has_autocast_dtype(x: Tensor) -> bool:
-    device = x.device.type
-    return torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == x.dtype
+    return x if may_narrow and prologue.autocast_dtype(x) == x.dtype else x.float()
