@@ -128,10 +128,8 @@ def _loss_of_rows(
     )
     is_few = has_few_logits(x, weight, settings)
     if is_few and type(target) is Tensor and not (own.z_loss or prologue.is_transformed(x)):
-        # The fewest calls, since the host binds these. NaN in an ignored row must not spread.
-        logits = wide_logits(
-            settings, native.without_ignored(x, target, ignore_index), weight, bias
-        )
+        # The fewest calls, since the host binds these.
+        logits = own.logits_of(native.sums_without_ignored(x, weight, bias, target, ignore_index))
         weights = class_weight if class_weight is None else class_weight.to(logits.dtype)
         return F.cross_entropy(
             logits, target, weights, ignore_index=ignore_index, reduction=reduction,

@@ -81,7 +81,7 @@ void drop_into(const Tensor& x, const Tensor& seed, double probability, int64_t 
                const Tensor& result);
 void dequantize_into(const Tensor& codes, at::TensorList packing, const Tensor& result);
 
-// A copy of x with zeros in the rows that are ignored. Its gradient passes through as it is.
+// A copy of x with zeros in the rows that are ignored.
 Tensor without_ignored(const Tensor& x, const Tensor& targets, int64_t ignore_index);
 
 // As TermBalance, of contiguous factors and gradients.

@@ -16,12 +16,6 @@ namespace {
 // A product would need the dropped values written out, so with dropout a sweep pays for longer.
 constexpr int kMostSweptRank = 32, kMostSweptRankWithDropout = 64;
 
-View view_at(const Tensor& matrix, int64_t row = 0, int64_t col = 0) {
-  char* const data = static_cast<char*>(const_cast<void*>(matrix.const_data_ptr()));
-  return {data + (row * matrix.stride(0) + col * matrix.stride(1)) * matrix.element_size(),
-          matrix.stride(0), matrix.stride(1), 0, *dtype_of(matrix.scalar_type())};
-}
-
 Dropout dropout_of(double probability, int64_t mask) {
   return {dropout_threshold(probability), uint32_t(mask)};
 }

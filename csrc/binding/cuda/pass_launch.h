@@ -8,6 +8,12 @@
 
 namespace cutlass_ops::cuda {
 
+inline View view_at(const Tensor& matrix, int64_t row = 0, int64_t col = 0) {
+  char* const data = static_cast<char*>(const_cast<void*>(matrix.const_data_ptr()));
+  return {data + (row * matrix.stride(0) + col * matrix.stride(1)) * matrix.element_size(),
+          matrix.stride(0), matrix.stride(1), 0, *dtype_of(matrix.scalar_type())};
+}
+
 class PassLaunch {
  public:
   explicit PassLaunch(const Tensor& result)

@@ -1,16 +1,11 @@
 // The passes of a head. Its Python op has checked and laid out the tensors.
-#include <c10/cuda/CUDAGuard.h>
-
 #include "binding/call/backends.h"
+#include "binding/cuda/pass_launch.h"
 #include "kernels/passes/divergence.h"
 #include "kernels/passes/passes.h"
 
 namespace cutlass_ops::cuda {
 namespace {
-
-View by_rows(const Tensor& own) {
-  return {own.mutable_data_ptr(), own.stride(0), 1, 0, *dtype_of(own.scalar_type())};
-}
 
 template <class T>
 const T* data_of(const OptionalTensor& tensor) {
@@ -38,9 +33,9 @@ Tensors exponentiate(const Arguments& arguments, const OptionalTensor& given_ter
   const bool has_statistics = outputs.size() > 3;
   const Tensor values = inputs[1].new_empty({has_statistics ? 5 : 1, m}),
                factors = inputs[1].new_empty({m});
-  Softmax job{by_rows(terms),
-              by_rows(outputs[1]),
-              by_rows(outputs[2]),
+  Softmax job{view_at(terms),
+              view_at(outputs[1]),
+              view_at(outputs[2]),
               int(m),
               int(n),
               plan.tile.n,
@@ -56,10 +51,10 @@ Tensors exponentiate(const Arguments& arguments, const OptionalTensor& given_ter
               given_terms.has_value(),
               arguments.bound ? arguments.bound->const_data_ptr<int32_t>() : nullptr};
   if (has_statistics)
-    job.rivals = by_rows(outputs[3]), job.moments = by_rows(outputs[4]),
-    job.totals = by_rows(outputs[5]);
-  const c10::cuda::CUDAGuard guard(terms.device());
-  C10_CUDA_CHECK(finish_softmax(job, terms.get_device(), c10::cuda::getCurrentCUDAStream()));
+    job.rivals = view_at(outputs[3]), job.moments = view_at(outputs[4]),
+    job.totals = view_at(outputs[5]);
+  const PassLaunch launch(terms);
+  C10_CUDA_CHECK(finish_softmax(job, launch.device, launch.stream));
   return {values, factors};
 }
 
@@ -69,48 +64,47 @@ Tensor diverge(const Tensor& student, const Tensor& teacher, const std::array<fl
   const int rows = student.size(0);
   const Tensor values = student.new_empty({2, rows});
   float* const losses = values.mutable_data_ptr<float>();
-  const Divergence job{{by_rows(student), form[0], form[1]},
-                       {by_rows(teacher), form[2], form[3]},
+  const Divergence job{{view_at(student), form[0], form[1]},
+                       {view_at(teacher), form[2], form[3]},
                        form[4],
                        rows,
                        int(student.size(1)),
                        data_of<int32_t>(bound),
                        data_of<float>(row_grads),
-                       gradient ? by_rows(*gradient) : View{},
+                       gradient ? view_at(*gradient) : View{},
                        losses,
                        losses + rows};
-  const c10::cuda::CUDAGuard guard(student.device());
-  C10_CUDA_CHECK(
-      cutlass_ops::diverge(job, student.get_device(), c10::cuda::getCurrentCUDAStream()));
+  const PassLaunch launch(student);
+  C10_CUDA_CHECK(cutlass_ops::diverge(job, launch.device, launch.stream));
   return values;
 }
 
 Tensor without_ignored(const Tensor& x, const Tensor& targets, int64_t ignore_index) {
-  const Tensor copy = x.clone(at::MemoryFormat::Contiguous);
+  const Tensor rows = x.contiguous(), copy = x.new_empty(x.sizes());
   if (copy.numel() == 0) return copy;
-  const IgnoredRows job{static_cast<uint16_t*>(copy.mutable_data_ptr()),
+  const IgnoredRows job{static_cast<const uint16_t*>(rows.const_data_ptr()),
+                        static_cast<uint16_t*>(copy.mutable_data_ptr()),
                         copy.size(0),
                         copy.size(1) * copy.element_size() / 2,
                         targets.const_data_ptr<int64_t>(),
                         targets.stride(0),
                         ignore_index};
-  const c10::cuda::CUDAGuard guard(x.device());
-  C10_CUDA_CHECK(clear_ignored(job, x.get_device(), c10::cuda::getCurrentCUDAStream()));
+  const PassLaunch launch(x);
+  C10_CUDA_CHECK(clear_ignored(job, launch.device, launch.stream));
   return copy;
 }
 
 void balance_terms(const Tensor& terms, const Tensor& factors, const Tensor& row_grads,
                    const OptionalTensor& products) {
   if (terms.numel() == 0) return;
-  const TermBalance job{{terms.mutable_data_ptr(), terms.stride(0), 1, 0, DType::bf16},
+  const TermBalance job{view_at(terms),
                         terms.size(0),
                         terms.size(1),
                         factors.const_data_ptr<float>(),
                         row_grads.const_data_ptr<float>(),
                         products ? products->mutable_data_ptr<float>() : nullptr};
-  const c10::cuda::CUDAGuard guard(terms.device());
-  C10_CUDA_CHECK(
-      cutlass_ops::balance_terms(job, terms.get_device(), c10::cuda::getCurrentCUDAStream()));
+  const PassLaunch launch(terms);
+  C10_CUDA_CHECK(cutlass_ops::balance_terms(job, launch.device, launch.stream));
 }
 
 }  // namespace cutlass_ops::cuda

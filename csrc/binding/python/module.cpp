@@ -21,7 +21,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("free_tile_counters", cuda::free_tile_counters);
   module.def("sum_rows", cuda::sum_rows);
   module.def("balance_terms", cuda::balance_terms);
-  module.def("without_ignored", cuda::without_ignored);
+  module.def("sums_without_ignored", sums_without_ignored);
   module.def("diverge", cuda::diverge);
   module.def("quantize", cuda::quantize);
   module.def("hold_sms", cuda::hold_sms);

@@ -77,9 +77,10 @@ struct TermBalance {
 
 cudaError_t balance_terms(const TermBalance& job, int device, cudaStream_t stream);
 
-// Zeroes the contiguous rows whose target is ignored.
+// Copies contiguous rows, with zeros for those whose target is ignored.
 struct IgnoredRows {
-  uint16_t* rows;
+  const uint16_t* rows;
+  uint16_t* copy;
   int64_t count, row_halves;
   const int64_t* targets;
   int64_t target_stride, ignore_index;

@@ -146,12 +146,14 @@ __global__ void __launch_bounds__(kWarp* kRowsPerBlock) merge_tile_sums(const So
 }
 
 // A block takes a row.
-__global__ void __launch_bounds__(kWarp) clear_rows(const IgnoredRows p) {
+__global__ void __launch_bounds__(kWarp* kRowsPerBlock) clear_rows(const IgnoredRows p) {
   launch_dependents();
   wait_for_earlier_kernels();
-  if (p.targets[blockIdx.x * p.target_stride] != p.ignore_index) return;
-  for (int64_t i = threadIdx.x; i < p.row_halves; i += kWarp)
-    p.rows[blockIdx.x * p.row_halves + i] = 0;
+  const bool counts = p.targets[blockIdx.x * p.target_stride] != p.ignore_index;
+  const int64_t first = blockIdx.x * p.row_halves;
+#pragma unroll 4
+  for (int64_t i = first + threadIdx.x; i < first + p.row_halves; i += kWarp * kRowsPerBlock)
+    p.copy[i] = counts ? p.rows[i] : 0;
 }
 
 // A warp takes a row, and usually leaves its terms alone.
@@ -181,7 +183,7 @@ cudaError_t balance_terms(const TermBalance& job, int device, cudaStream_t strea
 
 cudaError_t clear_ignored(const IgnoredRows& job, int device, cudaStream_t stream) {
   static DeviceFunction function(clear_rows);
-  return function.launch({unsigned(job.count), kWarp}, &job, device, stream);
+  return function.launch({unsigned(job.count), kWarp * kRowsPerBlock}, &job, device, stream);
 }
 
 cudaError_t finish_softmax(const Softmax& job, int device, cudaStream_t stream) {
