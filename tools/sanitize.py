@@ -1,7 +1,7 @@
 """Runs the built kernels under compute-sanitizer, with torch's caching allocator off.
 
 memcheck takes every row. racecheck and initcheck take the kernels that are not CUTLASS's.
-Each takes the passes of a transformer block, of its adapters and of a divergence too.
+Each takes the passes of a transformer block, of its adapters, of experts and of a divergence.
 """
 
 import argparse
@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
-from sanitized_passes import run_adapter_passes, run_block_passes, run_divergence
+from sanitized_passes import run_adapter_passes, run_block_passes, run_divergence, run_expert_passes
 from torch import Tensor
 
 import cutlass_ops
@@ -269,13 +269,20 @@ def run_scaled(row: cutlass_ops.Kernel, m: int, n: int, k: int) -> None:
         run_scaled_plans(row, 13, 9, 4 * k, in_blocks, 2)
         with cutlass_ops.configure(reserved_sms=sms - 2):
             run_scaled_plans(row, 2 * m + 3, 2 * n + 8, 2 * k, in_blocks, 1)
+        if row.dtype.is_floating_point:
+            run_scaled_groups(row, m, n + 8, in_blocks)
     sources = [matrices(m + 3, n + 16, "row", torch.bfloat16)[1] for _ in range(3)]
     for scaling in ("tensor", "row", "1x128", "128x128"):
         cutlass_ops.quantize(sources[0], row.dtype, scaling=scaling)
     for cols in (16, 64, 112, 1024, 1040):  # each kernel for rows
         cutlass_ops.quantize(matrices(37, cols, "row", torch.bfloat16)[1], row.dtype, scaling="row")
     for count, activation in ((1, None), (2, "silu"), (3, "silu")):
-        torch.ops.cutlass_ops._in_blocks(sources[:count], activation, "1x128", "128x128")
+        torch.ops.cutlass_ops._in_blocks(sources[:count], activation, "1x128", "marked")
+    if row.dtype.is_floating_point:
+        sources[0][5, 7] = 1e5
+        _, _, a, a_scale = torch.ops.cutlass_ops._in_blocks(sources[:1], None, "1x128", "marked")
+        given = a, a.T, a_scale, a_scale.T, None, torch.bfloat16
+        torch.ops.cutlass_ops._scaled_gemm(*given, kernel_name=row.name, split_k=1, marked=True)
     torch.cuda.synchronize()
 
 
@@ -289,9 +296,27 @@ def run_scaled_plans(
     exact = cutlass_ops.scaled_gemm(
         on_host(a).to(a.dtype), on_host(b).to(b.dtype), a_scale, b_scale
     )
-    scaled = native.Scaled(a_scale.cuda(), b_scale.cuda(), False)
+    scaled = native.Scaled(a_scale.cuda(), b_scale.cuda())
     call = call_of(a, b, out_dtype=exact.dtype, kernel=row.name, split_k=split_k, scaled=scaled)
     check_each_way(call, call.candidates_on_gpu(0), exact)
+
+
+def run_scaled_groups(row: cutlass_ops.Kernel, m: int, n: int, in_blocks: bool) -> None:
+    for in_m in (True, False):
+        offsets, extent = ragged_offsets(m if in_m else 256)
+        rows, k = (extent, 272) if in_m else (m + 8, extent)
+        a, b = (matrices(*own, row.dtype, 0, 16)[1] for own in ((rows, k, "row"), (k, n, "col")))
+        steps, bands = (-(-size // 128) for size in (k, n))
+        shapes = ((rows, steps), (steps, bands)) if in_blocks else ((rows, 1), (1, n))
+        groups = (len(offsets),) * in_m
+        a_scale, b_scale = (torch.randint(3, own).exp2() for own in (shapes[0], groups + shapes[1]))
+        b = b.expand(*groups, -1, -1)
+        on_cpu = (on_host(own).to(own.dtype) for own in (a, b))
+        exact = cutlass_ops.scaled_gemm(*on_cpu, a_scale, b_scale, offsets=offsets)
+        scaled = native.Scaled(a_scale.cuda(), b_scale.cuda())
+        options = {"kernel": row.name, "scaled": scaled, "offsets": offsets.cuda()}
+        call = call_of(a, b, out_dtype=exact.dtype, **options)
+        check(call, max(call.candidates_on_gpu(0), key=complexity), exact)
 
 
 def check(call: Any, plan: Any, expected: Tensor) -> None:
@@ -336,6 +361,7 @@ def main() -> None:
             run_divergence()
         if given.shard == given.jobs - 1:
             run_adapter_passes()
+            run_expert_passes()
         return
     with ThreadPoolExecutor(len(tools) * given.jobs) as pool:
         shards = range(given.jobs)

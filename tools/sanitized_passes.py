@@ -1,5 +1,7 @@
 """The calls by which sanitize.py runs the passes around a block's products."""
 
+import itertools
+
 import torch
 from torch import Tensor
 
@@ -98,4 +100,27 @@ def run_divergence() -> None:
         for beta, cap in ((0, 0), (0.5, 30), (1, 0)):
             native.diverge(*sums, [1, cap, 1, cap, beta], bound, grads, terms)
         native.without_ignored(sums[0], torch.arange(5).cuda(), 4)
+    torch.cuda.synchronize()
+
+
+def run_expert_passes() -> None:
+    """The sort, the dot products, the gate of each layout, and what FP8 gathers or normalizes."""
+    ops = torch.ops.cutlass_ops
+
+    def random(*shape: int) -> Tensor:
+        return torch.randn(shape).bfloat16().cuda()
+
+    for tokens, step in itertools.product((37, 700), (1, 128)):
+        ids = torch.randint(-1, 41, (tokens, 3)).cuda()
+        _, slots, places, picks = ops._sorted_slots(ids, 40, step)
+        x, factors = random(tokens, 144), torch.rand(len(slots)).cuda()
+        ops._slot_dots(x, random(len(slots), 144), places, True)
+        ops._in_blocks([x], None, "1x128", "marked", picks, factors)
+    gain = random(144)
+    *_, factors = ops._norm(x, gain, None, 1e-6, 0, 1, False, False, False, x.dtype, True)
+    ops._in_blocks([x], None, "1x128", "marked", None, factors, gain, 1)
+    ops._in_blocks([random(128, 144), x], None, "128x128", "128x128")
+    for layout, hidden in (("halves", 72), ("interleaved", 72), ("no_gate", 144)):
+        for grad in (None, random(len(x), hidden)):
+            ops._gate(x, grad, "silu", layout, [1, 1, 1.702, 1])
     torch.cuda.synchronize()

@@ -27,7 +27,8 @@ bool has_code_for(const Menu& menu, const Kernel& kernel, int arch) {
 bool Kernel::takes_scales(const Problem& problem) const {
   if (problem.span_of_k() == Scaling::all) return true;
   return dtype == DType::e4m3 && problem.span_of_k() == Scaling::block &&
-         (tile.n <= kScaleBlock || problem.b_scaling.outer != Scaling::one);
+         (tile.n <= kScaleBlock || problem.b_scaling.outer != Scaling::one ||
+          problem.b_scaling.marked);
 }
 
 bool Menu::serves(const Problem& problem, const Device& device) const {
@@ -53,7 +54,8 @@ Obstacle obstacle(const Menu& menu, const Kernel& kernel, const Problem& problem
                   const Device& device) {
   if (kernel.dtype != problem.dtype()) return Obstacle::dtype;
   if (!kernel.family->serves(kernel, problem.grouped)) return Obstacle::groups;
-  if (!kernel.takes_scales(problem) && !kernel.takes_scales(swapped(problem)))
+  if (!kernel.takes_scales(problem) &&
+      (problem.is_grouped() || !kernel.takes_scales(swapped(problem))))
     return Obstacle::scales;
   if (kernel.precision != Precision::ieee && kernel.precision != problem.precision) {
     return Obstacle::precision;

@@ -64,7 +64,7 @@ auto fields(const Problem& p) {
                p.precision, p.epilogue.index, p.epilogue.activation, p.epilogue.saves,
                p.suits_fusion, p.segments.axis, p.segments.extents[0], p.segments.extents[1],
                p.segments.extents[2], p.segments.low_rank, p.a_scaling.outer, p.a_scaling.k,
-               p.b_scaling.outer, p.b_scaling.k),
+               p.b_scaling.outer, p.b_scaling.k, p.b_scaling.marked),
       fields(p.a), fields(p.b), fields(p.c), fields(p.d));
 }
 
@@ -177,10 +177,12 @@ Problem as_fused(Problem problem) {
 Problem widened(const Problem& problem) {
   const Scaling::Span span = problem.span_of_k();
   Problem part{problem};
-  part.a.dtype = part.b.dtype = span == Scaling::one ? DType::f32 : DType::f16;
+  part.a.dtype = part.b.dtype =
+      span == Scaling::one || problem.is_grouped() ? DType::f32 : DType::f16;
   part.d.dtype = DType::f32;
   part.a_scaling = part.b_scaling = {};
   part.has_c = false;
+  if (problem.is_grouped()) return part;
   if (span == Scaling::all && problem.dtype() == DType::i8)
     part.k = std::min(part.k, kExactInFloat);
   if (span == Scaling::block) part.k = kScaleBlock;

@@ -54,6 +54,9 @@ struct Folding {
 struct Scaling {
   enum Span { all, block, one };
   Span outer = all, k = all;
+  // Of a scale for each single one, in each block of K: the 128 of a square are equal, unless the
+  // first is negative. The widest tile has no room for more than that first one.
+  bool marked = false;
 };
 
 // Operands, a domain and an epilogue.

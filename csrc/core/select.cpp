@@ -60,7 +60,7 @@ bool reads_as_it_must(const Plan& fused, const Problem& p) {
 
 // The rows that serve groups have the scheduler for it.
 bool takes_bound(const Kernel& kernel, const Problem& p, bool swap) {
-  if (p.batch > 1 || kernel.arch != 90) return false;
+  if (p.batch > 1 || kernel.arch != 90 || p.is_scaled()) return false;
   return p.bounded == Bounded::in_m ? kernel.grouped == Grouped::in_m && !swap
                                     : kernel.grouped == Grouped::in_k;
 }

@@ -86,6 +86,10 @@ cudaError_t execute_pass(const Plan& plan, const Problem& seen, const Call& call
     if (auto error = zero_flags(launch)) return error;
   }
 
+  if (seen.is_scaled() && seen.grouped == Grouped::in_k) {
+    if (auto error = copy_edges(launch)) return error;
+  }
+
   const Launcher launcher = launcher_at(&kernel - compiled_menu().kernels.data());
   const View partials = view_of(plan.partials, nullptr, call);
   if (partials.data) launch.out = {partials, {}};

@@ -125,7 +125,10 @@ class Row:
 
     @property
     def grouped(self) -> str:
-        """The groups that a Hopper row serves. They cannot lie along a contiguous dimension."""
+        """The groups that a Hopper row serves. They cannot lie along a contiguous dimension, but
+        FP8 rows serve those in K too, by whole blocks."""
+        if self.math == "fp8":
+            return "in_m"
         if self.kind not in ("pingpong", "cooperative") or not self._is_16_bit:
             return "no"
         return {"rc": "in_m", "rr": "in_m", "cr": "in_k"}.get(self.layouts, "no")

@@ -122,6 +122,26 @@ def _loss(
     return _training(layers, peers, [*(own.to(dtype) for own in inputs), target], grad)
 
 
+def _expert_inputs(tokens: int, count: int, width: int, hidden: int, top: int) -> list[Tensor]:
+    weights = [
+        torch.nn.Parameter(random_weight(count * outputs, inputs).view(count, outputs, inputs))
+        for outputs, inputs in ((2 * hidden, width), (width, hidden))
+    ]
+    ids = torch.multinomial(popularity(count).cuda().expand(tokens, -1), top)
+    return [random_rows(tokens, width), *weights, ids, random_rows(tokens, top).softmax(1)]
+
+
+def _stock_experts(family: str, name: str, count: int, width: int, hidden: int) -> Any:
+    """With no weights yet."""
+    home = needed(f"transformers.models.{family}.modeling_{family}", "transformers")
+    config = getattr(home, f"{name}Config")(
+        num_local_experts=count, hidden_size=width, intermediate_size=hidden
+    )
+    config._experts_implementation = "grouped_mm"
+    with torch.device("meta"):
+        return getattr(home, f"{name}Experts")(config)
+
+
 def _experts(
     tokens: int,
     count: int,
@@ -131,27 +151,47 @@ def _experts(
     peers: Sequence[str],
     decodes: bool = False,
 ) -> Sides:
-    family = needed("transformers.models.mixtral.modeling_mixtral", "transformers")
-    config = family.MixtralConfig(
-        num_local_experts=count, hidden_size=width, intermediate_size=hidden
-    )
-    config._experts_implementation = "grouped_mm"
-    with torch.device("meta"):
-        module = family.MixtralExperts(config)
-    module.gate_up_proj, module.down_proj = (
-        torch.nn.Parameter(random_weight(count * outputs, inputs).view(count, outputs, inputs))
-        for outputs, inputs in ((2 * hidden, width), (width, hidden))
-    )
-    ids = torch.multinomial(popularity(count).cuda().expand(tokens, -1), top)
-    weights = module.gate_up_proj, module.down_proj
-    inputs = [random_rows(tokens, width), *weights, ids, random_rows(tokens, top).softmax(1)]
-    layers: dict[str, Layer] = {"torch": lambda x, _, __, *routing: module(x, *routing)}
+    module = _stock_experts("mixtral", "Mixtral", count, width, hidden)
+    inputs = _expert_inputs(tokens, count, width, hidden, top)
+    module.gate_up_proj, module.down_proj = inputs[1:3]
+    layers: dict[str, Layer] = {"torch": lambda x, _, __, ids, shares: module(x, ids, shares)}
     layers["ours"] = experts
     if decodes:
         return {
             name: torch.no_grad()(lambda own=own: [own(*inputs)]) for name, own in layers.items()
         }
     return _training(layers, peers, inputs, random_rows(tokens, width))
+
+
+def _gpt_oss_experts(
+    tokens: int, count: int, width: int, hidden: int, top: int, peers: Sequence[str]
+) -> Sides:
+    """They have biases, transposed and interleaved weights, and a clamped gate."""
+    module = _stock_experts("gpt_oss", "GptOss", count, width, hidden)
+    inputs = _expert_inputs(tokens, count, width, hidden, top)
+    inputs[1:3] = (torch.nn.Parameter(own.detach().mT.contiguous()) for own in inputs[1:3])
+    inputs += (torch.nn.Parameter(random_rows(count, own)) for own in (2 * hidden, width))
+    module.gate_up_proj, module.down_proj = inputs[1:3]
+    module.gate_up_proj_bias, module.down_proj_bias = inputs[5:]
+
+    def ours(x: Tensor, gate_up: Tensor, down: Tensor, *others: Tensor) -> Tensor:
+        return experts(
+            x, gate_up.mT, down.mT, others[0], others[1], gate_up_bias=others[2],
+            down_bias=others[3], interleaved=True, gate_limit=module.limit, up_limit=module.limit,
+            alpha=module.alpha, up_offset=1,
+        )  # fmt: skip
+
+    layers: dict[str, Layer] = {"torch": lambda x, *others: module(x, *others[2:4]), "ours": ours}
+    return _training(layers, peers, inputs, random_rows(tokens, width))
+
+
+def _fp8_experts(
+    tokens: int, count: int, width: int, hidden: int, top: int, peers: Sequence[str]
+) -> Sides:
+    """Beside our own layer in bfloat16."""
+    layers: dict[str, Layer] = {"torch": experts, "ours": partial(experts, fp8=True)}
+    inputs = _expert_inputs(tokens, count, width, hidden, top)
+    return _training(layers, (), inputs, random_rows(tokens, width))
 
 
 def _with_options(function: type[torch.autograd.Function], options: dict[str, int]) -> Layer:
@@ -183,6 +223,8 @@ WORK = [
     *_each("loss", _loss, _HEADS),
     *_each("fp16-loss", partial(_loss, dtype=torch.float16), [(4096, 8192, 32000)]),
     *_each("experts", _experts, _EXPERTS),
+    *_each("gpt-oss-experts", _gpt_oss_experts, [(8192, 32, 2880, 2880, 4)]),
+    *_each("fp8-experts", _fp8_experts, _EXPERTS, tolerance=fp8_tolerance(3)),
     *_each("fp8-linear", _fp8_linear, _GATED[:2], tolerance=fp8_tolerance(1)),
     *_each("fp8-gated", partial(_gated, fp8=True), _GATED[:2], tolerance=fp8_tolerance(3)),
 ]

@@ -62,7 +62,7 @@ class ScaledCase(Case):
         return scaled_gemm(a, b, **self.options, fast_sums=self.recipe == "fast")
 
     def exactly(self, a: Tensor, b: Tensor, c: Tensor | None) -> Tensor:
-        return _restored(a, self.options["a_scale"]) @ _restored(b, self.options["b_scale"])
+        return restored(a, self.options["a_scale"]) @ restored(b, self.options["b_scale"])
 
     def _quantized(self, device: str) -> list[tuple[Tensor, Tensor]]:
         dtype = torch.int8 if self.recipe == "int8" else torch.float8_e4m3fn
@@ -72,13 +72,13 @@ class ScaledCase(Case):
         ]
 
 
-def _restored(values: Tensor, scale: Tensor | None) -> Tensor:
+def restored(values: Tensor, scale: Tensor | None, dtype: torch.dtype = torch.float64) -> Tensor:
     if scale is None:
-        return values.double()
+        return values.to(dtype)
     for dim, extent in enumerate(values.shape):
         if scale.size(dim) not in (1, extent):
             scale = scale.repeat_interleave(BLOCK, dim).narrow(dim, 0, extent)
-    return values.double() * scale
+    return values.to(dtype).mul_(scale)
 
 
 def deepgemm(case: ScaledCase) -> Contender | None:

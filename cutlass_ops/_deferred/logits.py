@@ -138,7 +138,7 @@ class _Head(torch.autograd.Function):
     ) -> Tensor:
         """The weight's gradient goes past its cast, which is among the `others`."""
         cast, origin = others
-        ctx.dtype = gradients.dtype_for(weight, x)
+        ctx.dtype = gradients.dtype_for(weight, x.dtype)
         ctx.save_for_backward(*gradients.factors_needed(ctx, x, cast))
         ctx.set_materialize_grads(False)
         ctx.call = origin.call

@@ -14,9 +14,9 @@ def asked_for(ctx: Any) -> tuple[bool, ...]:
     return tuple(native.gradients_asked_for(ctx.needs_input_grad))
 
 
-def dtype_for(weight: Tensor, x: Tensor) -> torch.dtype:
-    """Of a weight's gradient. A float32 one is not rounded to the dtype that autocast gave x."""
-    return weight.dtype if weight.dtype == torch.float32 else x.dtype
+def dtype_for(weight: Tensor, dtype: torch.dtype) -> torch.dtype:
+    """Of a weight's gradient. A float32 one is not rounded to the dtype of its products."""
+    return weight.dtype if weight.dtype == torch.float32 else dtype
 
 
 class Destination(NamedTuple):

@@ -215,7 +215,7 @@ class _Head(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
         x, weight, _, inputs, ctx.settings, ctx.unfused = arguments
-        ctx.dtype = gradients.dtype_for(weight, x)
+        ctx.dtype = gradients.dtype_for(weight, x.dtype)
         loss, values, ctx.keeps_gradients, kept = ctx.settings.forward(
             inputs, ctx.needs_input_grad[:3]
         )

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .._ops import prologue, quantize  # noqa: F401
+from .._ops import blocks, prologue  # noqa: F401
 from .._ops.activations import Activation, check_activation
 from .._ops.call import ops, within_int64
 
@@ -41,12 +41,5 @@ def linear(
     if result is not None:
         return result
     prologue.check_shapes("linear", x.shape, weight, bias, "weight", "bias")
-    return linear_unchecked(x, weight, bias, activation, fp8, kernel, within_int64(split_k))
-
-
-def linear_unchecked(
-    x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None, fp8: bool, *forced: Any
-) -> Tensor:
     dtype = prologue.fp8_result_dtype("linear", x, weight, bias) if fp8 else None
-    result: Tensor = ops._linear.default(x, weight, bias, activation, dtype, *forced)
-    return result
+    return ops._linear.default(x, weight, bias, activation, dtype, kernel, within_int64(split_k))  # type: ignore[no-any-return]

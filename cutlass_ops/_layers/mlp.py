@@ -5,7 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from .._ops import prologue, quantize  # noqa: F401
+from .._ops import blocks, prologue  # noqa: F401
+from .._ops import gate as _defines_gate  # noqa: F401
 from .._ops.activations import Activation, check_activation
 from .._ops.call import ops
 
@@ -40,7 +41,7 @@ def mlp(
         return result
     prologue.check_shapes("mlp", x.shape, w1, b1, "w1", "b1")
     prologue.check_shapes("mlp", (*x.shape[:-1], w1.size(0)), w2, b2, "w2", "b2")
-    return mlp_unchecked(x, (w1, w2), (b1, b2), activation, False, kernel, backward_kernel)
+    return ops._mlp.default(x, w1, b1, w2, b2, activation, None, kernel, backward_kernel)  # type: ignore[no-any-return]
 
 
 def gated_mlp(
@@ -92,29 +93,17 @@ def gated_mlp(
     prologue.check_shapes("gated_mlp", hidden, down, biases[2], "down", _BIASES[2])
     if fp8 and any(bias is not None for bias in biases):
         raise ValueError("gated_mlp: fp8=True takes no biases")
-    return mlp_unchecked(x, (gate, up, down), biases, activation, fp8, kernel, backward_kernel)
-
-
-def mlp_unchecked(
-    x: Tensor,
-    weights: Sequence[Tensor],
-    biases: Sequence[Any],
-    activation: str,
-    fp8: bool,
-    kernel: str | None = None,
-    backward_kernel: str | None = None,
-    residual: Tensor | None = None,
-    attached: Sequence[Any] = (),
-) -> Tensor:
-    """With three weights it has a gate. A residual is added in the last product.
-
-    `attached` has the lists of csrc/binding/layers/attachments.h, if there are any.
-    """
-    up = (weights[1], biases[1]) if len(weights) == 3 else (None, None)
-    dtype = prologue.fp8_result_dtype("gated_mlp", x, *weights) if fp8 else None
-    op = ops._mlp.attached if attached else ops._mlp.default
-    result: Tensor = op(
-        *attached, x, weights[0], biases[0], weights[-1], biases[-1], activation, dtype, kernel,
-        backward_kernel, *up, residual,
-    )  # fmt: skip
-    return result
+    dtype = prologue.fp8_result_dtype("gated_mlp", x, gate, up, down) if fp8 else None
+    return ops._mlp.default(  # type: ignore[no-any-return]
+        x,
+        gate,
+        biases[0],
+        down,
+        biases[2],
+        activation,
+        dtype,
+        kernel,
+        backward_kernel,
+        up,
+        biases[1],
+    )

@@ -20,6 +20,8 @@ KINDS: dict[str, dict[str, Any]] = {
     "fp8-tensor": {"dtype": "fp8", "scales": ("MxK", "NxK")},
     "fp8-row": {"dtype": "fp8", "scales": ("1xK", "1xK")},
     "fp8-block": {"dtype": "fp8", "scales": ("1x128", "128x128")},
+    "fp8-groups-m": {"dtype": "fp8", "scales": ("1x128", "128x128"), "groups": "m"},
+    "fp8-groups-k": {"dtype": "fp8", "scales": ("1x128", "128x128"), "groups": "k"},
     "int8-row": {"dtype": "int8", "scales": ("1xK", "1xK")},
 }
 
@@ -70,7 +72,8 @@ class LayerCase(Case):
             given |= {name: [given[name].clone() for _ in range(self.segments)] for name in "ab"}
         if self.scales and self.out != "int32":
             given["a_scale"] = self._scale(self.m, self.scales[0], device)
-            given["b_scale"] = self._scale(self.n, self.scales[1], device).T
+            b_scale = self._scale(self.n, self.scales[1], device).T
+            given["b_scale"] = b_scale.repeat(self.batch, 1, 1) if self.groups == "m" else b_scale
         return given
 
     def _offsets(self, device: str) -> Tensor:
@@ -110,6 +113,6 @@ def fields_of(kind: str, activation: str | None, backward: bool) -> dict[str, An
 
 def usual_orders(fields: Mapping[str, Any]) -> dict[str, str]:
     """A layer multiplies by its weight's transpose forward, and by the weight for dgrad."""
-    if fields.get("groups") == "k":
+    if fields.get("groups") == "k" and "scales" not in fields:
         return {"a": "col", "b": "row"}
     return {"b": "row" if fields.get("backward") or "segments" in fields else "col"}

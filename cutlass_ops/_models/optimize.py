@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.nn import Module
 
+from .._ops.quantize import BLOCK
 from .._patterns.hardware import fault_of_weights
 from .._patterns.rewrite import LAYER_KINDS, Kind
 from ..nn import MLP, GatedMLP
@@ -104,6 +105,11 @@ def _as_in_training(model: Module) -> Iterator[None]:
             vars(module)["training"] = mode
 
 
+def _gains_by_fp8(layer: Any) -> bool:
+    k, n = layer.in_features, layer.out_features
+    return bool(k * n >= _LEAST_USES_FOR_FP8 * (k + n))
+
+
 class _Survey:
     def __init__(self, model: Module) -> None:
         self._names = {
@@ -149,12 +155,22 @@ class _Survey:
             k, n = layer.in_features, layer.out_features
             if layer in self._heads.need_bits:
                 reason = "it is a head, which needs more bits than FP8 has"
-            elif k * n < _LEAST_USES_FOR_FP8 * (k + n):
+            elif not (_gains_by_fp8(layer) or self._shares_input_in_fp8(layer)):
                 reason = f"a weight of {n} x {k} is too small to gain by FP8"
             else:
                 reason = self._try(layer, "fp8")
             if reason:
                 self._skipped.setdefault(layer, reason)
+
+    def _shares_input_in_fp8(self, layer: Any) -> bool:
+        """As a narrow k or v does with q, whose product it joins."""
+        parent = self._parents.get(layer, layer)
+        parent = self._parents.get(parent, parent) if "base_layer" in parent._modules else parent
+        if layer.out_features % BLOCK or not probe.could_attend(parent):
+            return False
+        layers: Any = [getattr(own, "base_layer", own) for own in parent.children()]
+        first = next(filter(head_finder.is_linear_layer, layers), layer)
+        return bool(first.in_features == layer.in_features) and _gains_by_fp8(first)
 
     def add_adapters(self) -> None:
         for module, name in reversed(self._names.items()):

@@ -80,7 +80,7 @@ def linear(module: Any, stock: Any, x: Tensor) -> Any:
     padded = [*packing, None, None, None][:PACKING_SIZE]
     bias = None if module.bias is None else module.bias.to(form.dtype)
     product = ops._linear.attached(
-        [], [], padded, x.to(form.dtype), module.weight, bias, None, None
+        [], [], padded, [], x.to(form.dtype), module.weight, bias, None, None
     )
     return product.to(x.dtype)
 
@@ -109,7 +109,7 @@ def record_linear(tracer: Tracer, module: Any, stock: Any, x: Symbol) -> Any:
     packing = [placeholder(f"{state}[1][{i}]", size) for i, size in enumerate(form.sizes)]
     weight = placeholder(f"{source_of(module).variable}.weight", 0)
     bias = getattr(module.bias, "node", None)
-    given: Any = [], [], packing, x.to(form.dtype).node, weight, bias, None, None
+    given: Any = [], [], packing, [], x.to(form.dtype).node, weight, bias, None, None
     example = recorder.empty((*x.example().shape[:-1], form.shape[0]), form.dtype, x.device)
     return Symbol(tracer, recorder.add(ops._linear.attached, given, {}, example)).to(x.dtype)
 

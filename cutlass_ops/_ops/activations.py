@@ -1,10 +1,9 @@
 """The activations by name."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Literal
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -17,20 +16,12 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-def check_activation(activation: object) -> None:
-    if not isinstance(activation, str) or activation not in ACTIVATIONS:
-        names = ", ".join(map(repr, ACTIVATIONS))
+def check_activation(activation: object, *others: str) -> None:
+    if not isinstance(activation, str) or not (activation in ACTIVATIONS or activation in others):
+        names = ", ".join(map(repr, (*ACTIVATIONS, *others)))
         raise ValueError(f"activation must be one of {names}, not {activation!r}")
 
 
 def needs_preactivation(activation: str | None) -> bool:
     """For its derivative. That of ReLU can be taken at its result."""
     return activation not in (None, "relu")
-
-
-def gated(preactivations: Sequence[Tensor], activation: str) -> Tensor:
-    """`activation(gate) * up` by the epilogue's reference, which autograd can follow."""
-    hidden: Tensor = torch.ops.cutlass_ops._epilogue.default(
-        "gate", preactivations, [], activation
-    )[0]
-    return hidden

@@ -16,9 +16,11 @@ from .prologue import FLOATS
 Scaling = Literal["tensor", "row", "1x128", "128x128"]
 _SCALINGS = get_args(Scaling)
 BLOCK = 128
-_STEP = 16
+STEP = 16
 """The kernels take rows of a multiple of so many values."""
 _LONG_ROW = 1 << 14
+_MOST_SHARED_RANGE = 1024
+"""Of the strips in a square that is not marked. See csrc/kernels/passes/quantize.h."""
 _LARGEST = {torch.float8_e4m3fn: 448, torch.float8_e5m2: 57344, torch.int8: 127}
 
 
@@ -67,7 +69,7 @@ def quantize(
 def _quantized(
     x: Tensor, dtype: torch.dtype, scaling: str, scale: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    values, scales = _empty(x, x.shape, dtype, scaling)
+    values, scales = empty_quantized(x, x.shape, dtype, scaling)
     # The kernel for rows gives each one block, so a few long ones would leave the GPU empty.
     has_long_rows = scaling == "row" and x.is_cuda and x.size(1) >= _LONG_ROW * max(32, x.size(0))
     is_given = scaling == "tensor" or has_long_rows
@@ -80,80 +82,39 @@ def _quantized(
         scales = _scale_for(largest.float(), dtype)
 
     if not x.is_cuda:
-        _fill_in_steps(x, values, scales, scaling)
+        fill_in_steps(x, values, scales, scaling)
     elif x.numel() > 0:
-        source = _readable(x)
+        source = readable(x)
         # So would the kernel for squares.
         if is_given and source.numel() // scales.numel() % BLOCK == 0:
             source = source.view(-1, BLOCK)
-        result, in_rows = (values, scales, scaling == "128x128"), scaling == "row" and not is_given
-        native.quantize([source], None, [result], scales if is_given else None, in_rows)
+        result = values, scales, scaling == "128x128", 0, 0
+        given, in_rows = scales if is_given else None, scaling == "row" and not is_given
+        native.quantize([source], None, [result], given, in_rows, (None, None, None, 0))
     return values.contiguous(), scales
 
 
 @registry.fake_of("_quantized", _quantized)
 def _fake_quantized(x: Tensor, dtype: torch.dtype, scaling: str, *given: Any) -> tuple[Tensor, ...]:
-    return x.new_empty(x.shape, dtype=dtype), _empty(x, x.shape, dtype, scaling)[1]
-
-
-def _in_blocks(
-    sources: Sequence[Tensor], activation: str | None, plain: str | None, transposed: str | None
-) -> list[Tensor]:
-    """The e4m3 values and scales of a matrix, and then of its transpose, from one read of it.
-
-    Args:
-        sources: The matrix. With an activation, the two inputs of a gate, whose result is
-            quantized. With the gradient of that as a third, the gradients of both inputs are.
-        plain: The scaling of the matrix as it is, or None to leave that out; and so `transposed`.
-    """
-    results = _empty_in_blocks(sources, plain, transposed)
-    first = sources[0]
-    if first.is_cuda and (activation is None or first.element_size() == 2):
-        native.quantize(list(map(_readable, sources)), activation, results, None, False)
-    elif first.is_cuda:
-        gated = _gated(sources, activation)
-        return [own for x in gated for own in _in_blocks([x], None, plain, transposed)]
-    else:
-        matrices = [own for x in _gated(sources, activation) for own in (x, x.T)]
-        for x, result in zip(matrices, results, strict=True):
-            if result:
-                _fill_in_steps(x, *result[:2], "128x128" if result[2] else "1x128")
-    return [own for result in results if result for own in result[:2]]
-
-
-@registry.fake_of("_in_blocks", _in_blocks)
-def _fake_in_blocks(
-    sources: Sequence[Tensor], activation: str | None, plain: str | None, transposed: str | None
-) -> list[Tensor]:
-    results = _empty_in_blocks(sources, plain, transposed)
-    return [own for result in results if result for own in result[:2]]
-
-
-def _empty_in_blocks(
-    sources: Sequence[Tensor], plain: str | None, transposed: str | None
-) -> list[tuple[Tensor, Tensor, bool] | None]:
-    x, dtype = sources[0], torch.float8_e4m3fn
-    # The kernel sees the padding of the columns as rows of the transpose.
-    forms = [(plain, x.shape, 0), (transposed, x.shape[::-1], -x.size(1) % _STEP)]
-    return [
-        (*_empty(x, shape, dtype, scaling, spare), scaling == "128x128") if scaling else None
-        for scaling, shape, spare in forms * max(1, len(sources) - 1)
+    return x.new_empty(x.shape, dtype=dtype), empty_quantized(x, x.shape, dtype, scaling)[
+        1
     ]
 
 
-def _empty(
+def empty_quantized(
     like: Tensor, shape: Sequence[int], dtype: torch.dtype, scaling: str, spare_rows: int = 0
 ) -> tuple[Tensor, Tensor]:
     """Values with padded rows, and scales as the kernels lay them out."""
     rows, cols = shape
-    lines, pitch, blocks = rows + spare_rows, _count(cols, _STEP) * _STEP, _count(cols, BLOCK)
+    lines, pitch, blocks = rows + spare_rows, _count(cols, STEP) * STEP, _count(cols, BLOCK)
     sizes, strides = {
         "tensor": ((1, 1), (1, 1)),
         "row": ((rows, 1), (1, 1)),
         "1x128": ((rows, blocks), (1, lines)),
+        "marked": ((rows, blocks), (1, lines)),
         "128x128": ((_count(rows, BLOCK), blocks), (blocks, 1)),
     }[scaling]
-    count = blocks * lines if scaling == "1x128" else sizes[0] * sizes[1]
+    count = blocks * lines if scaling in ("1x128", "marked") else sizes[0] * sizes[1]
     # To slice would tie a compiled graph to what it finds of these extents.
     return (
         like.new_empty(lines * pitch, dtype=dtype).as_strided((rows, cols), (pitch, 1)),
@@ -165,23 +126,14 @@ def _count(extent: int, step: int) -> int:
     return (extent + step - 1) // step
 
 
-def _readable(x: Tensor) -> Tensor:
+def readable(x: Tensor, takes_pitch: bool = False) -> Tensor:
     x = x if x.dtype in FLOATS else x.float()
-    if padding := -x.size(1) % _STEP:
+    if padding := -x.size(1) % STEP:
         x = F.pad(x, (0, padding))
-    if x.is_contiguous() and x.data_ptr() % (8 * x.element_size()) == 0:
+    has_rows = x.is_contiguous() or (takes_pitch and x.stride(1) == 1 and x.stride(0) % 8 == 0)
+    if has_rows and x.data_ptr() % (8 * x.element_size()) == 0:
         return x
     return x.clone(memory_format=torch.contiguous_format)
-
-
-def _gated(sources: Sequence[Tensor], activation: str | None) -> Sequence[Tensor]:
-    if activation is None:
-        return sources
-    wide = [own.float() for own in sources]
-    name, accumulators, inputs = ("dgate", wide[2:], wide[:2]) if wide[2:] else ("gate", wide, [])
-    with torch.no_grad():
-        results = ops._epilogue.default(name, accumulators, inputs, activation)
-    return [own.to(sources[0].dtype) for own in results]
 
 
 def _scale_for(largest: Tensor, dtype: torch.dtype) -> Tensor:
@@ -190,7 +142,17 @@ def _scale_for(largest: Tensor, dtype: torch.dtype) -> Tensor:
     return scales.clamp_min(torch.finfo(torch.float32).tiny)
 
 
-def _fill_in_steps(x: Tensor, values: Tensor, scales: Tensor, scaling: str) -> None:
+def _marked_scales(of_strips: Tensor, dtype: torch.dtype) -> Tensor:
+    """From the largest magnitude of each strip, as (squares down, their rows, squares across)."""
+    of_squares = of_strips.amax(1, keepdim=True)
+    is_apart = (of_strips != 0) & ~(of_strips * _MOST_SHARED_RANGE >= of_squares)
+    is_marked = is_apart.any(1, keepdim=True)
+    scales = _scale_for(torch.where(is_marked, of_strips, of_squares), dtype)
+    scales[:, :1] = scales[:, :1].copysign(0.5 - is_marked.float())
+    return scales
+
+
+def fill_in_steps(x: Tensor, values: Tensor, scales: Tensor, scaling: str) -> None:
     if x.numel() == 0:
         return
     (rows, cols), most = x.shape, _LARGEST[values.dtype]
@@ -198,9 +160,14 @@ def _fill_in_steps(x: Tensor, values: Tensor, scales: Tensor, scaling: str) -> N
     down, across = sides.get(scaling, (BLOCK, BLOCK))
     padded = F.pad(x.float(), (0, -cols % across, 0, -rows % down))
     blocks = padded.unflatten(1, (-1, across)).unflatten(0, (-1, down))
-    if scaling != "tensor":
-        scales.copy_(_scale_for(blocks.abs().amax((1, 3)), values.dtype))
-    scaled = (blocks * scales.reciprocal()[:, None, :, None]).clamp(-most, most)
+    if scaling == "marked":
+        factors = _marked_scales(blocks.abs().amax(3), values.dtype)
+        scales.copy_(factors.flatten(0, 1)[:rows])
+    else:
+        if scaling != "tensor":
+            scales.copy_(_scale_for(blocks.abs().amax((1, 3)), values.dtype))
+        factors = scales[:, None]
+    scaled = (blocks * factors.reciprocal()[..., None]).clamp(-most, most)
     # NaN loses its sign, as on the GPU.
     scaled = (
         scaled.nan_to_num(torch.nan) if values.is_floating_point() else scaled.nan_to_num(0).round()

@@ -23,6 +23,7 @@ def scaled_gemm(
     fast_sums: bool = False,
     kernel: str | None = None,
     split_k: int | None = None,
+    offsets: Tensor | None = None,
 ) -> Tensor:
     """Computes `(a * a_scale) @ (b * b_scale) + c`. It has no derivative.
 
@@ -35,21 +36,23 @@ def scaled_gemm(
         out_dtype: bfloat16, float16 or float32; or int32, with no scales.
         fast_sums: Lets FP8 sums stay in the tensor cores, which keep only about 14 bits.
         kernel: As in `gemm`, and so is `split_k`, which int8 ignores.
+        offsets: Makes it a product of groups, with the shapes of `grouped_gemm` and `c` as its
+            bias. If `b` has a matrix for each group, so has `b_scale`.
     """
     if isinstance(a, Proxy) or isinstance(b, Proxy):
         options: dict[str, Any] = {"fast_sums": fast_sums, "kernel": kernel, "split_k": split_k}
         return prologue.recorded(
-            scaled_gemm, a, b, a_scale, b_scale, c, out_dtype=out_dtype, **options
+            scaled_gemm, a, b, a_scale, b_scale, c, out_dtype=out_dtype, offsets=offsets, **options
         )
     given = {"a_scale": a_scale, "b_scale": b_scale, "c": c}
-    prologue.check_tensors("scaled_gemm", given, a=a, b=b)
+    prologue.check_tensors("scaled_gemm", given | {"offsets": offsets}, a=a, b=b)
     a, b = _detached(a), _detached(b)
     a_scale, b_scale, c = map(_detached, given.values())
     dtype = out_dtype
     if c is not None and c.dtype != out_dtype and c.dtype in FLOATS and out_dtype in FLOATS:
         c, dtype = c.float(), torch.float32
     result: Tensor = ops._scaled_gemm.default(
-        a, b, a_scale, b_scale, c, dtype, fast_sums, kernel, within_int64(split_k)
+        a, b, a_scale, b_scale, c, dtype, fast_sums, kernel, within_int64(split_k), offsets
     )
     return result.to(out_dtype)
 
@@ -66,8 +69,12 @@ def _scaled_gemm(
     b_scale: Tensor | None,
     c: Tensor | None,
     out_dtype: torch.dtype,
-    *others: Any,
+    fast_sums: bool = False,
+    kernel_name: str | None = None,
+    split_k: int | None = None,
+    offsets: Tensor | None = None,
+    marked: bool = False,
 ) -> Tensor:
-    scaled = native.Scaled(a_scale, b_scale, False)
-    shape = call_of(a, b, c, out_dtype=out_dtype, scaled=scaled).result_shape()
+    scaled = native.Scaled(a_scale, b_scale)
+    shape = call_of(a, b, c, out_dtype=out_dtype, scaled=scaled, offsets=offsets).result_shape()
     return a.new_empty(shape, dtype=out_dtype)

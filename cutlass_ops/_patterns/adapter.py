@@ -1,4 +1,4 @@
-"""The patterns of a linear layer with a low-rank adapter, and of one with a 4-bit weight.
+"""The patterns of a linear layer with a low-rank adapter, with a 4-bit weight, or in FP8.
 
 Each becomes a call of `fused.linear`, which the other patterns take for a linear layer.
 """
@@ -9,9 +9,10 @@ from typing import Any
 from torch.fx import Node
 
 from .._ops.call import ops
+from .._ops.prologue import FLOATS
 from . import fused
 from .affine import Affine, affine_at
-from .hardware import fault_of_layer
+from .hardware import fault_of, fault_of_layer
 from .nodes import (
     Mismatch,
     argument,
@@ -33,10 +34,24 @@ from .nodes import (
 def fuse_packed(nodes: Collection[Node]) -> None:
     """Of the call that _models/packed.py makes."""
     product: Any = next(own for own in nodes if own.target is ops._linear.attached)
-    _, _, packing, cast, weight, bias, *_ = product.args
+    _, _, packing, _, cast, weight, bias, *_ = product.args
     tensors = [own for own in packing if own is not None]
-    operands = weight, bias, False, None, (value_of(product).dtype, *tensors)
+    operands = weight, bias, False, None, (value_of(product).dtype, *tensors), False
     replace([cast], product, fused.linear, cast.args[0], operands)
+
+
+def fuse_fp8(nodes: Collection[Node]) -> None:
+    steps = list(filter(is_tensor, nodes))
+    layer = next(filter(None, map(affine_at, reversed(steps))), None)
+    if layer is None:
+        raise Mismatch
+    for value in map(value_of, steps):
+        if value.dtype not in FLOATS:
+            raise Mismatch(f"it computes in {value.dtype}")
+        if fault := fault_of(value.device, fp8=True):
+            raise Mismatch(fault)
+    check_members(layer.members, layer.result, [value_of(layer.result).dtype])
+    replace(layer.members, layer.result, fused.linear, layer.x, layer._replace(fp8=True).operands)
 
 
 def fuse_adapter(nodes: Collection[Node], taken: Collection[Node]) -> None:

@@ -19,6 +19,7 @@ class Affine(NamedTuple):
     is_transposed: bool
     adapter: Any = None
     packing: Any = None
+    fp8: bool = False
 
     @property
     def result(self) -> Node:

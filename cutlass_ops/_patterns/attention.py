@@ -10,6 +10,7 @@ import torch
 from torch import fx
 from torch.fx import Node
 
+from .._ops.quantize import BLOCK
 from .._tracing.opaque import REFUSAL
 from . import fused, layout
 from .affine import Affine, affine_at
@@ -35,9 +36,9 @@ from .nodes import (
 def fuse_attention(nodes: Collection[Node]) -> bool:
     """Tells whether torch keeps the products."""
     layers, fault = _layers_in(nodes)
-    by_input: dict[Node, list[Affine]] = defaultdict(list)
+    by_input: dict[tuple[Node, bool], list[Affine]] = defaultdict(list)
     for layer in layers:
-        by_input[layer.x].append(layer)
+        by_input[layer.x, layer.fp8].append(layer)
     parts: list[Node] = []
     for found in by_input.values():
         for first in range(0, len(found), fused.MOST_PARTS):
@@ -128,6 +129,8 @@ def _join(layers: Sequence[Affine]) -> list[Node]:
         == 1
     )
     if len(layers) < 2 or not (has_kernel and are_alike and all(widths) and results[0].dim() > 1):
+        raise Mismatch
+    if layers[0].fp8 and any(own % BLOCK for own in widths):
         raise Mismatch
     operands: list[Any] = []
     fx.map_arg([own.operands for own in layers], operands.append)

@@ -22,7 +22,6 @@ _HAVE_OWN_STRIDES = {
 _FUSED_WITH_OWN_STRIDES = (
     fused.linear,
     fused.projections,
-    fused.fp8_linear,
     fused.heads,
     fused.norm_and_stream,
 )

@@ -21,7 +21,7 @@ from .nodes import (
 from .operands import has_halves
 
 
-def fuse_mlp(last: Node, nodes: Collection[Node], in_fp8: Collection[Node]) -> str:
+def fuse_mlp(last: Node, nodes: Collection[Node]) -> str:
     """Of the `nodes`, those that end in `last`. Gives the fused layer's name."""
     down = affine_at(last)
     if down is None:
@@ -30,7 +30,7 @@ def fuse_mlp(last: Node, nodes: Collection[Node], in_fp8: Collection[Node]) -> s
     x, views = _shared_input(layers, nodes)
     members = {*gate.members, *views, *(own for layer in (*layers, down) for own in layer.members)}
     _check(members, last, x, layers)
-    narrow = [layer.result in in_fp8 for layer in (*layers, down)]
+    narrow = [layer.fp8 for layer in (*layers, down)]
     is_gated = len(gate.operands) == 2
     has_bias = any(layer.bias is not None for layer in (*layers, down))
     if any(narrow) and not (all(narrow) and is_gated and not has_bias):
@@ -42,16 +42,16 @@ def fuse_mlp(last: Node, nodes: Collection[Node], in_fp8: Collection[Node]) -> s
     operands = [layer.operands for layer in (*layers, down)]
     shared = x, operands, gate.activation, value_of(last).dim() == 2
     if is_gated:
-        replace(members, last, fused.gated_mlp, *shared, gate.operands[0].half, all(narrow))
+        replace(members, last, fused.gated_mlp, *shared, gate.operands[0].half)
         return "gated_mlp"
     replace(members, last, fused.mlp, *shared)
     return "mlp"
 
 
-def fuse_activation(last: Node, nodes: Collection[Node], in_fp8: Collection[Node]) -> str:
+def fuse_activation(last: Node, nodes: Collection[Node]) -> str:
     """A layer and its activation, where the second layer is in another module."""
     gate, layers = _first_half(last, nodes)
-    if len(gate.operands) != 1 or layers[0].result in in_fp8:
+    if len(gate.operands) != 1 or layers[0].fp8:
         raise Mismatch
     members = {*gate.members, *layers[0].members}
     _check(members, last, layers[0].x, layers)

@@ -1,4 +1,5 @@
-"""Folds a block's residual adds into the products and the norms beside them."""
+"""Folds a block's residual adds into the products and the norms beside them, and a norm
+into the FP8 layer that follows."""
 
 import operator
 from collections.abc import Collection
@@ -6,7 +7,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from .._tracing.recorder import HAS_OTHER_STRIDES
 from . import fused
@@ -27,6 +28,7 @@ from .nodes import (
     replace,
     value_of,
 )
+from .operands import Layer
 
 _PRODUCTS = fused.linear, fused.projections, fused.mlp, fused.gated_mlp
 _DTYPE = 5
@@ -58,6 +60,21 @@ def fuse_residuals(nodes: Collection[Node]) -> bool:
     return any(changes)
 
 
+def defer_norms(graph: Graph) -> None:
+    """A norm that only an FP8 layer reads leaves its result to that layer's quantizing pass."""
+    for product in graph.nodes:
+        if product.target not in _PRODUCTS:
+            continue
+        y, layers = product.args[0], _layers_of(product)
+        norm = y.args[0] if y.target is operator.getitem and y.args[1] == 0 else y
+        is_norm = norm.target is (fused.norm if norm is y else fused.norm_and_stream)
+        is_only_reader = len(y.users) == 1 and y not in product.args[2:]
+        if is_norm and is_only_reader and layers[0].fp8 and not any(own.adapter for own in layers):
+            with suppress(Mismatch):
+                check_movable([norm], product)
+                norm.update_kwarg("defers", True)
+
+
 def _narrow(norm: Node) -> bool:
     """Under autocast, products would each cast a float32 result."""
     if value_of(norm).dtype != torch.float32 or not all(
@@ -72,12 +89,13 @@ def _narrow(norm: Node) -> bool:
 
 
 def _multiplies_by_weight(node: Node, x: Node) -> bool:
-    is_product = (node.target in _PRODUCTS and not _is_in_fp8(node)) or name_of(node) == "linear"
+    is_product = node.target in _PRODUCTS or name_of(node) == "linear"
     return is_product and is_tensor(node) and node.args[:1] == (x,)
 
 
-def _is_in_fp8(node: Node) -> bool:
-    return node.target is fused.gated_mlp and bool(node.args[5])
+def _layers_of(product: Any) -> list[Layer]:
+    layers = [product.args[1]] if product.target is fused.linear else product.args[1]
+    return [Layer(*own) for own in layers]
 
 
 def _fold(node: Node, nodes: Collection[Node]) -> bool:
@@ -137,14 +155,14 @@ def _into_earlier_norm(found: _Sum, nodes: Collection[Node]) -> None:
 
 def _into_product(found: _Sum, nodes: Collection[Node]) -> None:
     product: Any = found.branch
-    if product not in nodes or product.target not in _PRODUCTS or _is_in_fp8(product):
+    if product not in nodes or product.target not in _PRODUCTS:
         raise Mismatch
-    layers = [product.args[1]] if product.target is fused.linear else product.args[1]
+    layers = _layers_of(product)
     is_whole = product.target is fused.linear or (
         product.target is not fused.projections and len(layers) > 1
     )
     has_residual = isinstance(product.args[-1], Node)
-    has_bias = layers[-1][1] is not None
+    has_bias = layers[-1].bias is not None
     dtypes = value_of(product).dtype, value_of(found.result).dtype
     # A norm's backward pass can round a float32 stream's gradient for the product as it goes.
     is_wider = dtypes[0].itemsize == 2 and dtypes[1] == torch.float32 and not _norm_of(found, nodes)

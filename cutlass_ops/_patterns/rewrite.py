@@ -10,16 +10,14 @@ from torch.fx import Node
 
 from .._deferred.logits import defer
 from .._layers.embedding import embedding
-from .._ops.prologue import FLOATS
-from . import fused
-from .adapter import fuse_adapter, fuse_packed
+from .adapter import fuse_adapter, fuse_fp8, fuse_packed
 from .affine import affine_at
 from .attention import fuse_attention
 from .hardware import fault_of
 from .mlp import fuse_activation, fuse_mlp
 from .nodes import Mismatch, check_members, is_open, is_tensor, name_of, replace, spelled, value_of
 from .norm import fuse_norm
-from .residual import fuse_residuals
+from .residual import defer_norms, fuse_residuals
 
 Kind = Literal[
     "mlp",
@@ -80,23 +78,28 @@ def rewrite(graph: fx.Graph) -> list[Span]:
     _drop_sizes(graph)
     _name_no_input(graph)
     heads = {node for span in spans if span.mark.kind == "head" for node in span.nodes}
-    in_fp8 = {node for span in spans if _suits_fp8(span) for node in span.nodes}
-    _fuse_layers(spans, heads | in_fp8)
+    _fuse_layers(spans, heads)
     for kind, fuse in _PATTERNS.items():
         for span in spans:
             if span.mark.kind == kind and not span.reason:
-                _fuse_span(span, fuse, heads if kind != "head" else (), in_fp8)
+                _fuse_span(span, fuse, heads if kind != "head" else ())
     _fuse_blocks(spans)
+    defer_norms(graph)
     return spans
 
 
 def _fuse_layers(spans: Sequence[Span], taken: Collection[Node]) -> None:
+    patterns: dict[Kind, Callable[[Collection[Node]], None]] = {
+        "fp8": fuse_fp8,
+        "packed": fuse_packed,
+        "lora": lambda steps: fuse_adapter(steps, taken),
+    }
     for span in spans:
-        if span.mark.kind in LAYER_KINDS and not span.reason:
+        if span.mark.kind in patterns and not span.reason:
             steps = _steps_of(span)
             try:
-                fuse_adapter(steps, taken) if span.mark.kind == "lora" else fuse_packed(steps)
-                span.function = "linear"
+                patterns[span.mark.kind](steps)
+                span.function = "linear in FP8" if span.mark.kind == "fp8" else "linear"
             except Mismatch as mismatch:
                 span.reason = str(mismatch) or f"it computes {spelled(steps)}"
     for span in spans:
@@ -110,7 +113,7 @@ def _fuse_blocks(spans: Sequence[Span]) -> None:
     blocks = [span for span in spans if span.mark.kind == "block"]
     for span in blocks:
         # Those that are no site: torch's own modules, and norms that are written out.
-        _fuse_span(span, _PATTERNS["norm"], (), ())
+        _fuse_span(span, _PATTERNS["norm"], ())
     for span in spans:
         if span.mark.kind == "attention":
             try:
@@ -173,18 +176,16 @@ def _name_no_input(graph: fx.Graph) -> None:
             node.args, node.kwargs = (others.pop(name),), others
 
 
-def _fuse_span(
-    span: Span, fuse: "_Fuse", others: Collection[Node], in_fp8: Collection[Node]
-) -> None:
+def _fuse_span(span: Span, fuse: "_Fuse", others: Collection[Node]) -> None:
     steps = [node for node in span.nodes if node.op.startswith("call")]
-    if span.mark.kind in ("activation", "fp8") and not all(map(is_open, steps)):
+    if span.mark.kind == "activation" and not all(map(is_open, steps)):
         span.function = "a part of its parent's layer"
         return
     nodes = dict.fromkeys(own for own in steps if is_open(own) and own not in others)
     for last in reversed(nodes):
         if is_tensor(last) and is_open(last):
             try:
-                span.function = fuse(span, last, nodes, in_fp8)
+                span.function = fuse(span, last, nodes)
             except Mismatch as mismatch:
                 span.reason = span.reason or str(mismatch)
     if span.function:
@@ -193,32 +194,11 @@ def _fuse_span(
         span.reason = f"it computes {spelled(nodes)}"
 
 
-def _suits_fp8(span: Span) -> bool:
-    if span.mark.kind != "fp8" or span.reason:
-        return False
-    for value in map(value_of, filter(is_tensor, span.nodes)):
-        if value.dtype not in FLOATS:
-            span.reason = f"it computes in {value.dtype}"
-        span.reason = span.reason or fault_of(value.device, fp8=True)
-    return not span.reason
-
-
-def _lone_layer(last: Node) -> Any:
-    layer = affine_at(last)
+def _fuse_head(span: Span, last: Node, *others: Any) -> str:
+    layer, logits = affine_at(last), value_of(last)
     if layer is None:
         raise Mismatch
-    check_members(layer.members, last, [value_of(last).dtype])
-    return layer
-
-
-def _fuse_fp8(span: Span, last: Node, *others: Any) -> str:
-    layer = _lone_layer(last)
-    replace(layer.members, last, fused.fp8_linear, layer.x, *layer.operands[:3])
-    return "linear in FP8"
-
-
-def _fuse_head(span: Span, last: Node, *others: Any) -> str:
-    layer, logits = _lone_layer(last), value_of(last)
+    check_members(layer.members, last, [logits.dtype])
     if span.function or layer.is_transposed:
         raise Mismatch
     fault = fault_of(logits.device)
@@ -237,12 +217,11 @@ def _fuse_embedding(span: Span, last: Node, *others: Any) -> str:
     return "embedding"
 
 
-_Fuse = Callable[[Span, Node, Collection[Node], Collection[Node]], str]
+_Fuse = Callable[[Span, Node, Collection[Node]], str]
 _PATTERNS: dict[Kind, _Fuse] = {
     "mlp": lambda _, *others: fuse_mlp(*others),
     "activation": lambda _, *others: fuse_activation(*others),
-    "norm": lambda span, last, nodes, in_fp8: fuse_norm(last, nodes, span.mark.input_may_change),
-    "fp8": _fuse_fp8,
+    "norm": lambda span, last, nodes: fuse_norm(last, nodes, span.mark.input_may_change),
     "head": _fuse_head,
     "embedding": _fuse_embedding,
 }

@@ -40,7 +40,7 @@ def planned_call(
             check_types("explain", None, **{name: segment})
     options["split_k"] = within_int64(options.get("split_k"))
     if a[0].element_size() == 1 or a_scale is not None or b_scale is not None:
-        options["scaled"] = native.Scaled(a_scale, b_scale, False)
+        options["scaled"] = native.Scaled(a_scale, b_scale)
         options["out_dtype"] = options.get("out_dtype") or torch.bfloat16
     if activation is None and (backward or up is not None):
         raise ValueError(f"{'backward' if backward else 'up'} needs an activation")

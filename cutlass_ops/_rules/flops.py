@@ -65,8 +65,8 @@ def _of_groups(a: torch.Size, b: torch.Size, *others: Any, **options: Any) -> in
 
 
 register_flop_formula(ops._gram)(_of_gram)
-register_flop_formula(ops._grouped)(_of_groups)
-register_flop_formula([ops.gemm, ops._gemm, ops._scaled_gemm])(_of_product)
+register_flop_formula([ops._grouped, ops._scaled_gemm])(_of_groups)
+register_flop_formula([ops.gemm, ops._gemm])(_of_product)
 register_flop_formula([ops._gemm_out, ops._add_product])(_of_product_into)
 register_flop_formula(ops._product)(_of_segments)
 register_flop_formula(ops._adapters_forward)(_of_adapters)

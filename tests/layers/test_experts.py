@@ -161,7 +161,7 @@ def test_only_a_gradient_that_is_wanted_is_computed(device, place, products):
     with FlopCounterMode(display=False) as counter:
         experts(*inputs).sum().backward()
     assert_exact(inputs[place].grad, expected)
-    assert counter.get_total_flops() == 2 * 450 * 88 * ((3 + products) * 72 + (place == 4))
+    assert counter.get_total_flops() == 2 * 450 * 88 * (3 + products) * 72
 
 
 @pytest.mark.gpu
@@ -350,11 +350,11 @@ def test_sums_of_rows_skip_a_negative_place_whatever_its_factor(device, terms, w
 
 def test_opcheck(device):
     x, gate_up, down, ids, weights = inputs_of(device)
-    offsets, order, places = ops._sorted_slots(ids, 5)
-    gate = [x], gate_up.mT.chunk(2, 2), None, "gate", [], "silu", 1, None, None, offsets, order // 3
+    offsets, _, places, tokens = ops._sorted_slots(ids, 5, 1)
+    gate = [x], gate_up.mT.chunk(2, 2), None, "gate", [], "silu", 1, None, None, offsets, tokens
     hidden, *inner = ops._product(*gate)
     for op, arguments in [
-        (ops._sorted_slots, (ids, 5)),
+        (ops._sorted_slots, (ids, 5, 128)),
         (ops._product, gate),
         (ops._product, ([x], [down], None, "dgate", inner, "silu", 0, *gate[-4:], True)),
         (ops._summed, (hidden, places[:, :1].clamp_min(0), None)),

@@ -61,9 +61,9 @@ def test_linear_follows_the_recipe(device, dtype):
     x, weight, bias = inputs = inputs_of("linear", device, (150,), dtype)
     grad = torch.randn(150, 267, device=device, dtype=dtype)
     results = result_and_gradients(LAYERS["linear"], inputs, grad)
-    assert_exact(
-        results[:3], [product(x, weight, bias), product(grad, weight.T), product(grad.T, x.T)]
-    )
+    (a, a_scale), (b, b_scale) = (quantize(own.T, scaling="128x128") for own in (grad, x))
+    wgrad = scaled_gemm(a, b.T, a_scale, b_scale.T, out_dtype=dtype)
+    assert_exact(results[:3], [product(x, weight, bias), product(grad, weight.T), wgrad])
     assert_near(results, result_and_gradients(F.linear, inputs, grad, torch.float64), 1)
 
 
@@ -82,6 +82,27 @@ def test_activations_and_gates(device, activation):
         # An input of ReLU that rounding takes across 0 changes its whole gradient.
         count = 1 if activation == "relu" else None
         assert_near(results[:count], exact[:count], 3)
+
+
+@pytest.mark.parametrize("side", ["input", "gradient"])
+def test_an_outlier_spoils_only_its_channel_of_the_weights_gradient(device, side):
+    inputs = inputs_of("linear", device, (1000,), width=1024, hidden=1024)
+    grad = torch.randn(1000, 1024, device=device, dtype=torch.bfloat16)
+    (inputs[0] if side == "input" else grad)[300, 130] = 1e5
+    found, exact = (
+        result_and_gradients(layer, inputs, grad, dtype)[2]
+        for layer, dtype in ((LAYERS["linear"], None), (F.linear, torch.float64))
+    )
+    across = int(side == "gradient")
+    errors = (found - exact).norm(dim=across) / exact.norm(dim=across)
+    assert errors.index_fill(0, torch.tensor(130, device=device), 0).max() < fp8_tolerance(1)
+
+
+def test_no_scale_spans_gate_and_up(device):
+    x, gate, up, down = inputs_of("gated", device, hidden=192)
+    gate, up = torch.cat([gate, up * 1e5]).chunk(2)
+    exact = result_and_gradients(gated_mlp, [x, gate, up, down], None, torch.float64)
+    assert_near(result_and_gradients(LAYERS["gated"], [x, gate, up, down]), exact, 3)
 
 
 @each_layer
@@ -172,7 +193,7 @@ def test_a_step_runs_8_bit_kernels_alone_and_in_a_graph(name):
     step = partial(result_and_gradients, LAYERS[name], inputs)
     with never_waiting():
         ran = ops_run_by(step)
-    assert ran[PRODUCT] == {"linear": 3, "gated": 9}[name] and "aten::_to_copy" not in ran
+    assert ran[PRODUCT] == {"linear": 3, "gated": 7}[name] and "aten::_to_copy" not in ran
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         results = step()
     inputs[0].normal_()
@@ -180,12 +201,12 @@ def test_a_step_runs_8_bit_kernels_alone_and_in_a_graph(name):
     assert_exact(results, step())
 
 
-@pytest.mark.parametrize(("kind", "products"), [(nn.Linear, 1), (nn.GatedMLP, 3)])
+@pytest.mark.parametrize(("kind", "products"), [(nn.Linear, 1), (nn.GatedMLP, 2)])
 def test_modules_keep_their_state_dict(kind, products):
     plain, narrow, x = kind(64, 96), kind(64, 96, fp8=True), torch.randn(50, 64)
     narrow.load_state_dict(plain.state_dict())
     assert ops_run_by(lambda: narrow(x))[PRODUCT] == products and "fp8=True" in repr(narrow)
-    assert_near([narrow(x)], [plain(x)], products)
+    assert_near([narrow(x)], [plain(x)], 2 * products - 1)
 
 
 def test_a_plain_mlp_keeps_the_fp8_of_its_layers():
@@ -203,10 +224,13 @@ def test_optimize_takes_large_layers_and_never_the_head(device):
     model, tokens = copy.deepcopy(stock), torch.randint(1700, (2, 9), device=device)
     report = optimize(model, fp8=True)
     narrow = {name.split(".")[-1] for name, own in report.changed.items() if "FP8" in own}
-    assert narrow == {"gate_proj", "up_proj", "down_proj", "q_proj", "o_proj"}
+    assert narrow == {"gate_proj", "up_proj", "down_proj", *(f"{own}_proj" for own in "qkvo")}
     assert "head" in report.skipped["lm_head"]
-    assert "too small" in report.skipped["model.layers.0.self_attn.k_proj"]
-    assert ops_run_by(lambda: model(tokens, labels=tokens).loss.backward())[PRODUCT] == 3 * 5
+    assert (
+        "too small"
+        in optimize(torch.nn.Sequential(torch.nn.Linear(1536, 768), torch.nn.Linear(768, 2)), fp8=True).skipped["0"]
+    )
+    assert ops_run_by(lambda: model(tokens, labels=tokens).loss.backward())[PRODUCT] == 3 * 4 + 1
     stock(tokens, labels=tokens).loss.backward()
     assert_near([model.lm_head.weight.grad], [stock.lm_head.weight.grad], 5)
     assert model.state_dict().keys() == stock.state_dict().keys()
@@ -228,7 +252,7 @@ def test_an_mlp_of_converted_layers_stays_fused(ours):
         torch.compile(mlp, fullgraph=True, backend="aot_eager"),
     ):
         assert_exact(module(x), fused)
-    assert ops_run_by(lambda: mlp(x))[QUANTIZE] == 5
+    assert ops_run_by(lambda: mlp(x))[QUANTIZE] == 4
     with mlp.up_proj.register_forward_hook(lambda *_: None):
         ran = ops_run_by(lambda: mlp(x))
     assert (ran[PRODUCT], ran[QUANTIZE]) == (3, 6)
@@ -288,9 +312,9 @@ def test_few_tokens_with_no_gradient_take_16_bit_products(device, compiled):
     with torch.no_grad():
         run(few)
         with torch.compiler.set_stance("fail_on_recompile"):
-            assert [ops_run_by(partial(run, x))[PRODUCT] for x in (few, many)] == [0, 4]
+            assert [ops_run_by(partial(run, x))[PRODUCT] for x in (few, many)] == [0, 3]
             with configure(batch_invariant=True):
-                assert ops_run_by(partial(run, few))[PRODUCT] == 4
+                assert ops_run_by(partial(run, few))[PRODUCT] == 3
 
 
 @each_layer

@@ -125,9 +125,45 @@ def test_a_gate_and_its_gradients_are_quantized_as_they_are_made(device, dtype, 
         *in_blocks([gate, up], activation, "1x128", "128x128"),
         *in_blocks([gate, up, grad], activation, "1x128", "1x128"),
     ]
+    # The gradient of up starts a new block.
+    exact[1:] = [torch.cat([torch.nn.functional.pad(exact[1], (0, 53)), exact[2]], 1)]
     truths = [own for matrix in exact for own in (matrix, matrix.T)]
     for values, scale, truth in zip(parts[::2], parts[1::2], truths, strict=True):
         assert relative_error(restored(values, scale), truth) < 0.03
+
+
+def test_several_matrices_each_start_a_block(device):
+    parts = [uneven(rows, 400)[:, 96:299] for rows in (128, 70, 33)]
+    whole = torch.cat([*parts[:2], parts[0].new_zeros(58, 203), parts[2]])
+    found = in_blocks([own.to(device) for own in parts], None, "128x128", "128x128")
+    assert_same_bits(found, in_blocks([whole], None, "128x128", "128x128"))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
+def test_rows_are_picked_and_weighted_on_the_way(device, dtype):
+    x, gain = (torch.randn(*shape, 200).to(dtype) for shape in ([40], []))
+    picks, factors = torch.randint(-1, 40, (300,), dtype=torch.int32), torch.randn(300)
+    rows = (x[picks] * factors[:, None] * (gain.float() + 1)).masked_fill(picks[:, None] < 0, 0)
+    x, *weighting = (
+        own.to(device) for own in (x, picks, factors.masked_fill(picks < 0, math.nan), gain)
+    )
+    found = in_blocks([x], None, "1x128", "marked", *weighting, 1)
+    expected = in_blocks([rows.to(dtype)], None, "1x128", "marked")
+    assert_exact([own.cpu().float() for own in found], [own.float() for own in expected])
+
+
+@pytest.mark.parametrize("outlier", [1e5, math.inf, math.nan])
+def test_only_a_square_with_an_outlier_is_marked(device, outlier):
+    x = torch.randn(300, 400).bfloat16()
+    x[:, 300] = 0
+    x[130, 200] = outlier
+    values, scales = found = in_blocks([x.to(device)], None, None, "marked")
+    assert_same_bits(found, in_blocks([x], None, None, "marked"))
+    assert scales.signbit().nonzero().tolist() == [[128, 1]]
+    shared = quantize(x.T, scaling="128x128")[1].repeat_interleave(128, 0)[:400]
+    assert (scales.cpu() != shared).any(0).tolist() == [False, True, False]
+    others = torch.arange(400) != 200
+    assert relative_error(restored(values, scales).cpu()[others], x.T[others].double()) < 0.03
 
 
 @each_scaling

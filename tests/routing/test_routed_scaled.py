@@ -167,3 +167,27 @@ def test_routed_8_bit_products_are_tuned(tmp_path):
         torch._scaled_mm(*operands(), powers(), powers(), out_dtype=torch.bfloat16)
         torch.mm(*operands(torch.bfloat16))
     assert len(routed()) == 3 and len(tune(routed(), tmp_path / "tuning.json", budget_s=600)) == 3
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_groups_of_rows(version):
+    a, b = integers(M, K).to(E4M3), integers(3, N, K).to(E4M3).mT
+    scales, offsets = (powers(M), powers(3, N)), torch.tensor([48, 48, M], device="cuda").int()
+    if version == 1:
+        product = partial(
+            torch._scaled_grouped_mm, a, b, *scales, offsets, out_dtype=torch.bfloat16
+        )
+    else:
+        rows = F.ScalingType.RowWise
+        product = partial(F.scaled_grouped_mm, a, b, scales[0], rows, scales[1], rows, offs=offsets)
+    assert_routed(product, "_scaled_grouped_mm" + "_v2" * (version == 2), everything=False)
+
+
+def test_groups_in_k_stay_with_torch():
+    offsets = torch.tensor([256, K], device="cuda").int()
+    given = *operands(), powers(2 * M), powers(2 * N), offsets
+    expected = torch._scaled_grouped_mm(*given, out_dtype=torch.bfloat16)
+    with enabled(everything=True):
+        assert_exact(torch._scaled_grouped_mm(*given, out_dtype=torch.bfloat16), expected)
+    (route,) = routed()
+    assert route.kernel is None and "only groups of rows" in route.reason

@@ -24,6 +24,7 @@ inline OptionalTensor if_defined(const Tensor& tensor) {
 struct Scaled {
   OptionalTensor a, b;
   bool fast_sums;
+  bool marked = false;  // of b's, as Scaling has it
 };
 
 // All the segments, and what the epilogue reads. Its bias is the call's c.

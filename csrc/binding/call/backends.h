@@ -65,7 +65,7 @@ bool has_block_passes(int index);
 
 // These four write into the given results, of which the undefined ones are left out.
 void norm_forward(const Norm& norm, const Tensor& x, const Tensor& gain, const Tensor& residual,
-                  const Tensor& y, const Tensor& stream);
+                  const Tensor& y, const Tensor& stream, bool gives_factors);
 void norm_backward(const Norm& norm, const NormGrads& given, const Tensor& dx,
                    const Tensor& dbranch, const Tensor& dgain);
 void heads_forward(const Heads& heads, const HeadsTensors& given, at::TensorList results);
@@ -88,14 +88,29 @@ Tensor without_ignored(const Tensor& x, const Tensor& targets, int64_t ignore_in
 void balance_terms(const Tensor& terms, const Tensor& factors, const Tensor& row_grads,
                    const OptionalTensor& products);
 
-// Its values, its scales, and whether those are of squares.
-using QuantizedTensors = std::tuple<Tensor, Tensor, bool>;
+// Its values, its scales, the index of its Blocks, and the row and the column where it starts.
+using QuantizedTensors = std::tuple<Tensor, Tensor, int, int64_t, int64_t>;
+// The picks, the factors, the gain and its offset.
+using Weighting = std::tuple<OptionalTensor, OptionalTensor, OptionalTensor, float>;
 
 // As QuantizeJob, of tensors that suit it. With an activation, the sources are those of a gate.
 // Each result is followed by its transpose. Given scales divide the rows evenly among them.
 void quantize(const std::vector<Tensor>& sources, const std::optional<std::string>& activation,
               const std::vector<std::optional<QuantizedTensors>>& results,
-              const OptionalTensor& given_scales, bool in_rows);
+              const OptionalTensor& given_scales, bool in_rows, const Weighting& weighting);
+
+// As GateJob. `layout` is its index, and `numbers` has its last four.
+void apply_gate(const Tensor& preactivations, const OptionalTensor& grad, const Tensor& result,
+                const std::string& activation, bool squares, int layout,
+                const std::array<float, 4>& numbers);
+
+// As SlotSort, of contiguous ids, into its offsets, slots, places and tokens. Returns whether the
+// kernel takes so many experts.
+bool sort_slots(const Tensor& ids, int step, const std::array<Tensor, 4>& results);
+
+// As SlotDots, for contiguous places.
+Tensor slot_dots(const Tensor& left, const Tensor& right, const Tensor& places,
+                 bool left_is_of_tokens);
 
 const Device& whole_device(int index);
 

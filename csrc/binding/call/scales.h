@@ -9,7 +9,7 @@ namespace cutlass_ops {
 // Checks all of them.
 c10::SymDimVector scaled_shape(const Arguments& arguments);
 
-// A checked scale of a or of b, with M or N first and K second.
+// A checked scale of a or of b, with M or N and then K. That of b may have its groups before those.
 class ScaleMatrix {
  public:
   static ScaleMatrix of_a(const Arguments& arguments);
@@ -23,10 +23,10 @@ class ScaleMatrix {
   Tensor by_values() const;
 
  private:
-  ScaleMatrix(const OptionalTensor& scale, const Tensor& operand, int outer_dim);
+  ScaleMatrix(const OptionalTensor& scale, const Tensor& operand, int outer_dim, bool marked);
 
   const OptionalTensor& scale_;
-  int outer_dim_;
+  int outer_dim_, k_dim_;  // from the end
   int64_t outer_, k_;
   Scaling scaling_;
 };

@@ -36,7 +36,7 @@ bool sum_rows(const Tensor&, const OptionalTensor&, const OptionalTensor&, const
 bool has_block_passes(int) { return false; }
 
 void norm_forward(const Norm&, const Tensor&, const Tensor&, const Tensor&, const Tensor&,
-                  const Tensor&) {
+                  const Tensor&, bool) {
   refuse();
 }
 
@@ -67,9 +67,19 @@ Tensor without_ignored(const Tensor&, const Tensor&, int64_t) { refuse(); }
 void balance_terms(const Tensor&, const Tensor&, const Tensor&, const OptionalTensor&) { refuse(); }
 
 void quantize(const std::vector<Tensor>&, const std::optional<std::string>&,
-              const std::vector<std::optional<QuantizedTensors>>&, const OptionalTensor&, bool) {
+              const std::vector<std::optional<QuantizedTensors>>&, const OptionalTensor&, bool,
+              const Weighting&) {
   refuse();
 }
+
+void apply_gate(const Tensor&, const OptionalTensor&, const Tensor&, const std::string&, bool, int,
+                const std::array<float, 4>&) {
+  refuse();
+}
+
+bool sort_slots(const Tensor&, int, const std::array<Tensor, 4>&) { refuse(); }
+
+Tensor slot_dots(const Tensor&, const Tensor&, const Tensor&, bool) { refuse(); }
 
 int free_tile_counters(int) { refuse(); }
 

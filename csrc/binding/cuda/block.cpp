@@ -50,14 +50,20 @@ bool has_block_passes(int index) {
 }
 
 void norm_forward(const Norm& norm, const Tensor& x, const Tensor& gain, const Tensor& residual,
-                  const Tensor& y, const Tensor& stream) {
+                  const Tensor& y, const Tensor& stream, bool gives_factors) {
   PassLaunch launch(y);
-  const NormForward job{norm_job(launch, norm, x, gain),
-                        launch.rows(x),
-                        launch.rows(residual),
-                        launch.rows(stream),
-                        launch.rows(y),
-                        float(norm.scale)};
+  NormForward job{norm_job(launch, norm, x, gain),
+                  launch.rows(x),
+                  launch.rows(residual),
+                  launch.rows(stream),
+                  {},
+                  float(norm.scale)};
+  if (gives_factors) {
+    job.factors = y.mutable_data_ptr<float>();
+    job.y.dtype = (stream.defined() ? job.stream : job.x).dtype;
+  } else {
+    job.y = launch.rows(y);
+  }
   C10_CUDA_CHECK(normalize(job, launch.device, launch.stream));
 }
 

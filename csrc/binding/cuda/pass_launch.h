@@ -14,6 +14,11 @@ inline View view_at(const Tensor& matrix, int64_t row = 0, int64_t col = 0) {
           matrix.stride(0), matrix.stride(1), 0, *dtype_of(matrix.scalar_type())};
 }
 
+template <class T>
+const T* data_of(const OptionalTensor& tensor) {
+  return tensor ? tensor->const_data_ptr<T>() : nullptr;
+}
+
 class PassLaunch {
  public:
   explicit PassLaunch(const Tensor& result)

@@ -5,14 +5,6 @@
 #include "kernels/passes/passes.h"
 
 namespace cutlass_ops::cuda {
-namespace {
-
-template <class T>
-const T* data_of(const OptionalTensor& tensor) {
-  return tensor ? tensor->const_data_ptr<T>() : nullptr;
-}
-
-}  // namespace
 
 Tensors exponentiate(const Arguments& arguments, const OptionalTensor& given_terms,
                      const OptionalTensor& row_grads, float smoothing, float z_loss) {

@@ -31,8 +31,11 @@ struct Attachments::Adapted {
 };
 
 Attachments::Attachments(const OptionalTensors& factors, at::ArrayRef<double> settings,
-                         const OptionalTensors& packings)
-    : factors_(tensors_in(factors)), packings_(tensors_in(packings)), settings_(settings.vec()) {}
+                         const OptionalTensors& packings, at::TensorList quantized)
+    : factors_(tensors_in(factors)),
+      packings_(tensors_in(packings)),
+      quantized_(quantized),
+      settings_(settings.vec()) {}
 
 void Attachments::begin(const Tensor& x, size_t weights) {
   TORCH_CHECK((factors_.empty() || factors_.size() == 2 * weights) &&
@@ -116,7 +119,7 @@ Addend Attachments::backward(const Group& group, at::ArrayRef<Operand> grads, co
               "a fused adapter with a frozen A keeps no input, and so takes no create_graph=True. "
               "Pass optimize() lora=False");
   Tensors dy;
-  for (const size_t place : own.places) dy.push_back(grads[place].rows);
+  for (const size_t place : own.places) dy.push_back(grads[place].columns);
   const Tensor t = std::exchange(kept_[first], {});
   const AdapterResults found = adapters_backward(
       own.adapters,

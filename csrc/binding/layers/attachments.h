@@ -17,11 +17,15 @@ class Attachments {
  public:
   Attachments() = default;
   // Each list is empty or has entries for every weight: A and B, Adapters::Setting, and Packing.
+  // The last is for Inputs.
   Attachments(const OptionalTensors& factors, at::ArrayRef<double> settings,
-              const OptionalTensors& packings);
+              const OptionalTensors& packings, at::TensorList quantized);
 
   bool empty() const { return factors_.empty() && packings_.empty(); }
+  bool has_adapters() const { return !factors_.empty(); }
   at::TensorList factors() const { return factors_; }
+
+  at::TensorList take_quantized() { return std::exchange(quantized_, {}); }
 
   // Checks the lists, and draws the seed of the call's masks. x is as the products read it.
   void begin(const Tensor& x, size_t weights);
@@ -59,6 +63,7 @@ class Attachments {
   Tensors factors_, packings_;
   Tensors kept_;  // for each group its t, by its first weight, and then the seed
   Tensors gradients_;
+  at::TensorList quantized_;
   std::vector<double> settings_;
   std::vector<bool> wanted_;
   ScalarType dtype_ = at::kFloat;
@@ -74,10 +79,12 @@ void define_layer(torch::Library& library, const std::string& name, const std::s
       +[](Others... others) { return kLayer({}, others...); });
   define_composite(
       library, (name + ".attached").c_str(),
-      "(Tensor?[] factors, float[] settings, Tensor?[] packings, " + arguments + ") -> Tensor",
+      "(Tensor?[] factors, float[] settings, Tensor?[] packings, Tensor[] quantized, " + arguments +
+          ") -> Tensor",
       +[](const OptionalTensors& factors, at::ArrayRef<double> settings,
-          const OptionalTensors& packings,
-          Others... others) { return kLayer({factors, settings, packings}, others...); });
+          const OptionalTensors& packings, at::TensorList quantized, Others... others) {
+        return kLayer({factors, settings, packings, quantized}, others...);
+      });
 }
 
 }  // namespace cutlass_ops::layers

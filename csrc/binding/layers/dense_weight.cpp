@@ -29,6 +29,12 @@ bool is_gate(at::TensorList parts) { return parts.size() == 2; }
 
 }  // namespace
 
+std::vector<c10::SymInt> widths_of(at::TensorList matrices) {
+  std::vector<c10::SymInt> widths;
+  for (const Tensor& own : matrices) widths.push_back(own.sym_size(0));
+  return widths;
+}
+
 Tensor plain_product(const Tensor& a, const Tensor& b, std::optional<ScalarType> dtype) {
   return gemm_op().call(a, b, {}, 1, 1, if_other_than(a, dtype), {}, {}, {}, {});
 }
@@ -36,6 +42,13 @@ Tensor plain_product(const Tensor& a, const Tensor& b, std::optional<ScalarType>
 Tensor activate(at::TensorList preactivations, const Options& options) {
   const char* name = is_gate(preactivations) ? "gate" : "activate";
   return apply_reference(epilogue_named(name, options.activation), preactivations, {}, {})[0];
+}
+
+std::vector<Operand> DenseWeight::parts_of(const Operand& grad) const {
+  std::vector<Operand> parts;
+  for (const Tensor& own : grad.rows.split_with_sizes_symint(widths_of(matrices), 1))
+    parts.push_back({own, own});
+  return parts;
 }
 
 Tensor DenseWeight::forward(const Operand& x, const Tensor& added, const Options& options) const {

@@ -25,17 +25,27 @@ Tensor with_leading(c10::SymIntArrayRef leading, const Tensor& rows) {
 }  // namespace
 
 Inputs::Inputs(const Tensor& x, at::TensorList weights, at::TensorList biases,
-               const Tensor& residual, bool casts, Attachments attachments)
-    : attached(std::move(attachments)) {
-  casts =
-      casts && (x.is_cuda() || x.is_cpu()) && at::autocast::is_autocast_enabled(x.device().type());
-  sources.push_back(casts ? autocast_cast(x) : x);
+               const Tensor& residual, std::optional<ScalarType> fp8_result,
+               Attachments attachments)
+    : attached(std::move(attachments)), quantized(attached.take_quantized()) {
+  TORCH_CHECK(quantized.empty() || (fp8_result && !attached.has_adapters()),
+              "only an FP8 layer with no adapters takes a quantized x");
+  const bool casts = !fp8_result && (x.is_cuda() || x.is_cpu()) &&
+                     at::autocast::is_autocast_enabled(x.device().type());
+  sources.push_back(casts                                   ? autocast_cast(x)
+                    : fp8_result && attached.has_adapters() ? x.to(*fp8_result)
+                                                            : x);
   all.push_back(rows_of(sources[0]));
-  for (const at::TensorList list : {weights, biases}) {
-    for (const Tensor& own : list) {
-      sources.push_back(own);
-      all.push_back(casts && own.defined() ? autocast_cast(own) : own);
-    }
+  for (const Tensor& own : weights) {
+    sources.push_back(own);
+    all.push_back(casts ? autocast_cast(own) : own);
+  }
+  for (const Tensor& own : biases) {
+    sources.push_back(own);
+    all.push_back(!own.defined() ? own
+                  : casts        ? autocast_cast(own)
+                  : fp8_result   ? own.to(*fp8_result)
+                                 : own);
   }
   sources.push_back(residual);
   all.push_back(residual.defined() ? rows_of(residual) : residual);

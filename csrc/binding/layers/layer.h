@@ -15,14 +15,24 @@ Tensor shaped_like(const Tensor& x, const Tensor& rows);
 // A layer's tensors: x, the weights, a bias for each, and the residual. Those after the weights may
 // be undefined.
 struct Inputs {
-  // FP8 needs no cast under autocast, since quantizing reads any dtype.
+  // With an `fp8_result`, weights need no cast under autocast, since quantizing reads any dtype.
   Inputs(const Tensor& x, at::TensorList weights, at::TensorList biases, const Tensor& residual,
-         bool casts, Attachments attachments);
+         std::optional<ScalarType> fp8_result, Attachments attachments);
 
   Tensors all;  // as the products read them: cast, and with x and the residual as matrices
   // As autograd knows them. A float32 weight's gradient goes past its cast, and is never rounded.
   Tensors sources;
   Attachments attached;
+  // As `_in_blocks` gives x, if a norm has made that. Then x itself has no values.
+  at::TensorList quantized;
+
+  template <class Weight>
+  Operand read_x(bool by_columns) const {
+    if (quantized.empty())
+      return Weight::read_input(x(), {true, by_columns, attached.has_adapters()});
+    if (!by_columns) return {quantized.at(0), {}, quantized.at(1)};
+    return {quantized.at(0), quantized.at(2), quantized.at(1), quantized.at(3)};
+  }
 
   bool trains() const { return autograd::compute_requires_grad(sources, attached.factors()); }
   bool is_transformed() const;

@@ -20,7 +20,7 @@ Tensors linear_derivative(const Tensors& grads, Backward backward) {
   }
   if (grads.size() > 1) grad = plus(grad, grads[1]);
   if (!grad.defined()) return found;
-  Operand operand = Weight::read_gradient(grad, {wanted[0], wanted[1]});
+  Operand operand = Weight::read_gradient(grad, {wanted[0], wanted[1], attached->has_adapters()});
   const Group group{0, matrix};
   operand.addend = attached->backward(group, operand, x.columns, wanted[0]);
   if (wanted[0]) {
@@ -41,8 +41,8 @@ Tensor run_linear(Inputs& inputs, const Options& options) {
   Tensor result, preactivation;
   {
     const Unrecorded unrecorded(inputs.x());
-    x = Weight::read_input(inputs.x(), {true, wants_matrix});
-    x.addend = inputs.attached.forward(group, x.rows);
+    x = inputs.read_x<Weight>(wants_matrix);
+    x.addend = inputs.attached.forward(group, x.columns);
     const Tensors matrices = inputs.attached.dense(group);
     const Weight weight{matrices};
     if (options.activation) {
@@ -72,13 +72,11 @@ Tensor linear(Attachments attached, const Tensor& x, const Tensor& weight,
               const OptionalTensor& bias, OptionalName activation,
               std::optional<ScalarType> fp8_result, OptionalName kernel,
               std::optional<int64_t> split_k, const OptionalTensor& residual) {
-  TORCH_CHECK(!residual || !(bias || activation || fp8_result),
-              "_linear: a residual takes no bias, no activation and no FP8");
-  TORCH_CHECK(attached.empty() || !fp8_result, "_linear: FP8 takes no attachments");
+  TORCH_CHECK(!residual || !(bias || activation),
+              "_linear: a residual takes no bias and no activation");
   const Tensor matrix = attached.as_matrix(0, weight, x.sym_size(-1));
-  const Tensor added = bias.value_or(Tensor());
-  Inputs inputs(x, matrix, fp8_result && added.defined() ? added.to(*fp8_result) : added,
-                residual.value_or(Tensor()), !fp8_result, std::move(attached));
+  Inputs inputs(x, matrix, bias.value_or(Tensor()), residual.value_or(Tensor()), fp8_result,
+                std::move(attached));
   Options options{fp8_result.value_or(inputs.x().scalar_type()),
                   {},
                   std::optional<std::string>(kernel),

@@ -35,11 +35,11 @@ Tensors mlp_derivative(const Tensors& grads, Backward backward) {
   saved.clear();
 
   Tensors found(places.size());
-  const Uses uses{wanted.at[0], wanted.first_weights()};
+  const Uses uses{wanted.at[0], wanted.first_weights(), attached->has_adapters()};
   std::vector<Operand> of_parts(wanted.parts);
   if (const Tensor grad = backward.take_gradient(grads[0], found); grad.defined()) {
-    Operand operand =
-        Weight::read_gradient(grad, {wanted.preactivations(), wanted.at[wanted.down]});
+    Operand operand = Weight::read_gradient(
+        grad, {wanted.preactivations(), wanted.at[wanted.down], uses.by_adapters});
     const bool reads_hidden = wanted.at[wanted.down] || attached->trains(wanted.parts, 1);
     if (reads_hidden && at::GradMode::is_enabled() && !preactivations.empty())
       hidden.columns = activate(preactivations, options);
@@ -93,12 +93,13 @@ Tensor run_mlp(Inputs& inputs, const Options& options) {
       down{wanted.parts, inputs.weights().back()};
   const bool wants_down = wanted.at[wanted.down];
   std::optional<Unrecorded> unrecorded(inputs.x());
-  Operand x = Weight::read_input(inputs.x(), {true, wanted.first_weights()});
-  x.addend = attached.forward(first, x.rows);
-  auto [hidden, preactivations] = Weight{attached.dense(first)}.activated(
-      x, inputs.biases(), options, wanted.preactivations(), {true, wants_down});
+  Operand x = inputs.read_x<Weight>(wanted.first_weights());
+  x.addend = attached.forward(first, x.columns);
+  auto [hidden, preactivations] =
+      Weight{attached.dense(first)}.activated(x, inputs.biases(), options, wanted.preactivations(),
+                                              {true, wants_down, attached.has_adapters()});
   x.rows.reset();
-  hidden.addend = attached.forward(down, hidden.rows);
+  hidden.addend = attached.forward(down, hidden.columns);
   const auto finish = [&](const Operand& own) {
     return inputs.last_product(Weight{attached.dense(down)}, own, {options.dtype});
   };
@@ -128,9 +129,10 @@ Tensor mlp(Attachments attached, const Tensor& x, const Tensor& w1, const Option
            std::optional<ScalarType> fp8_result, OptionalName kernel, OptionalName backward_kernel,
            const OptionalTensor& up, const OptionalTensor& up_bias,
            const OptionalTensor& residual) {
-  TORCH_CHECK(!residual || !(b2 || fp8_result), "_mlp: a residual takes no last bias, and no FP8");
-  TORCH_CHECK(!fp8_result || (up && !b1 && !up_bias && attached.empty()),
-              "_mlp: FP8 takes a gate, with no biases and no attachments");
+  TORCH_CHECK(!residual || !b2, "_mlp: a residual takes no last bias");
+  TORCH_CHECK(!fp8_result || (up && !b1 && !up_bias), "_mlp: FP8 takes a gate with no biases");
+  TORCH_CHECK(!fp8_result || !attached.has_adapters() || w1.sym_size(0) % kScaleBlock == 0,
+              "_mlp: adapters in FP8 need whole blocks of hidden values");
   Tensors weights{w1, w2}, biases{b1.value_or(Tensor()), b2.value_or(Tensor())};
   if (up)
     weights.insert(weights.begin() + 1, *up),
@@ -139,7 +141,7 @@ Tensor mlp(Attachments attached, const Tensor& x, const Tensor& w1, const Option
   for (size_t i = 0; i <= parts; ++i)
     weights[i] =
         attached.as_matrix(i, weights[i], i < parts ? x.sym_size(-1) : weights[0].sym_size(0));
-  Inputs inputs(x, weights, biases, residual.value_or(Tensor()), !fp8_result, std::move(attached));
+  Inputs inputs(x, weights, biases, residual.value_or(Tensor()), fp8_result, std::move(attached));
   using Name = std::optional<std::string>;
   const Options options{fp8_result.value_or(inputs.x().scalar_type()), Name(activation),
                         Name(kernel), Name(backward_kernel)};

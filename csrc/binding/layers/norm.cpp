@@ -25,9 +25,13 @@ Tensors norm_derivative(const Tensors& grads, Backward backward) {
 
 // Gives the norm's result. With `gives_stream` what it normalized follows, so that the gradient of
 // the residual's other use joins in the one backward pass.
+//
+// With `defers`, it may leave the result to the pass that quantizes it. The result then has no
+// values and only takes the gradient, and each row's factor comes last.
 Tensors norm_layer(const Tensor& x, const OptionalTensor& given_gain,
                    const OptionalTensor& given_residual, double eps, double offset, double scale,
-                   bool centers, bool adds_after, bool gives_stream, ScalarType dtype) {
+                   bool centers, bool adds_after, bool gives_stream, ScalarType dtype,
+                   bool defers) {
   const Norm norm{eps, offset, scale, centers, adds_after};
   const Tensors inputs{x, given_gain.value_or(Tensor()), given_residual.value_or(Tensor())};
   const Tensor &gain = inputs[1], &residual = inputs[2];
@@ -49,14 +53,24 @@ Tensors norm_layer(const Tensor& x, const OptionalTensor& given_gain,
                      (x.is_cpu() || (cols % kNormStep == 0 && cols <= kMostNormWidth));
   const bool trains = fuses && autograd::compute_requires_grad(inputs);
   const at::AutoGradMode mode(!fuses && at::GradMode::is_enabled());
-  Tensors results = (fuses ? norm_forward : norm_in_steps)(norm, x, gain, residual, dtype);
+  defers &= fuses && !centers && !adds_after;
+  Tensors results =
+      fuses ? norm_forward(norm, x, gain, residual, defers ? std::nullopt : std::optional(dtype))
+            : norm_in_steps(norm, x, gain, residual, dtype);
+  Tensor factors;
+  if (defers) {
+    const c10::SymDimVector strides(x.dim(), 0);
+    factors = std::exchange(results[0], x.new_empty_strided_symint(x.sym_sizes(), strides, dtype));
+  }
   if (gives_stream && !adds_first) results.push_back(trains && x.requires_grad() ? x.detach() : x);
-  if (!trains) return results;
-  const auto node = make_node<LayerBackward>();
-  node->set_up("FusedNormBackward", norm_derivative, inputs, {dtype, {}, {}, {}, {}, norm});
-  node->set_outputs(at::TensorList(results).slice(0, results.size() - results.back().is_same(x)));
-  node->save(adds_first ? results[1] : x);
-  node->save(gain);
+  if (trains) {
+    const auto node = make_node<LayerBackward>();
+    node->set_up("FusedNormBackward", norm_derivative, inputs, {dtype, {}, {}, {}, {}, norm});
+    node->set_outputs(at::TensorList(results).slice(0, results.size() - results.back().is_same(x)));
+    node->save(adds_first ? results[1] : x);
+    node->save(gain);
+  }
+  if (defers) results.push_back(factors);
   return results;
 }
 
@@ -66,7 +80,8 @@ TORCH_LIBRARY_FRAGMENT(cutlass_ops, library) {
   define_composite(
       library, "_norm",
       "(Tensor x, Tensor? gain, Tensor? residual, float eps, float offset, float scale, bool "
-      "centers, bool adds_after, bool gives_stream, ScalarType dtype) -> Tensor[]",
+      "centers, bool adds_after, bool gives_stream, ScalarType dtype, bool defers=False) -> "
+      "Tensor[]",
       TORCH_FN(norm_layer));
 }
 

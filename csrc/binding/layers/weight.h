@@ -31,7 +31,8 @@ struct Addend {
 };
 
 // An activation or its gradient as the products read it: by rows forward and in dgrad, and by
-// columns in wgrad.
+// columns in wgrad. Adapters read `columns` too, so with them an FP8 weight must be frozen, and
+// those stay unquantized.
 struct Operand {
   Tensor rows, columns, row_scales, column_scales;
   Addend addend;  // to its product by rows. Of several gradients, the first has it
@@ -40,6 +41,7 @@ struct Operand {
 // The products that will read an operand.
 struct Uses {
   bool by_rows, by_columns;
+  bool by_adapters = false;
 };
 
 struct Activated {
@@ -53,6 +55,8 @@ struct DenseWeight {
 
   static Operand read_input(const Tensor& x, Uses) { return {x, x}; }
   static Operand read_gradient(const Tensor& grad, Uses) { return {grad, grad}; }
+  // From the gradient of their results side by side, that of each.
+  std::vector<Operand> parts_of(const Operand& grad) const;
 
   // Their results side by side, plus a bias or a residual.
   Tensor forward(const Operand& x, const Tensor& added, const Options& options) const;
@@ -72,14 +76,17 @@ struct DenseWeight {
                                const Options& options) const;
 };
 
-// With all its products in FP8. docs/fp8.md has the recipe and its reasons.
+// With all its products in FP8. docs/fp8.md has the recipe and its reasons. Several matrices
+// are quantized into one, in which each starts a new block. The first of their gradients has the
+// rows of all.
 struct Fp8Weight {
   at::TensorList matrices;
 
   static Operand read_input(const Tensor& x, Uses uses);
   static Operand read_gradient(const Tensor& grad, Uses uses);
+  std::vector<Operand> parts_of(const Operand& grad) const;
 
-  Tensor forward(const Operand& x, const Tensor& bias, const Options& options) const;
+  Tensor forward(const Operand& x, const Tensor& added, const Options& options) const;
   Tensor dgrad(at::ArrayRef<Operand> grads, const Options& options) const;
   static Tensor wgrad(const Operand& grad, const Operand& x, const Destination& to);
 
@@ -89,6 +96,8 @@ struct Fp8Weight {
                                   const Options& options, Uses uses) const;
 };
 
+// Of their results.
+std::vector<c10::SymInt> widths_of(at::TensorList matrices);
 Tensor plain_product(const Tensor& a, const Tensor& b, std::optional<ScalarType> dtype = {});
 // The activation or the gate by its reference.
 Tensor activate(at::TensorList preactivations, const Options& options);

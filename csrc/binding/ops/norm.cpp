@@ -21,21 +21,30 @@ Tensors dense(Tensors tensors) {
   return tensors;
 }
 
+Tensors factors_in_steps(const Norm& norm, const Tensor& x, const Tensor& residual) {
+  const Tensor stream = residual.defined() ? residual.add(x, norm.scale) : x;
+  const Tensor factors = stream.to(at::kFloat).square().mean(-1).add(norm.eps).rsqrt();
+  return residual.defined() ? Tensors{factors, stream} : Tensors{factors};
+}
+
 // With kRuns off, these only allocate.
 template <bool kRuns>
 Tensors norm_forward_op(const Tensor& x, const OptionalTensor& given_gain,
                         const OptionalTensor& given_residual, double eps, double offset,
-                        double scale, bool centers, bool adds_after, ScalarType dtype) {
+                        double scale, bool centers, bool adds_after,
+                        std::optional<ScalarType> dtype) {
   const Norm norm{eps, offset, scale, centers, adds_after};
   const Tensor gain = given_gain.value_or(Tensor()), residual = given_residual.value_or(Tensor());
   if (kRuns && (!x.is_cuda() || x.numel() == 0))
-    return dense(norm_in_steps(norm, x, gain, residual, dtype));
-  Tensors results{x.new_empty_symint(x.sym_sizes(), dtype)};
+    return dense(dtype ? norm_in_steps(norm, x, gain, residual, *dtype)
+                       : factors_in_steps(norm, x, residual));
+  const c10::SymIntArrayRef sizes = x.sym_sizes();
+  Tensors results{x.new_empty_symint(sizes.slice(0, x.dim() - !dtype), dtype.value_or(at::kFloat))};
   if (residual.defined() && !adds_after)
     results.push_back(residual.new_empty_symint(x.sym_sizes()));
   if (kRuns)
     cuda::norm_forward(norm, x, gain, residual, results[0],
-                       results.size() > 1 ? results[1] : Tensor());
+                       results.size() > 1 ? results[1] : Tensor(), !dtype);
   return results;
 }
 
@@ -133,7 +142,7 @@ std::pair<Tensor, Tensor> norm_gradients_in_steps(const Norm& norm, const Tensor
 }
 
 Tensors norm_forward(const Norm& norm, const Tensor& x, const Tensor& gain, const Tensor& residual,
-                     ScalarType dtype) {
+                     std::optional<ScalarType> dtype) {
   static const auto op = op_named<decltype(norm_forward_op<true>)>("cutlass_ops::_norm_forward");
   return op.call(x, if_defined(gain), if_defined(residual), norm.eps, norm.offset, norm.scale,
                  norm.centers, norm.adds_after, dtype);
@@ -154,7 +163,7 @@ TORCH_LIBRARY_FRAGMENT(cutlass_ops, library) {
   const std::string settings = "float eps, float offset, float scale, bool centers, ";
   define_pass(library, "_norm_forward",
               "(Tensor x, Tensor? gain, Tensor? residual, " + settings +
-                  "bool adds_after, ScalarType dtype) -> Tensor[]",
+                  "bool adds_after, ScalarType? dtype) -> Tensor[]",
               TORCH_FN(norm_forward_op<true>), TORCH_FN(norm_forward_op<false>));
   define_pass(library, "_norm_backward",
               "(Tensor x, Tensor? gain, Tensor dy, Tensor? dstream, " + settings +

@@ -9,9 +9,10 @@ namespace cutlass_ops {
 // CPU they are ATen's steps.
 bool suit_block_passes(at::TensorList tensors, ScalarType result);
 
-// The result, and the sum with a residual that is added first.
+// The result, and the sum with a residual that is added first. With no dtype, an RMS norm gives
+// each row's float32 factor in place of the result.
 Tensors norm_forward(const Norm& norm, const Tensor& x, const Tensor& gain, const Tensor& residual,
-                     ScalarType dtype);
+                     std::optional<ScalarType> dtype);
 Tensors norm_in_steps(const Norm& norm, const Tensor& x, const Tensor& gain, const Tensor& residual,
                       ScalarType dtype);
 

@@ -46,18 +46,37 @@ Tensor from_wider_copies(const Arguments& arguments, const Problem& problem) {
   return sums.to(arguments.result_dtype());
 }
 
+// From copies that include their scales. Those of integers with none are exact.
+Tensor from_wider_groups(const Arguments& arguments) {
+  const bool has_scales = arguments.scaled->a.has_value();
+  const ScalarType wide = has_scales ? at::kFloat : at::kDouble;
+  const Tensor a = arguments.a.to(wide), b = arguments.b.to(wide);
+  if (has_scales && a.numel() > 0 && b.numel() > 0) {
+    a.mul_(ScaleMatrix::of_a(arguments).by_values());
+    b.mul_(ScaleMatrix::of_b(arguments).by_values().mT());
+  }
+  const OptionalTensor bias =
+      arguments.has_c() ? OptionalTensor(arguments.c->to(wide)) : std::nullopt;
+  const Tensor sums = grouped_op().call(a, b, *arguments.offsets, bias, {}, {});
+  return (arguments.result_dtype() == at::kInt ? sums.to(at::kLong) : sums)
+      .to(arguments.result_dtype());
+}
+
 Tensor scaled(const Tensor& a, const Tensor& b, const OptionalTensor& a_scale,
               const OptionalTensor& b_scale, const OptionalTensor& c, ScalarType out_dtype,
-              bool fast_sums, OptionalName kernel, std::optional<int64_t> split_k) {
+              bool fast_sums, OptionalName kernel, std::optional<int64_t> split_k,
+              const OptionalTensor& offsets, bool marked) {
   const Scalar one = 1;
-  const Scaled scales{a_scale, b_scale, fast_sums};
+  const Scaled scales{a_scale, b_scale, fast_sums, marked};
   Arguments arguments{a, b, c, one, one, out_dtype, {}, kernel, split_k};
   arguments.scaled = &scales;
+  arguments.offsets = offsets ? &*offsets : nullptr;
   const c10::SymDimVector symbolic = result_shape(arguments);
   const at::IntArrayRef shape = C10_AS_INTARRAYREF_SLOW(symbolic);
   // The kernels add c as a float.
-  if (out_dtype == at::kInt && arguments.has_c()) {
-    return scaled(a, b, a_scale, b_scale, {}, out_dtype, fast_sums, kernel, split_k).add_(*c);
+  if (out_dtype == at::kInt && arguments.has_c() && !offsets) {
+    return scaled(a, b, a_scale, b_scale, {}, out_dtype, fast_sums, kernel, split_k, {}, false)
+        .add_(*c);
   }
   const Request request = request_of(arguments, compiled_menu());
   const Problem problem = problem_of(arguments, request, shape);
@@ -67,7 +86,7 @@ Tensor scaled(const Tensor& a, const Tensor& b, const OptionalTensor& a_scale,
              (kernel || compiled_menu().serves(problem, cuda::whole_device(a.get_device())))) {
     return cuda::gemm(arguments, shape).result;
   }
-  return from_wider_copies(arguments, problem);
+  return offsets ? from_wider_groups(arguments) : from_wider_copies(arguments, problem);
 }
 
 }  // namespace
@@ -76,7 +95,8 @@ TORCH_LIBRARY_FRAGMENT(cutlass_ops, library) {
   library.set_python_module("cutlass_ops._ops.scaled_gemm");
   define_op(library, "_scaled_gemm",
             "(Tensor a, Tensor b, Tensor? a_scale, Tensor? b_scale, Tensor? c, "
-            "ScalarType out_dtype, bool fast_sums=False, str? kernel_name=None, int? split_k=None) "
+            "ScalarType out_dtype, bool fast_sums=False, str? kernel_name=None, int? split_k=None, "
+            "Tensor? offsets=None, bool marked=False) "
             "-> Tensor",
             TORCH_FN(scaled), torch::autograd::autogradNotImplementedFallback());
 }

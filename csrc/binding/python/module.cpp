@@ -24,6 +24,9 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("sums_without_ignored", sums_without_ignored);
   module.def("diverge", cuda::diverge);
   module.def("quantize", cuda::quantize);
+  module.def("apply_gate", cuda::apply_gate);
+  module.def("sort_slots", cuda::sort_slots);
+  module.def("slot_dots", cuda::slot_dots);
   module.def("hold_sms", cuda::hold_sms);
   module.def("set_reserved_sms", settings::set_reserved_sms);
   module.def("sms_to_leave_free", settings::sms_to_leave_free);

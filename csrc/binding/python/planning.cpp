@@ -187,7 +187,8 @@ void define_planning(py::module_& module) {
   py::class_<Epilogue>(module, "Epilogue", py::module_local()).def(py::init(&epilogue_named));
 
   py::class_<Scaled>(module, "Scaled", py::module_local())
-      .def(py::init<OptionalTensor, OptionalTensor, bool>());
+      .def(py::init<OptionalTensor, OptionalTensor, bool, bool>(), py::arg("a"), py::arg("b"),
+           py::arg("fast_sums") = false, py::arg("marked") = false);
 
   py::class_<Call>(module, "Call", py::module_local())
       .def(py::init<Tensors, Tensors, OptionalTensor, double, double, std::optional<ScalarType>,

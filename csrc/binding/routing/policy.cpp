@@ -12,6 +12,7 @@ const char* reason_to_keep_fp8(const Problem& problem, bool fast_sums, const Dev
   const auto both_span = [&](Scaling::Span span) {
     return problem.a_scaling.outer == span && problem.b_scaling.outer == span;
   };
+  if (problem.is_grouped()) return nullptr;
   const int64_t rows = std::min(problem.m, problem.n);
   const int64_t tiles = ceil_div(problem.m, kScaleBlock) * ceil_div(problem.n, kScaleBlock);
   // Except with tensor scales, torch has no kernel that fills the GPU with so few tiles.

@@ -16,7 +16,7 @@ struct ScaledOverload : Override {
 
   const int bias = place("bias"), out = place("out"), out_dtype = place("out_dtype");
   const int fast_sums = place("use_fast_accum"), scale_of_result = place("scale_result");
-  const int contraction = place("contraction_dim");
+  const int contraction = place("contraction_dim"), offsets = place("offs");
   const int scales[2] = {place("scale_a"), place("scale_b")};
   const int recipes[2] = {place("recipe_a"), place("recipe_b")};
   const int swizzles[2] = {place("swizzle_a"), place("swizzle_b")};
@@ -25,7 +25,7 @@ struct ScaledOverload : Override {
 const auto& overloads() {
   static const Overrides<ScaledOverload, route_scaled> all(
       {"_scaled_mm", "_scaled_mm.out", "_scaled_mm_v2", "_scaled_mm_v2.out", "_int_mm",
-       "_int_mm.out"},
+       "_int_mm.out", "_scaled_grouped_mm", "_scaled_grouped_mm_v2"},
       __FILE__);
   return all;
 }
@@ -45,12 +45,23 @@ OptionalTensor as_outer_by_k(const Tensor& scale, int64_t recipe, int64_t outer,
   return std::nullopt;
 }
 
+// Groups in M have a scale for each row of a, and for each column of each matrix of b.
+OptionalTensor of_groups(const Tensor& scale, const Tensor& operand) {
+  if (operand.dim() == 2 && scale.sizes() == at::IntArrayRef{operand.size(0)})
+    return scale.unsqueeze(1);
+  if (operand.dim() == 3 && scale.sizes() == at::IntArrayRef{operand.size(0), operand.size(2)})
+    return scale.unsqueeze(1);
+  return std::nullopt;
+}
+
 // Of a on side 0, and of b on side 1. Nothing if it is of another kind than ours.
 OptionalTensor scale_of(const ScaledOverload& overload, at::ArrayRef<c10::IValue> values,
                         int side) {
   if (overload.scales[side] < 0) return std::nullopt;
   const c10::IValue& given = values[overload.scales[side]];
-  if (given.isTensor()) return given.toTensor();
+  const Tensor& operand = values[side].toTensor();
+  if (given.isTensor())
+    return overload.offsets < 0 ? given.toTensor() : of_groups(given.toTensor(), operand);
   const auto scales = given.toTensorList();
   const auto recipes = values[overload.recipes[side]].toIntVector();
   const auto swizzles = values[overload.swizzles[side]].toIntVector();
@@ -58,7 +69,8 @@ OptionalTensor scale_of(const ScaledOverload& overload, at::ArrayRef<c10::IValue
       std::any_of(swizzles.begin(), swizzles.end(), [](int64_t own) { return own != 0; })) {
     return std::nullopt;
   }
-  const Tensor& operand = values[side].toTensor();
+  if (overload.offsets >= 0)
+    return recipes[0] == kRows ? of_groups(scales[0], operand) : std::nullopt;
   const OptionalTensor scale =
       as_outer_by_k(scales[0], recipes[0], operand.size(side), operand.size(!side));
   return scale && side == 1 ? scale->t() : scale;
@@ -70,7 +82,12 @@ void route_scaled(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
   const auto values = torch::jit::last(*stack, op.schema().arguments().size());
   const Tensor &a = values[0].toTensor(), &b = values[1].toTensor();
   const bool has_scales = overload.scales[0] >= 0;
-  if (is_timed_by_tuner() || a.dim() != 2 || b.dim() != 2 || a.is_floating_point() != has_scales) {
+  const bool has_groups = overload.offsets >= 0;
+  const auto is_operand = [&](const Tensor& own) {
+    return own.dim() == 2 || (has_groups && own.dim() == 3);
+  };
+  if (is_timed_by_tuner() || !is_operand(a) || !is_operand(b) ||
+      a.is_floating_point() != has_scales) {
     return overload.call_covered(keys, stack);
   }
   const auto tensor_at = [&](int at) {
@@ -83,18 +100,22 @@ void route_scaled(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
   const Scaled scales{a_scale, b_scale, has_scales && values[overload.fast_sums].toBool()};
   Arguments arguments{a, b, bias, one, one, at::kInt};
   arguments.scaled = &scales;
+  const OptionalTensor offsets = tensor_at(overload.offsets);
+  arguments.offsets = offsets ? &*offsets : nullptr;
   if (has_scales) {
-    arguments.out_dtype =
-        values[overload.out_dtype].toOptional<ScalarType>().value_or(out.value_or(a).scalar_type());
+    const ScalarType usual = has_groups ? at::kBFloat16 : out.value_or(a).scalar_type();
+    arguments.out_dtype = values[overload.out_dtype].toOptional<ScalarType>().value_or(usual);
   }
   const bool is_unusual =
-      tensor_at(overload.scale_of_result) || (bias && bias->dim() != 1) ||
+      tensor_at(overload.scale_of_result) || (bias && (has_groups || bias->dim() != 1)) ||
       (overload.contraction >= 0 && !values[overload.contraction].toIntList().empty());
-  const Verdict verdict = c10::elementSize(arguments.result_dtype()) == 1
-                              ? Verdict{"the menu has no FP8 results"}
-                          : is_unusual || (has_scales && !(a_scale && b_scale))
-                              ? Verdict{"scaled_gemm has no such recipe or option"}
-                              : judge(arguments, out);
+  const Verdict verdict =
+      c10::elementSize(arguments.result_dtype()) == 1 ? Verdict{"the menu has no FP8 results"}
+      : has_groups && !(offsets && a.dim() == 2 && b.dim() == 3 && b.size(2) % 8 == 0)
+          ? Verdict{"only groups of rows have scales that scaled_gemm takes"}
+      : is_unusual || (has_scales && !(a_scale && b_scale))
+          ? Verdict{"scaled_gemm has no such recipe or option"}
+          : judge(arguments, out);
   follow(verdict, overload, arguments, out, keys, stack);
 }
 

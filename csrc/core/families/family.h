@@ -16,7 +16,8 @@ class Family {
  public:
   // What it can run. The most extent also limits the count of tiles.
   virtual bool serves(const Kernel& kernel, Grouped grouped) const {
-    return grouped == Grouped::no || grouped == kernel.grouped;
+    const bool serves_both = size_of(kernel.dtype) == 1 && kernel.grouped != Grouped::no;
+    return grouped == Grouped::no || grouped == kernel.grouped || serves_both;
   }
   // Whether it can take the tiles of a triangle alone.
   virtual bool takes_triangles() const { return true; }

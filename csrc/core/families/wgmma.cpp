@@ -1,6 +1,7 @@
 // The TMA and wgmma kernels. wgmma_cost.cpp has their time.
 #include "core/families/family.h"
 #include "core/families/wgmma_cost.h"
+#include "core/group_limits.h"
 
 namespace cutlass_ops::families {
 namespace {
@@ -169,6 +170,9 @@ struct Cooperative : Wgmma {
     const double in_use = 2 * side * plan.slice_k * size_of(problem.dtype());
     plan.alternates_k = any_order && plan.drawn && problem.grouped != Grouped::in_k &&
                         in_use > 2 * device.operand_cache_bytes();
+    if (!problem.is_scaled() || problem.grouped != Grouped::in_k) return;
+    plan.scratch.bytes = (problem.m + problem.n) * edge_columns(problem.batch);
+    append_to_workspace(plan, plan.scratch);
   }
 
   // Half of the time, the second warp group has none of the rows and skips the tile.

@@ -66,7 +66,8 @@ double adding_cycles(const Work& w, bool pingpong) {
   if (w.kernel.dtype != DType::e4m3) return 0;
   const int part = std::min(w.tile.n, kScaleBlock);
   const double own = kWgmmaLatency + part / 2, adding = pingpong ? own : own - 2 * part;
-  const bool by_columns = !fills_blocks(w.tile.n) || w.problem.b_scaling.outer == Scaling::one;
+  const bool by_columns = w.tile.n <= kScaleBlock &&
+                          (!fills_blocks(w.tile.n) || w.problem.b_scaling.outer == Scaling::one);
   const double scaling = !by_columns ? kRowScaleCycles : kColumnScaleCycles / (1 + pingpong);
   return std::max(0.0, adding) + scaling * (w.problem.span_of_k() == Scaling::block);
 }

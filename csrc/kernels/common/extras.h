@@ -6,11 +6,13 @@
 namespace cutlass_ops {
 
 // Value i along M of a, or along N of b, has the scale at (i >> shift) * stride + block * k_stride
-// in each block of K.
+// in each block of K. Each group in M has its own of b, `group_stride` apart.
 struct Scales {
   const float* data = nullptr;
   int64_t stride = 0, k_stride = 0;
   int shift = 0;
+  int64_t group_stride = 0;
+  bool marked = false;  // as in core/problem.h
 };
 
 struct Fused;

@@ -41,7 +41,7 @@ struct Launch : Domain, Schedule {
   Output out;
   Extras extras;
   int64_t unpadded_k = 0;            // without a low-rank term's
-  void* scratch = nullptr;           // stream-K's zeroed flags and then partial sums
+  void* scratch = nullptr;           // stream-K's zeroed flags and partial sums, or groups' edges
   uint32_t* tile_counter = nullptr;  // at zero, if tiles are to be drawn
   int device = 0;
   cudaStream_t stream = nullptr;

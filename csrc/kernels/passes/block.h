@@ -37,6 +37,7 @@ struct NormJob {
 struct NormForward : NormJob {
   View x, residual, stream, y;
   float scale;
+  float* factors;  // if given, it stores each row's rsqrt here, and no y
 };
 
 // dx is the gradient through the norm of x, plus dstream. dbranch is scale * dx.

@@ -169,6 +169,10 @@ __global__ void __launch_bounds__(kMostThreads, Types::kIsNarrow && !kAdds ? 2 :
     float squares[] = {sum_of_squares(x)};
     rows.average(squares);
     const float factor = rsqrtf(squares[0] + p.eps);
+    if (p.factors) {
+      if (threadIdx.x == 0 && rows.row < p.rows) p.factors[rows.row] = factor;
+      continue;
+    }
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) {
       const Floats gains = rows.gains(run);

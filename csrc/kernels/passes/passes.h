@@ -15,6 +15,9 @@ struct RepackJob {
 // One launch for both operands. A job with no batch is skipped.
 cudaError_t repack(const RepackJob (&jobs)[2], int device, cudaStream_t stream);
 
+// For 8-bit groups in K, into the launch's scratch. See core/group_limits.h.
+cudaError_t copy_edges(const Launch& launch);
+
 // Sums the slices of `partials` in a fixed order into `launch.out`. No slices give beta * c.
 cudaError_t reduce(const Launch& launch, const View& partials);
 
@@ -38,32 +41,6 @@ struct RowSums {
 };
 
 cudaError_t sum_rows(const RowSums& job, int device, cudaStream_t stream);
-
-// A contiguous 8-bit matrix and its scales, each of a row's 128 values unless they are of squares.
-// The former lie as (blocks of a row, rows), and the latter as the squares do.
-struct Quantized {
-  void* data = nullptr;
-  float* scales = nullptr;
-  bool in_squares = false;
-};
-
-// Of contiguous, aligned sources with a multiple of kStep columns. Transposed results are padded
-// to that with zeros.
-struct QuantizeJob {
-  static constexpr int kStep = 16;
-  // Of two sources, the values are what a gate makes of them. With the gradient of that as a third,
-  // they are the gradients of the two.
-  const void* sources[3];
-  Activation activation;
-  DType source_dtype, dtype;
-  int64_t rows, cols;
-  Quantized results[2][2];    // for each of the gate's: as it is, and transposed
-  const float* given_scales;  // in place of any that would be found
-  int64_t rows_per_given_scale;
-  bool in_rows;  // whether the one result has a scale for each whole row instead
-};
-
-cudaError_t quantize(const QuantizeJob& job, int device, cudaStream_t stream);
 
 // The gradient of a row's logits is its bfloat16 terms times its factor and its loss's gradient.
 // Terms may be as large as 2^48, so the product of the other two can underflow where the gradient

@@ -9,7 +9,7 @@
 #include "kernels/common/output.cuh"
 #include "kernels/common/pdl.cuh"
 #include "kernels/common/runtime.h"
-#include "kernels/passes/passes.h"
+#include "kernels/passes/quantize.h"
 
 namespace cutlass_ops {
 namespace {
@@ -18,6 +18,8 @@ constexpr int kRun = 8, kSide = kScaleBlock, kRuns = kSide / kRun, kThreads = kR
 constexpr int kMostRowThreads = 512;
 constexpr int kAtOnce = 4;  // the runs that a thread of the kernels for rows has in flight
 constexpr int kLongestShortRow = 32 * kAtOnce * kRun;
+// Under its square's scale, a strip so much smaller would start to lose bits.
+constexpr float kMostSharedRange = 1024;
 using Floats = Vector<float, kRun>;
 
 // These order as the magnitudes do, with NaN as the largest.
@@ -69,9 +71,12 @@ struct Run {
 
   __device__ __forceinline__ static Run of(const Floats& floats) {
     Run run;
+    if constexpr (sizeof(T) == 4) {
+      memcpy(&run, &floats, sizeof(run));
+    } else {
 #pragma unroll
-    for (int i = 0; i < kRun / 2; ++i) {
-      run.words.values[i] = pack<T>(floats.values[2 * i], floats.values[2 * i + 1]);
+      for (int i = 0; i < kRun / 2; ++i)
+        run.words.values[i] = pack<T>(floats.values[2 * i], floats.values[2 * i + 1]);
     }
     return run;
   }
@@ -98,14 +103,15 @@ __device__ __forceinline__ Run<T> run_at(const void* data, int64_t offset) {
 template <class T>
 using Patch = Run<T>[kRun];
 
-// From `offset` on, where `rows` rows exist. The gate's gradients are two patches.
+// Where `rows` rows exist. The gate's gradients are two patches.
 template <class T, int kSources, Activation kActivation>
-__device__ __forceinline__ void fetch(const QuantizeJob& job, int64_t offset, int rows,
+__device__ __forceinline__ void fetch(const QuantizeJob& job, int64_t row, int64_t col, int rows,
                                       Patch<T>* patches) {
 #pragma unroll
   for (int r = 0; r < kRun; ++r) {
     const auto source = [&](int index) {
-      return r < rows ? run_at<T>(job.sources[index], offset + r * job.cols) : Run<T>{};
+      const View& own = job.sources[index];
+      return r < rows ? run_at<T>(own.data, (row + r) * own.row_stride + col) : Run<T>{};
     };
     patches[0][r] = source(0);
     if constexpr (kSources > 1) {
@@ -125,17 +131,49 @@ __device__ __forceinline__ void fetch(const QuantizeJob& job, int64_t offset, in
   }
 }
 
+// The same for a single source with picks, factors or a gain.
+template <class T>
+__device__ __forceinline__ void fetch_weighted(const QuantizeJob& job, int64_t row, int64_t col,
+                                               int rows, Patch<T>& patch) {
+  const View &source = job.sources[0], &gain = job.gain;
+  int64_t picks[kRun];
+#pragma unroll
+  for (int r = 0; r < kRun; ++r)
+    picks[r] = r >= rows ? -1 : job.picks ? job.picks[row + r] : row + r;
+  float factors[kRun];
+#pragma unroll
+  for (int r = 0; r < kRun; ++r) {
+    patch[r] = picks[r] < 0 ? Run<T>{} : run_at<T>(source.data, picks[r] * source.row_stride + col);
+    factors[r] = picks[r] < 0 ? 0 : job.factors ? job.factors[row + r] : 1;
+  }
+  if (rows <= 0 || !(job.factors || gain.data)) return;
+  Floats gains = !gain.data                 ? Floats{}
+                 : gain.dtype == DType::f32 ? run_at<f32>(gain.data, col).floats()
+                 : gain.dtype == DType::f16 ? run_at<f16>(gain.data, col).floats()
+                                            : run_at<bf16>(gain.data, col).floats();
+  for (float& own : gains.values) own += gain.data ? job.gain_offset : 1;
+#pragma unroll
+  for (int r = 0; r < kRun; ++r) {
+    if (r >= rows) break;
+    Floats floats = patch[r].floats();
+#pragma unroll
+    for (int i = 0; i < kRun; ++i)
+      floats.values[i] = __fmul_rn(floats.values[i] * factors[r], gains.values[i]);
+    patch[r] = Run<T>::of(floats);
+  }
+}
+
 // Of a thread's patch. A warp's 32 x 64 values are whole sectors in each layout.
 struct Place {
-  uint32_t squares[2], square_down, square_across;
+  uint32_t squares_of_row, square_down, square_across;
   int down, across;
   int64_t row, col;
   int rows;
 
   __device__ explicit Place(const QuantizeJob& job)
-      : squares{uint32_t(ceil_div(job.cols, kSide)), uint32_t(ceil_div(job.rows, kSide))},
-        square_down(blockIdx.x / squares[0]),
-        square_across(blockIdx.x % squares[0]),
+      : squares_of_row(ceil_div(job.cols, kSide)),
+        square_down(blockIdx.x / squares_of_row),
+        square_across(blockIdx.x % squares_of_row),
         down(threadIdx.x / 64 * 4 + threadIdx.x % 32 / 8),
         across(threadIdx.x / 32 % 2 * 8 + threadIdx.x % 8),
         row(int64_t(square_down) * kSide + down * kRun),
@@ -151,7 +189,7 @@ __device__ __forceinline__ void store(const QuantizeJob& job, const Place& place
   alignas(16) __shared__ uint32_t of_runs[2][kRuns][kSide + 4];
   alignas(16) __shared__ float inverses[2][kSide];
   __shared__ uint32_t of_warps[kThreads / 32];
-  const auto& [squares, square_down, square_across, down, across, row, col, rows] = place;
+  const auto& [squares_of_row, square_down, square_across, down, across, row, col, rows] = place;
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
 
   Largest of_rows, of_cols;
@@ -182,18 +220,26 @@ __device__ __forceinline__ void store(const QuantizeJob& job, const Place& place
   if (const uint32_t of_warp = largest_in_warp(largest); lane == 0) of_warps[warp] = of_warp;
   __syncthreads();
   const Quantized& own = job.results[result][layout];
-  if (own.in_squares) largest = max(max(of_warps[0], of_warps[1]), max(of_warps[2], of_warps[3]));
+  const uint32_t of_square = max(max(of_warps[0], of_warps[1]), max(of_warps[2], of_warps[3]));
+  const bool is_apart =
+      own.blocks == Blocks::marked && largest > 0 &&
+      !(__uint_as_float(largest) * kMostSharedRange >= __uint_as_float(of_square));
+  // Only transposed results are marked.
+  const bool is_marked =
+      job.results[result][1].blocks == Blocks::marked && __syncthreads_or(is_apart) && layout == 1;
+  if (own.blocks != Blocks::strips && !is_marked) largest = of_square;
   const int64_t own_row = min(int64_t(square_down) * kSide + line, job.rows - 1);
-  const float scale = job.given_scales ? job.given_scales[own_row / job.rows_per_given_scale]
-                                       : scale_for(largest, job.dtype);
+  float scale = job.given_scales ? job.given_scales[own_row / job.rows_per_given_scale]
+                                 : scale_for(largest, job.dtype);
+  scale = copysignf(scale, is_marked && line == 0 ? -1.f : job.given_scales ? scale : 1.f);
   inverses[layout][line] = __frcp_rn(scale);
   const int64_t outer = layout ? square_across : square_down,
                 block = layout ? square_down : square_across;
   const int64_t lines = layout ? job.cols : job.rows;
-  if (own.scales && own.in_squares && line == 0) {
-    own.scales[outer * (layout ? squares[1] : squares[0]) + block] = scale;
-  } else if (own.scales && !own.in_squares && outer * kSide + line < lines) {
-    own.scales[block * lines + outer * kSide + line] = scale;
+  const bool in_squares = own.blocks == Blocks::squares;
+  if (own.scales && (in_squares ? line == 0 : outer * kSide + line < lines)) {
+    own.scales[(in_squares ? outer : outer * kSide + line) * own.scale_row_stride +
+               block * own.scale_col_stride] = scale;
   }
   __syncthreads();
 
@@ -201,13 +247,13 @@ __device__ __forceinline__ void store(const QuantizeJob& job, const Place& place
 #pragma unroll
     for (int r = 0; r < kRun; ++r) {
       if (r >= rows) continue;
-      *reinterpret_cast<uint2*>(data + (row + r) * job.cols + col) =
+      *reinterpret_cast<uint2*>(data + (row + r) * job.results[result][0].pitch + col) =
           narrowed(runs[r].floats(), inverses[0][down * kRun + r], job.dtype);
     }
   }
-  const int64_t pitch = round_up(job.rows, QuantizeJob::kStep);
+  const int64_t pitch = job.results[result][1].pitch;
   char* const data = static_cast<char*>(job.results[result][1].data);
-  if (!data || row >= pitch || col >= job.cols) return;
+  if (!data || row >= round_up(job.rows, QuantizeJob::kStep) || col >= job.cols) return;
 #pragma unroll
   for (int c = 0; c < kRun; ++c) {
     Floats column;
@@ -219,7 +265,7 @@ __device__ __forceinline__ void store(const QuantizeJob& job, const Place& place
 }
 
 // A block reads a square once, for all results. While one block converts, the others load.
-template <class T, int kSources>
+template <class T, int kSources, bool kIsWeighted = false>
 __global__ void __launch_bounds__(kThreads, sizeof(T) == 2 && kSources < 3 ? 3 : 2)
     quantize_squares(const __grid_constant__ QuantizeJob job) {
   constexpr int kResults = kSources == 3 ? 2 : 1;
@@ -229,9 +275,11 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 2 && kSources < 3 ? 3 :
 
   Patch<T> patches[kResults];
   const auto fetch_with = [&](auto activation) {
-    fetch<T, kSources, activation>(job, place.row * job.cols + place.col, place.rows, patches);
+    fetch<T, kSources, activation>(job, place.row, place.col, place.rows, patches);
   };
-  if constexpr (kSources == 1) {
+  if constexpr (kIsWeighted) {
+    fetch_weighted<T>(job, place.row, place.col, place.rows, patches[0]);
+  } else if constexpr (kSources == 1) {
     fetch_with(std::integral_constant<Activation, Activation::none>{});
   } else {
     ActivationList<Activation::relu, Activation::gelu, Activation::gelu_tanh,
@@ -253,7 +301,7 @@ __global__ void __launch_bounds__(kMostRowThreads)
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
         if (first + i * apart < job.cols)
-          runs[i] = run_at<T>(job.sources[0], start + first + i * apart);
+          runs[i] = run_at<T>(job.sources[0].data, start + first + i * apart);
       }
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) visit(first + i * apart, runs[i].floats());
@@ -303,7 +351,8 @@ __global__ void __launch_bounds__(kThreads)
   Run<T> runs[kRows][kRunsOfRow] = {};
 #pragma unroll
   for (int r = 0; r < kRows; ++r) {
-    for_each_run(r, [&](int i, int64_t offset) { runs[r][i] = run_at<T>(job.sources[0], offset); });
+    for_each_run(
+        r, [&](int i, int64_t offset) { runs[r][i] = run_at<T>(job.sources[0].data, offset); });
   }
   const Quantized& result = job.results[0][0];
 #pragma unroll
@@ -334,7 +383,7 @@ cudaError_t launch_short_rows(const QuantizeJob& job, int device, cudaStream_t s
   while (lanes * kRunsOfRow * kRun < job.cols) lanes *= 2;
   const dim3 threads(lanes, kThreads / lanes);
   const unsigned blocks = ceil_div(job.rows, kAtOnce / kRunsOfRow * threads.y);
-  return by_dtype[int(job.source_dtype)].launch({blocks, threads}, &job, device, stream);
+  return by_dtype[int(job.sources[0].dtype)].launch({blocks, threads}, &job, device, stream);
 }
 
 }  // namespace
@@ -343,9 +392,12 @@ cudaError_t quantize(const QuantizeJob& job, int device, cudaStream_t stream) {
   static DeviceFunction of_rows[] = {quantize_rows<f16>, quantize_rows<bf16>, quantize_rows<f32>};
   static DeviceFunction plain[] = {quantize_squares<f16, 1>, quantize_squares<bf16, 1>,
                                    quantize_squares<f32, 1>};
+  static DeviceFunction weighted[] = {quantize_squares<f16, 1, true>,
+                                      quantize_squares<bf16, 1, true>,
+                                      quantize_squares<f32, 1, true>};
   static DeviceFunction gated[][2] = {{quantize_squares<f16, 2>, quantize_squares<bf16, 2>},
                                       {quantize_squares<f16, 3>, quantize_squares<bf16, 3>}};
-  const int dtype = int(job.source_dtype), backward = job.sources[2] != nullptr;
+  const int dtype = int(job.sources[0].dtype), backward = job.sources[2].data != nullptr;
   if (job.in_rows && job.cols <= kLongestShortRow) {
     // Four lanes write a whole sector.
     return (job.cols < 4 * 2 * kRun         ? launch_short_rows<1>
@@ -358,8 +410,11 @@ cudaError_t quantize(const QuantizeJob& job, int device, cudaStream_t stream) {
     return of_rows[dtype].launch({unsigned(job.rows), threads}, &job, device, stream);
   }
   const unsigned blocks = ceil_div(job.rows, kSide) * ceil_div(job.cols, kSide);
-  return (job.sources[1] ? gated[backward] : plain)[dtype].launch({blocks, kThreads}, &job, device,
-                                                                  stream);
+  const bool is_weighted = job.picks || job.factors || job.gain.data;
+  return (job.sources[1].data ? gated[backward]
+          : is_weighted       ? weighted
+                              : plain)[dtype]
+      .launch({blocks, kThreads}, &job, device, stream);
 }
 
 }  // namespace cutlass_ops

@@ -118,6 +118,9 @@ class Kernel {
     for (WorkTile work; (work = queue.pop().unpacked()).steps > 0;) {
       params.mainloop.copier.load(work, Mainloop::first_row_of_a(params.mainloop, work), warp,
                                   shared.copied, ring);
+      // A few steps before the tile's end. The warp that would do it sooner is this one.
+      if (Mainloop::kScaled && warp == 1 && Store::has_matrix_c(params.store))
+        Store::prefetch_c(params.store, work);
     }
     detail::finish_copies();
   }
@@ -135,11 +138,13 @@ class Kernel {
   }
 
   // Leaves the tensor cores to the other group. Its warps meet, lest one fall a whole lap behind.
-  __device__ __forceinline__ static void pass_over(Ring& ring, int steps, int group) {
+  __device__ __forceinline__ static void pass_over(Ring& ring, int steps, int group,
+                                                   bool has_copies) {
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
       const auto stage = ring.take();
       Barrier::sync(128, kOfGroup + group);
+      if (has_copies) ring.release_copies(stage);
       ring.release(stage);
     }
   }
@@ -169,7 +174,7 @@ class Kernel {
       }
       if (Mainloop::has_no_rows(params.mainloop, held, group ^ 1)) {
         store_leftover();
-        pass_over(ring, steps, group);
+        pass_over(ring, steps, group, Mainloop::kScaled && params.mainloop.copier.in_use());
         continue;
       }
       typename Mainloop::Sums sums;

@@ -23,6 +23,7 @@ namespace cutlass_ops::sm90 {
 template <class Row>
 class Scheduler {
   static constexpr Grouped kGrouped = Row::kGrouped;
+  static constexpr bool kScaled = sizeof(typename Row::Element) == 1;
 
   static Groups groups_of(const Launch& launch) { return {launch, Row::kTileM * launch.cluster.m}; }
 
@@ -61,7 +62,8 @@ class Scheduler {
           band(launch.swizzle),
           window(window_rows(launch.is_grouped() * launch.m)),
           bound(launch),
-          along_m(launch.raster == Raster::along_m) {
+          along_m(launch.raster == Raster::along_m),
+          in_k(launch.grouped == Grouped::in_k) {
       // Where K is the outer dimension of both operands, slices that take turns read memory in
       // order.
       constexpr bool kInterleaved = Row::kLayoutA == Layout::col && Row::kLayoutB == Layout::row;
@@ -94,7 +96,7 @@ class Scheduler {
     cutlass::FastDivmod tickets_per_unit;
     uint32_t band, window;
     Bound bound;
-    bool along_m;
+    bool along_m, in_k;
   };
 
   __device__ explicit Scheduler(const Params& params) : p_(params) {}
@@ -151,14 +153,14 @@ class Scheduler {
   __device__ void run_groups(WorkQueue queue) {
     if constexpr (kGrouped != Grouped::no) {
       wait_for_earlier_kernels();
-      if (p_.bound.end) {
+      if (!kScaled && p_.bound.end) {
         // The shuffles tell the compiler that the warp does not diverge on these.
         const uint32_t end = __shfl_sync(~0u, p_.bound.load(), 0);
         const uint32_t slices =
             kGrouped == Grouped::in_m ? __shfl_sync(~0u, p_.bound.slices(end), 0) : 1;
         return feed(decode_within(end, slices), queue, [&] { return decode_within(end, slices); });
       }
-      GroupWalk walk(p_.groups, kGrouped);
+      GroupWalk walk(p_.groups, kScaled && p_.in_k ? Grouped::in_k : kGrouped);
       feed(decode(walk), queue, [&] { return decode(walk); });
     }
   }
@@ -231,6 +233,14 @@ class Scheduler {
       work.matrix = size > 0 ? group.begin : 0, work.out_matrix = group.index;
       work.steps = max(1, (size + Row::kTileK - 1) / Row::kTileK);
       work.share = work.steps * Row::kTileK - size;
+    } else if (kScaled && p_.in_k) {
+      place(p_.order[ticket_], work);
+      work.out_matrix = group.index, work.steps = 1, work.matrix = -1;
+      if (const uint32_t begin = group.begin, end = group.end; end > begin) {
+        work.matrix = 0, work.first_step = begin / kScaleBlock;
+        work.steps = (end - 1) / kScaleBlock + 1 - work.first_step;
+        work.share = (begin % kScaleBlock > 0) + 2 * (end % kScaleBlock > 0);
+      }
     } else {
       place(tile_in_bands(in_group, group.units, p_.tickets_per_unit.divisor, p_.band), work);
       work.m0 += p_.window - (group.end - group.begin);

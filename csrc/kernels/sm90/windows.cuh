@@ -16,7 +16,7 @@ namespace cutlass_ops::sm90 {
 // For groups in K, window b starts at row b. A group's first step starts so far before it, where
 // TMA gives zeros, that its last step ends with the group.
 inline Launch with_operands_in_windows(Launch launch) {
-  if (launch.grouped != Grouped::in_k) return launch;
+  if (launch.grouped != Grouped::in_k || size_of(launch.a.dtype) == 1) return launch;
   launch.a.batch_stride = launch.a.col_stride;
   launch.b.batch_stride = launch.b.row_stride;
   launch.batch = launch.k;

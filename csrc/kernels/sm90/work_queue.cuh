@@ -16,6 +16,8 @@ struct alignas(16) WorkTile {
 
   // For a group in K, which has no shares: the zeros that come before it.
   __device__ int leading_zeros() const { return share; }
+  // For one of 8-bit operands: bit 0 if it shares its first block, and bit 1 if its last.
+  __device__ int shared_edges() const { return share; }
 };
 
 // A warp's copy of a WorkTile in one register, so that it costs little through the main loop.

@@ -24,6 +24,7 @@ class Loader {
   // An epilogue with two accumulators takes half of a tile's columns from each of two segments.
   static constexpr int kPartsOfB = Row::Spec::kAccumulators, kPartN = Row::kTileN / kPartsOfB;
   static constexpr int kSegments = Row::kSegments;
+  static constexpr bool kEdges = sizeof(T) == 1 && Row::kGrouped != Grouped::no;
   static constexpr int kBoxesOfA = Row::kTileM * sizeof(T) / kCacheLineBytes;
   static constexpr int kBoxesOfB = ceil_div(Row::kTileN, 32);
   static_assert(kSegments == 1 || (kPartsOfB == 1 && Row::kLowRank));
@@ -34,10 +35,11 @@ class Loader {
                                     std::conditional_t<kScaled, OperandScales<Row>, NoCopier>>;
   using Ring = detail::StageRing<kMaxStages>;
 
-  // A low-rank term has the last of a and of b.
+  // A low-rank term has the last of a and of b, and so have the edges of 8-bit groups in K.
   struct Params {
-    detail::TmaOperand<T, Row::kTileK, kMajorKOfA> a[kSegments + Row::kLowRank];
-    detail::TmaOperand<T, Row::kTileK, kMajorKOfB> b[kSegments * kPartsOfB + Row::kLowRank];
+    detail::TmaOperand<T, Row::kTileK, kMajorKOfA> a[kSegments + Row::kLowRank + kEdges];
+    detail::TmaOperand<T, Row::kTileK, kMajorKOfB>
+        b[kSegments * kPartsOfB + Row::kLowRank + kEdges];
     detail::StageSizes stages;
     int tile_n;
     Cluster cluster;
@@ -112,6 +114,16 @@ class Loader {
                                                         cluster.m);
       }
     }
+    if constexpr (kEdges) {
+      if (launch.grouped != Grouped::in_k) return cudaSuccess;
+      const int64_t k = edge_columns(launch.batch);
+      char* const edges = static_cast<char*>(launch.scratch);
+      if (auto error = params.a[1].describe({edges, 1, 1, launch.m, k, 0, k}, tile.m,
+                                            kCacheLineBytes, cluster.n))
+        return error;
+      return params.b[1].describe({edges + launch.m * k, 1, 1, launch.n, k, 0, k}, tile.n,
+                                  row_bytes, cluster.m);
+    }
     return cudaSuccess;
   }
 
@@ -136,6 +148,9 @@ class Loader {
     if constexpr (Row::kLowRank) {
       if (params.is_divided)
         return load_segments(params, work, peers, stride, near, ring, near_end);
+    }
+    if constexpr (kEdges) {
+      if (work.shared_edges()) return load_with_edges(params, work, peers, near, ring, near_end);
     }
     auto a = params.a[0].part(first_row_of_a(params, work), peers.n);
     const bool halves = kPartsOfB > 1 && params.segments > 1;
@@ -201,6 +216,40 @@ class Loader {
     });
   }
 
+  // See core/group_limits.h.
+  template <class NearEnd>
+  __device__ __forceinline__ static void load_with_edges(const Params& params, const WorkTile& work,
+                                                         const Peers& peers, int near, Ring& ring,
+                                                         NearEnd near_end) {
+#pragma unroll 1
+    for (int done = 0; done < work.steps; ++done) {
+      if (work.steps - done == near) near_end();
+      const int edges = work.shared_edges() & ((done == 0) + 2 * (done == work.steps - 1));
+      const int step = edges ? 2 * work.out_matrix + (edges == 2) : work.first_step + done;
+      const auto a = params.a[edges > 0].part(work.m0, peers.n);
+      const auto b = params.b[edges > 0].part(work.n0, peers.m);
+      ring.fill(a.arriving_bytes + b.arriving_bytes, [&](char* stage, uint64_t* barrier) {
+        load_step(params, peers, a, b, b, step, stage, barrier);
+      });
+    }
+  }
+
+  // Of any segment. `second_b` is for a second accumulator.
+  template <class A, class B>
+  __device__ __forceinline__ static void load_step(const Params& params, const Peers& peers,
+                                                   const A& a, const B& b, const B& second_b,
+                                                   int step, char* stage, uint64_t* barrier) {
+    with_sharing(params, [&](auto shares_a, auto shares_b) {
+      params.a[0].template load<kBoxesOfA, shares_a>(a, stage, barrier, step, 0, peers.same_a);
+#pragma unroll
+      for (int part = 0; part < kPartsOfB; ++part) {
+        params.b[0].template load<kBoxesOfB, shares_b>(
+            part ? second_b : b, stage + kBytesOfA + part * kPartN * kDepthBytes, barrier, step, 0,
+            peers.same_b);
+      }
+    });
+  }
+
   // A tile lies in one segment along N, and its steps go through those along K.
   template <class NearEnd>
   __device__ __forceinline__ static void load_segments(const Params& params, const WorkTile& work,
@@ -231,16 +280,7 @@ class Loader {
       for (; left > 0 && current() == segment; --left, step += stride) {
         if (left == near) near_end();
         ring.fill(bytes, [&](char* stage, uint64_t* barrier) {
-          const int own = step - along_k * start;
-          with_sharing(params, [&](auto shares_a, auto shares_b) {
-            params.a[0].template load<kBoxesOfA, shares_a>(a, stage, barrier, own, 0, peers.same_a);
-#pragma unroll
-            for (int part = 0; part < kPartsOfB; ++part) {
-              params.b[0].template load<kBoxesOfB, shares_b>(
-                  part ? second_b : b, stage + kBytesOfA + part * kPartN * kDepthBytes, barrier,
-                  own, 0, peers.same_b);
-            }
-          });
+          load_step(params, peers, a, b, second_b, step - along_k * start, stage, barrier);
         });
       }
     }

@@ -37,13 +37,26 @@ class ScaledMath {
           using B = decltype(b);
           meanwhile(0);
           clear(sums);
+          constexpr bool kTakesMarks =
+              kParts > 1 && std::is_same_v<A, cutlass::float_e4m3_t> && std::is_same_v<A, B>;
+          if constexpr (kTakesMarks) {
+            if (scales.has_marks()) {
+              return add_steps<Factors::by_rows, A, B>(
+                  copied, ring, steps, group, sums,
+                  [&](int part, int left, float& scale, auto& products) {
+                    if (!__any_sync(~0u, signbit(scale))) return;
+                    scales.apply_columns(tile, part, left, products);
+                    scale = 1;
+                  });
+            }
+          }
           if (scales.by_columns(kWidth)) {
             add_steps<Factors::by_columns, A, B>(copied, ring, steps, group, sums);
           } else {
             add_steps<Factors::by_rows, A, B>(copied, ring, steps, group, sums);
           }
         });
-        if (kParts > 1) uncross(sums, scales.formats < 4 ? 1 : 2);
+        if (kParts > 1) uncross(sums, scales.formats < 4 ? 1 : 0);
         return on_issued();
       }
     }
@@ -151,10 +164,15 @@ class ScaledMath {
     for (int i = 0; i < kWidth / 2; ++i) sums[i] = 0;
   }
 
-  // The compiler must not know that `one` is 1, or it would undo the crossing.
+  // The compiler must not know that `one` is 1, or it would undo the crossing. The store never
+  // runs, but its vector makes ptxas keep each pair in neighbouring registers.
   __device__ __forceinline__ static void uncross(float* sums, float one) {
 #pragma unroll
     for (int i = 0; i < kWidth / 2; i += 2) {
+      asm volatile(
+          "{.reg .pred p; setp.eq.f32 p, %2, 0f00000000; @p st.shared.v2.f32 [%3], {%0, %1};}" ::
+              "f"(sums[i]),
+          "f"(sums[i + 1]), "f"(one), "r"(0));
       const float odd = sums[i] * one;
       sums[i] = sums[i + 1] * one;
       sums[i + 1] = odd;
@@ -173,15 +191,21 @@ class ScaledMath {
     fence<kWidth / 2>(sums);
   }
 
-  template <Factors kFactors, class A, class B, class Ring>
+  struct NoMarks {
+    __device__ void operator()(int, int, float&, float*) const {}
+  };
+
+  // follow_mark() sees each part's products and the scale of its columns before they are added.
+  template <Factors kFactors, class A, class B, class Ring, class FollowMark = NoMarks>
   __device__ __forceinline__ static void add_steps(const Copied& copied, Ring& ring, int steps,
-                                                   int group, float* sums) {
+                                                   int group, float* sums,
+                                                   FollowMark follow_mark = {}) {
     constexpr bool kInBlocks = kFactors != Factors::none;
     // All that a warp group does between two parts must fit in the time of the other group's part.
     // So it takes the next stage while it waits.
     constexpr bool kLooksAhead = kParts > 1;
     // Neighbouring sums trade places, or each would share a bank of registers with its product and
-    // slow their FMA. ptxas keeps that order only for sums that start from zero.
+    // slow their FMA.
     constexpr int kCrossed = kInBlocks && kParts > 1;
     if (kLooksAhead && !kInBlocks && steps == 0) return;
     float products[kPart / 2];
@@ -212,6 +236,7 @@ class ScaledMath {
         cute::warpgroup_wait<0>();
         fence<kPart / 2>(products);
         if (is_last) ring.release(stage);
+        follow_mark(part, steps + is_last, part ? scales.cols[0].y : scales.cols[0].x, products);
 #pragma unroll
         for (int i = 0; i < kPart / 2; ++i) {
           float& sum = sums[part * kPart / 2 + (i ^ kCrossed)];

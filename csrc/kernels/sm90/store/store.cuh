@@ -46,8 +46,8 @@ class Store {
          launch.m * size_of(d.dtype) % kVectorBytes == 0 && (!c.data || c.col_stride == 0));
     // A fused epilogue fetches far enough ahead by itself. More would push the operands out of L2.
     // Block scales take the warp that would prefetch.
-    params.c_prefetched = c.data && c.col_stride == 1 && c.row_stride != 0 && !launch.joined &&
-                          is_linear && !has_block_scales(launch);
+    params.c_prefetched =
+        has_matrix_c(params) && !launch.joined && is_linear && !has_block_scales(launch);
     params.only_bias = is_linear && !Row::kVariant && params.access.c_aligned && params.d_by_tma &&
                        size_of(d.dtype) == sizeof(T) && c.row_stride == 0 && c.batch_stride == 0 &&
                        alpha == 1 && beta == 1 && launch.tile.n == Row::kTileN && !launch.joined &&
@@ -94,6 +94,10 @@ class Store {
   __device__ static void prefetch_descriptors(const Params& params) {
     if (params.d_by_tma) cute::prefetch_tma_descriptor(params.maps);
     if (params.d_transposed) cute::prefetch_tma_descriptor(&params.transposed_map);
+  }
+
+  __host__ __device__ static bool has_matrix_c(const Params& p) {
+    return p.c.data && p.c.col_stride == 1 && p.c.row_stride != 0;
   }
 
   // Runs on one warp: brings a tile of c into L2 while its product is computed.
