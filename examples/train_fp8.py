@@ -12,19 +12,38 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from cutlass_ops import experts
 from cutlass_ops.nn import GatedMLP, Linear
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 HEAD_WIDTH, POINTS, HELD_OUT_BATCHES = 64, 10, 8
 
 
+class Mixture(nn.Module):
+    """Each token takes two experts."""
+
+    def __init__(self, count: int, width: int, hidden: int, fp8: bool) -> None:
+        super().__init__()
+        self.router, self.fp8 = nn.Linear(width, count, bias=False), fp8
+        self.gate_up, self.down = (
+            nn.Parameter(torch.randn(count, outputs, inputs) / (3 * inputs) ** 0.5)
+            for outputs, inputs in ((2 * hidden, width), (width, hidden))
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        scores, ids = self.router(x).topk(2)
+        return experts(x, self.gate_up, self.down, ids, scores.softmax(-1), fp8=self.fp8)
+
+
 class Block(nn.Module):
-    def __init__(self, width: int, fp8: bool) -> None:
+    def __init__(self, width: int, count: int, fp8: bool) -> None:
         super().__init__()
         self.norms = nn.ModuleList(nn.RMSNorm(width) for _ in range(2))
         self.attend = Linear(width, 3 * width, bias=False, fp8=fp8)
         self.mix = Linear(width, width, bias=False, fp8=fp8)
-        self.mlp = GatedMLP(width, 3 * width, fp8=fp8)
+        self.mlp = (
+            Mixture(count, width, width, fp8) if count else GatedMLP(width, 3 * width, fp8=fp8)
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         heads = self.attend(self.norms[0](x)).unflatten(2, (-1, HEAD_WIDTH)).transpose(1, 2)
@@ -53,7 +72,7 @@ def train(rows: Tensor, fp8: bool, given: argparse.Namespace) -> dict[int, float
     """Gives the loss on held-out rows after some of the steps. A token is a byte."""
     torch.manual_seed(given.seed)
     width, steps = given.width, given.steps
-    blocks = [Block(width, fp8) for _ in range(given.layers)]
+    blocks = [Block(width, given.experts, fp8) for _ in range(given.layers)]
     model = nn.Sequential(
         nn.Embedding(256, width), *blocks, nn.RMSNorm(width), nn.Linear(width, 256)
     )
@@ -93,6 +112,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--text", type=Path, help="a file")
     parser.add_argument("--chart", type=Path, help="draw the curves here; needs matplotlib")
+    parser.add_argument("--experts", type=int, default=0, help="in place of each MLP: 2 or more")
     sizes = {"steps": 1000, "layers": 4, "width": 512, "batch": 32, "length": 256, "seed": 0}
     for name, default in sizes.items():
         parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
@@ -103,6 +123,9 @@ def main() -> None:
         or min(given.width, given.batch, given.length) < 1
     ):
         parser.error(f"it takes {POINTS} steps, sizes over 0, and a width in steps of {HEAD_WIDTH}")
+
+    if given.experts < 0 or given.experts == 1:
+        parser.error("a mixture takes 2 experts or more")
 
     library = Path(sysconfig.get_path("stdlib"))
     sources = [*library.glob("*.py"), *library.glob("*/*.py")]

@@ -12,7 +12,8 @@ KINDS = "products", "attention", "optimizer", "rest"
 _PATTERNS = {
     "rest": r"^triton_(?!tem)|cutlass_ops::.*\b(quantize_\w+<|sum<|merge_tile_sums<|balance\(|"
     r"norm_(for|back)ward<|rotate_heads<|add_partials\(|sweep_adapters<|place_matrices\(|"
-    r"expand_masked<|drop_values<|dequantize_codes<)",
+    r"expand_masked<|drop_values<|dequantize_codes<|(count|place)_slots\(|dot_rows<|gate_runs<|"
+    r"diverge_rows<|clear_rows\()",
     "attention": r"flash_(fwd|bwd)|fmha|_sdpa_|cudnn",
     "optimizer": r"multi_tensor_apply",
     "products": r"cutlass|nvjet|gemm|gemv|cublas|splitKreduce|triton_tem|_grouped_|moe_.*_proj",

@@ -167,17 +167,19 @@ def _for_fp8(given: Inputs, gate: Gate, dtype: torch.dtype) -> tuple[Inputs, Gat
     biases = [own if own is None else own.to(dtype) for own in biases]
     width, outputs, hidden = (-own % BLOCK for own in (x.size(1), *down.shape[1:]))
 
-    def in_parts(rows: Tensor, *padding: int) -> Tensor:
+    def in_parts(rows: Tensor, width: int) -> Tensor:
         size = down.size(2)
         if gate.layout == "interleaved":
             parts = rows.unflatten(1, (size, 2)).transpose(1, 2)
         else:
             parts = rows.unflatten(1, (1 + (gate.layout == "halves"), size))
-        return F.pad(parts, (*padding, 0, hidden)).flatten(1, 2)
+        padded = parts.new_zeros(*parts.shape[:2], size + hidden, rows.size(2) + width)
+        padded[:, :, :size, : rows.size(2)] = parts
+        return padded.flatten(1, 2)
 
     if width or hidden or gate.layout == "interleaved":
-        x, gate_up = F.pad(x, (0, width)), in_parts(gate_up, 0, width)
-        biases[0] = biases[0] if biases[0] is None else in_parts(biases[0])
+        x, gate_up = F.pad(x, (0, width)), in_parts(gate_up, width)
+        biases[0] = biases[0] if biases[0] is None else in_parts(biases[0][..., None], 0)[..., 0]
     if outputs or hidden:
         down = F.pad(down, (0, hidden, 0, outputs))
         biases[1] = biases[1] if biases[1] is None else F.pad(biases[1], (0, outputs))

@@ -17,11 +17,11 @@ _WATCHED: "weakref.WeakKeyDictionary[Module, tuple[Group, str]]" = weakref.WeakK
 
 
 def is_lora(module: Module) -> bool:
-    """Around a linear layer that has no fusion of its own. A trace tells what it computes."""
+    """Around a linear layer that is no head. A trace tells what it computes."""
     if "lora_A" not in module._modules or "base_layer" not in module._modules:
         return False
     site = getattr(module.base_layer, SITE, None)
-    return _has_matrix(module.base_layer) and (site is None or site.kind == "packed")
+    return _has_matrix(module.base_layer) and (site is None or site.kind in ("packed", "fp8"))
 
 
 def _has_matrix(module: Any) -> bool:

@@ -96,9 +96,7 @@ def _quantized(
 
 @registry.fake_of("_quantized", _quantized)
 def _fake_quantized(x: Tensor, dtype: torch.dtype, scaling: str, *given: Any) -> tuple[Tensor, ...]:
-    return x.new_empty(x.shape, dtype=dtype), empty_quantized(x, x.shape, dtype, scaling)[
-        1
-    ]
+    return x.new_empty(x.shape, dtype=dtype), empty_quantized(x, x.shape, dtype, scaling)[1]
 
 
 def empty_quantized(

@@ -228,7 +228,9 @@ def test_optimize_takes_large_layers_and_never_the_head(device):
     assert "head" in report.skipped["lm_head"]
     assert (
         "too small"
-        in optimize(torch.nn.Sequential(torch.nn.Linear(1536, 768), torch.nn.Linear(768, 2)), fp8=True).skipped["0"]
+        in optimize(
+            torch.nn.Sequential(torch.nn.Linear(1536, 768), torch.nn.Linear(768, 2)), fp8=True
+        ).skipped["0"]
     )
     assert ops_run_by(lambda: model(tokens, labels=tokens).loss.backward())[PRODUCT] == 3 * 4 + 1
     stock(tokens, labels=tokens).loss.backward()
