@@ -46,7 +46,7 @@ class Route:
 def enable(everything: bool = False) -> None:
     """On every thread, CUDA `mm`, `addmm`, `bmm`, `baddbmm` and `_grouped_mm` now use the menu.
 
-    So do `_scaled_mm` and `_int_mm`; and `nn.Linear`, `@` and `einsum`, forward and backward. Calls
+    So do the 8-bit products; and `nn.Linear`, `@` and `einsum`, forward and backward. Calls
     that the menu does not serve, or that torch is expected to run faster, go on to torch's kernel.
     Do not switch while another thread is multiplying.
 

@@ -20,7 +20,8 @@ std::string spell(const Scaling& scaling, const char* outer) {
   const auto side = [](Scaling::Span span, const char* all) {
     return span == Scaling::all ? all : std::to_string(span == Scaling::one ? 1 : kScaleBlock);
   };
-  return side(scaling.outer, outer) + "x" + side(scaling.k, "K");
+  // Marked strips run as squares do.
+  return side(scaling.marked ? Scaling::block : scaling.outer, outer) + "x" + side(scaling.k, "K");
 }
 
 // As in k:1024+256.

@@ -123,7 +123,7 @@ def _join(layers: Sequence[Affine]) -> list[Node]:
     results = [value_of(own.result) for own in layers]
     first, members = layers[0].result, {own for layer in layers for own in layer.members}
     widths = [int(own.size(-1)) for own in results]
-    has_kernel = results[0].element_size() == 2 or results[0].device.type == "cpu"
+    has_kernel = layers[0].fp8 or results[0].element_size() == 2 or results[0].device.type == "cpu"
     are_alike = (
         len({(value_of(own.result).dtype, own.is_transposed, bool(own.packing)) for own in layers})
         == 1

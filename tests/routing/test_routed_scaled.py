@@ -189,5 +189,5 @@ def test_groups_in_k_stay_with_torch():
     expected = torch._scaled_grouped_mm(*given, out_dtype=torch.bfloat16)
     with enabled(everything=True):
         assert_exact(torch._scaled_grouped_mm(*given, out_dtype=torch.bfloat16), expected)
-    (route,) = routed()
+    (route,) = routed(kept=True)
     assert route.kernel is None and "only groups of rows" in route.reason

@@ -141,7 +141,8 @@ __global__ void __launch_bounds__(kThreads) dot_rows(const SlotDots p) {
 }  // namespace
 
 cudaError_t sort_slots(const SlotSort& job, int device, cudaStream_t stream) {
-  static DeviceFunction count(count_slots), place(place_slots);
+  constexpr int kMostBytes = 2 * (SlotSort::kMostExperts + 1) * sizeof(int);
+  static DeviceFunction count(count_slots, kMostBytes), place(place_slots, kMostBytes);
   const Grid grid{unsigned(job.blocks()), kThreads, int(2 * (job.experts + 1) * sizeof(int))};
   if (job.blocks() > 1) {
     if (auto error = count.launch(grid, &job, device, stream)) return error;

@@ -181,10 +181,28 @@ struct Place {
         rows(col < job.cols ? min(job.rows - row, int64_t{kRun}) : 0) {}
 };
 
+// A gate's registers hold only a few loads at a time, and its long arithmetic would leave the
+// memory idle. So a block has L2 fetch the square of one that starts a little later.
+template <int kSources>
+__device__ __forceinline__ void prefetch_ahead(const QuantizeJob& job, uint32_t squares_of_row) {
+  constexpr int kLine = kCacheLineBytes / 2;
+  if (job.ahead < 0) return;
+  const uint32_t square = blockIdx.x + job.ahead;
+  const int64_t row = int64_t(square / squares_of_row) * kSide + threadIdx.x / 2;
+  const int64_t col = int64_t(square % squares_of_row) * kSide + threadIdx.x % 2 * kLine;
+  if (row >= job.rows || col >= job.cols) return;
+#pragma unroll
+  for (int i = 0; i < kSources; ++i) {
+    const View& own = job.sources[i];
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const uint16_t*>(own.data) +
+                                                  row * own.row_stride + col));
+  }
+}
+
 // By the whole block, in both layouts.
 template <class T>
 __device__ __forceinline__ void store(const QuantizeJob& job, const Place& place, int result,
-                                      const Patch<T>& runs) {
+                                      const Patch<T>& runs, DType dtype) {
   using Largest = Vector<uint32_t, kRun>;
   alignas(16) __shared__ uint32_t of_runs[2][kRuns][kSide + 4];
   alignas(16) __shared__ float inverses[2][kSide];
@@ -230,7 +248,7 @@ __device__ __forceinline__ void store(const QuantizeJob& job, const Place& place
   if (own.blocks != Blocks::strips && !is_marked) largest = of_square;
   const int64_t own_row = min(int64_t(square_down) * kSide + line, job.rows - 1);
   float scale = job.given_scales ? job.given_scales[own_row / job.rows_per_given_scale]
-                                 : scale_for(largest, job.dtype);
+                                 : scale_for(largest, dtype);
   scale = copysignf(scale, is_marked && line == 0 ? -1.f : job.given_scales ? scale : 1.f);
   inverses[layout][line] = __frcp_rn(scale);
   const int64_t outer = layout ? square_across : square_down,
@@ -248,7 +266,7 @@ __device__ __forceinline__ void store(const QuantizeJob& job, const Place& place
     for (int r = 0; r < kRun; ++r) {
       if (r >= rows) continue;
       *reinterpret_cast<uint2*>(data + (row + r) * job.results[result][0].pitch + col) =
-          narrowed(runs[r].floats(), inverses[0][down * kRun + r], job.dtype);
+          narrowed(runs[r].floats(), inverses[0][down * kRun + r], dtype);
     }
   }
   const int64_t pitch = job.results[result][1].pitch;
@@ -260,7 +278,7 @@ __device__ __forceinline__ void store(const QuantizeJob& job, const Place& place
 #pragma unroll
     for (int r = 0; r < kRun; ++r) column.values[r] = runs[r].floats().values[c];
     *reinterpret_cast<uint2*>(data + (col + c) * pitch + row) =
-        narrowed(column, inverses[1][across * kRun + c], job.dtype);
+        narrowed(column, inverses[1][across * kRun + c], dtype);
   }
 }
 
@@ -269,10 +287,13 @@ template <class T, int kSources, bool kIsWeighted = false>
 __global__ void __launch_bounds__(kThreads, sizeof(T) == 2 && kSources < 3 ? 3 : 2)
     quantize_squares(const __grid_constant__ QuantizeJob job) {
   constexpr int kResults = kSources == 3 ? 2 : 1;
+  // Only `quantize` itself asks for another, and a constant makes for half the code.
+  const DType dtype = kSources > 1 || kIsWeighted ? DType::e4m3 : job.dtype;
   const Place place(job);
   wait_for_earlier_kernels();
   launch_dependents();
 
+  if constexpr (sizeof(T) == 2 && !kIsWeighted) prefetch_ahead<kSources>(job, place.squares_of_row);
   Patch<T> patches[kResults];
   const auto fetch_with = [&](auto activation) {
     fetch<T, kSources, activation>(job, place.row, place.col, place.rows, patches);
@@ -286,7 +307,8 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 2 && kSources < 3 ? 3 :
                    Activation::silu>::with(job.activation, fetch_with);
   }
 #pragma unroll
-  for (int result = 0; result < kResults; ++result) store<T>(job, place, result, patches[result]);
+  for (int result = 0; result < kResults; ++result)
+    store<T>(job, place, result, patches[result], dtype);
 }
 
 // A block reads its row twice, the second time from a cache.
@@ -388,7 +410,10 @@ cudaError_t launch_short_rows(const QuantizeJob& job, int device, cudaStream_t s
 
 }  // namespace
 
-cudaError_t quantize(const QuantizeJob& job, int device, cudaStream_t stream) {
+cudaError_t quantize(const QuantizeJob& given, int device, cudaStream_t stream) {
+  QuantizeJob job = given;
+  const char* knob = getenv(job.sources[1].data ? "AHEAD" : "AHEAD1");
+  job.ahead = knob ? atoi(knob) : job.sources[1].data ? 132 : -1;
   static DeviceFunction of_rows[] = {quantize_rows<f16>, quantize_rows<bf16>, quantize_rows<f32>};
   static DeviceFunction plain[] = {quantize_squares<f16, 1>, quantize_squares<bf16, 1>,
                                    quantize_squares<f32, 1>};

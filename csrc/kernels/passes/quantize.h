@@ -26,7 +26,7 @@ struct QuantizeJob {
   // they are the gradients of the two.
   View sources[3];
   Activation activation;
-  DType dtype;
+  DType dtype;  // with a gate, picks, factors or a gain, it must be e4m3
   int64_t rows, cols;
   Quantized results[2][2];  // for each of the gate's: as it is, and transposed
   // A single source may have these. Row i is then its row picks[i], or zeros if that is negative,
@@ -37,6 +37,7 @@ struct QuantizeJob {
   float gain_offset;
   const float* given_scales;  // in place of any that would be found
   int64_t rows_per_given_scale;
+  int ahead;
   bool in_rows;  // whether the one result has a scale for each whole row instead. All is contiguous
 };
 

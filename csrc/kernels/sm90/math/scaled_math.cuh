@@ -41,12 +41,9 @@ class ScaledMath {
               kParts > 1 && std::is_same_v<A, cutlass::float_e4m3_t> && std::is_same_v<A, B>;
           if constexpr (kTakesMarks) {
             if (scales.has_marks()) {
-              return add_steps<Factors::by_rows, A, B>(
-                  copied, ring, steps, group, sums,
-                  [&](int part, int left, float& scale, auto& products) {
-                    if (!__any_sync(~0u, signbit(scale))) return;
+              return add_steps<Factors::marked, A, B>(
+                  copied, ring, steps, group, sums, [&](int part, int left, auto& products) {
                     scales.apply_columns(tile, part, left, products);
-                    scale = 1;
                   });
             }
           }
@@ -89,7 +86,7 @@ class ScaledMath {
   }
 
  private:
-  enum class Factors { none, by_rows, by_columns };
+  enum class Factors { none, by_rows, by_columns, marked };
 
   // In place: from C++, the compiler keeps both values of every sum, and spills.
   __device__ __forceinline__ static float converted(uint32_t bits, int stays) {
@@ -191,15 +188,12 @@ class ScaledMath {
     fence<kWidth / 2>(sums);
   }
 
-  struct NoMarks {
-    __device__ void operator()(int, int, float&, float*) const {}
-  };
-
-  // follow_mark() sees each part's products and the scale of its columns before they are added.
-  template <Factors kFactors, class A, class B, class Ring, class FollowMark = NoMarks>
+  // apply_columns() scales the products of a part that is marked.
+  template <Factors kFactors, class A, class B, class Ring,
+            class ApplyColumns = void (*)(int, int, float*)>
   __device__ __forceinline__ static void add_steps(const Copied& copied, Ring& ring, int steps,
                                                    int group, float* sums,
-                                                   FollowMark follow_mark = {}) {
+                                                   ApplyColumns apply_columns = {}) {
     constexpr bool kInBlocks = kFactors != Factors::none;
     // All that a warp group does between two parts must fit in the time of the other group's part.
     // So it takes the next stage while it waits.
@@ -212,17 +206,18 @@ class ScaledMath {
     typename Ring::Taken next{};
     Operands operands(next.data, group);
     OfStep<kFactors == Factors::by_columns> ahead;
+    bool is_next_plain = false;  // whether there is a next step, and it has no mark
     const auto take = [&] {
       next = ring.take();
       operands = {next.data, group};
       if (kInBlocks && kLooksAhead) ahead.read(copied.stages[next.index]);
+      if constexpr (kFactors == Factors::marked) is_next_plain = !ahead.has_mark();
     };
-    if (kLooksAhead) take();
-#pragma unroll 1
-    do {
+    const auto add_step = [&](auto has_marks) __attribute__((always_inline)) {
       if (!kLooksAhead) take();
       const auto stage = next;
       auto scales = ahead;
+      is_next_plain = false;
 #pragma unroll
       for (int part = 0; part < kParts; ++part) {
         const bool is_last = part == kParts - 1;
@@ -236,14 +231,31 @@ class ScaledMath {
         cute::warpgroup_wait<0>();
         fence<kPart / 2>(products);
         if (is_last) ring.release(stage);
-        follow_mark(part, steps + is_last, part ? scales.cols[0].y : scales.cols[0].x, products);
+        if constexpr (has_marks) {
+          if (scales.take_mark(part)) apply_columns(part, steps + is_last, products);
+        }
 #pragma unroll
         for (int i = 0; i < kPart / 2; ++i) {
           float& sum = sums[part * kPart / 2 + (i ^ kCrossed)];
           sum = kInBlocks ? fmaf(products[i], scales.factor(part, i), sum) : sum + products[i];
         }
       }
-    } while (steps > 0);
+    };
+    if (kLooksAhead) take();
+    if constexpr (kFactors == Factors::marked) {
+      // A step with a mark has its own code, so that the others meet no branch.
+#pragma unroll 1
+      do {
+#pragma unroll 1
+        while (is_next_plain) add_step(std::false_type{});
+        if (steps > 0) add_step(std::true_type{});
+      } while (steps > 0);
+    } else {
+#pragma unroll 1
+      do {
+        add_step(std::false_type{});
+      } while (steps > 0);
+    }
   }
 
   // A lane's block scales.
@@ -258,6 +270,18 @@ class ScaledMath {
       const float* const of_b = staged + Row::kTileM + kByColumns * Scales::own_col();
 #pragma unroll
       for (int i = 0; i < kPairs; ++i) cols[i] = *reinterpret_cast<const float2*>(of_b + 8 * i);
+    }
+
+    __device__ __forceinline__ bool has_mark() const {
+      return __any_sync(~0u, (__float_as_int(cols[0].x) | __float_as_int(cols[0].y)) < 0);
+    }
+
+    // If the part is marked, its columns are left with a scale of 1.
+    __device__ __forceinline__ bool take_mark(int part) {
+      float& scale = part ? cols[0].y : cols[0].x;
+      const bool is_marked = __any_sync(~0u, signbit(scale));
+      scale = is_marked ? 1 : scale;
+      return is_marked;
     }
 
     __device__ __forceinline__ float factor(int part, int index) const {
