@@ -8,7 +8,7 @@
 namespace cutlass_ops {
 namespace {
 
-constexpr int kAcross = kScaleBlock / kVectorBytes, kDown = 32, kBlocksOfEdge = 4;
+constexpr int kAcross = kScaleBlock / kVectorBytes, kDown = 32, kBlocksOfEdge = 8;
 
 struct Params {
   const char *a, *b;
@@ -31,7 +31,7 @@ __global__ void __launch_bounds__(kAcross* kDown) copy_shared_blocks(const Param
 
   const int across = threadIdx.x % kAcross * kVectorBytes;
   const int col = (is_last ? end - 1 : begin) / kScaleBlock * kScaleBlock + across;
-#pragma unroll 2
+#pragma unroll 4
   for (int64_t row = blockIdx.y * kDown + threadIdx.x / kAcross; row < p.m + p.n;
        row += kBlocksOfEdge * kDown) {
     const char* const from =

@@ -181,24 +181,6 @@ struct Place {
         rows(col < job.cols ? min(job.rows - row, int64_t{kRun}) : 0) {}
 };
 
-// A gate's registers hold only a few loads at a time, and its long arithmetic would leave the
-// memory idle. So a block has L2 fetch the square of one that starts a little later.
-template <int kSources>
-__device__ __forceinline__ void prefetch_ahead(const QuantizeJob& job, uint32_t squares_of_row) {
-  constexpr int kLine = kCacheLineBytes / 2;
-  if (job.ahead < 0) return;
-  const uint32_t square = blockIdx.x + job.ahead;
-  const int64_t row = int64_t(square / squares_of_row) * kSide + threadIdx.x / 2;
-  const int64_t col = int64_t(square % squares_of_row) * kSide + threadIdx.x % 2 * kLine;
-  if (row >= job.rows || col >= job.cols) return;
-#pragma unroll
-  for (int i = 0; i < kSources; ++i) {
-    const View& own = job.sources[i];
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const uint16_t*>(own.data) +
-                                                  row * own.row_stride + col));
-  }
-}
-
 // By the whole block, in both layouts.
 template <class T>
 __device__ __forceinline__ void store(const QuantizeJob& job, const Place& place, int result,
@@ -293,7 +275,6 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 2 && kSources < 3 ? 3 :
   wait_for_earlier_kernels();
   launch_dependents();
 
-  if constexpr (sizeof(T) == 2 && !kIsWeighted) prefetch_ahead<kSources>(job, place.squares_of_row);
   Patch<T> patches[kResults];
   const auto fetch_with = [&](auto activation) {
     fetch<T, kSources, activation>(job, place.row, place.col, place.rows, patches);
@@ -410,10 +391,7 @@ cudaError_t launch_short_rows(const QuantizeJob& job, int device, cudaStream_t s
 
 }  // namespace
 
-cudaError_t quantize(const QuantizeJob& given, int device, cudaStream_t stream) {
-  QuantizeJob job = given;
-  const char* knob = getenv(job.sources[1].data ? "AHEAD" : "AHEAD1");
-  job.ahead = knob ? atoi(knob) : job.sources[1].data ? 132 : -1;
+cudaError_t quantize(const QuantizeJob& job, int device, cudaStream_t stream) {
   static DeviceFunction of_rows[] = {quantize_rows<f16>, quantize_rows<bf16>, quantize_rows<f32>};
   static DeviceFunction plain[] = {quantize_squares<f16, 1>, quantize_squares<bf16, 1>,
                                    quantize_squares<f32, 1>};

@@ -37,7 +37,6 @@ struct QuantizeJob {
   float gain_offset;
   const float* given_scales;  // in place of any that would be found
   int64_t rows_per_given_scale;
-  int ahead;
   bool in_rows;  // whether the one result has a scale for each whole row instead. All is contiguous
 };
 
