@@ -167,12 +167,11 @@ class ScaledMath {
 #pragma unroll
     for (int i = 0; i < kWidth / 2; i += 2) {
       asm volatile(
-          "{.reg .pred p; setp.eq.f32 p, %2, 0f00000000; @p st.shared.v2.f32 [%3], {%0, %1};}" ::
-              "f"(sums[i]),
-          "f"(sums[i + 1]), "f"(one), "r"(0));
-      const float odd = sums[i] * one;
-      sums[i] = sums[i + 1] * one;
-      sums[i + 1] = odd;
+          "{.reg .pred p; .reg .f32 t; setp.eq.f32 p, %2, 0f00000000;"
+          "@p st.shared.v2.f32 [%3], {%0, %1};"
+          "mul.f32 t, %0, %2; mul.f32 %0, %1, %2; mov.f32 %1, t;}"
+          : "+f"(sums[i]), "+f"(sums[i + 1])
+          : "f"(one), "r"(0));
     }
   }
 
