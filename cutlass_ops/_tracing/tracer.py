@@ -19,6 +19,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor, fx
 from torch.nn import Module
+from torch.nn.utils import parametrize
 
 from . import opaque, ops
 from .calls import call
@@ -233,7 +234,7 @@ class Tracer:
             self._seen[id(value)] = variable, symbol
             return symbol
         else:
-            guards.require(f"type({variable}) is {guards.constant(kind)}")
+            self._require_class(variable, kind)
             if kind in _CONSTANTS:
                 guards.require(f"{variable} == {guards.constant(value)}")
                 return value
@@ -246,6 +247,16 @@ class Tracer:
         stand_in = StandIn(Source(self, variable, label, value))
         self._seen[id(value)] = variable, stand_in
         return stand_in
+
+    def _require_class(self, variable: str, kind: type) -> None:
+        """peft parametrizes at each call, and so makes a new class that adds only properties."""
+        constant, found = self.guards.constant, f"type({variable})"
+        if kind.__module__ == parametrize.__name__ and kind.__name__.startswith("Parametrized"):
+            self.guards.require(f"{found}.__module__ == {kind.__module__!r}")
+            self.guards.require(f"{found}.__base__ is {constant(kind.__base__)}")
+            self.guards.require(f"tuple(vars({found})) == {tuple(vars(kind))!r}")
+        else:
+            self.guards.require(f"{found} is {constant(kind)}")
 
     def attribute(self, variable: str, label: str, name: str) -> Any:
         _, owner = self.guards.read(variable)
