@@ -4,7 +4,8 @@ The steps that it accepts are smooth, but for a ReLU of an input. Such a functio
 one of ours at every sample, from tiny to huge, and still differ from it in between.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from itertools import permutations
 from typing import Any, NamedTuple
 
@@ -28,6 +29,7 @@ from .nodes import (
 
 _SMOOTH = {"add", "sub", "mul", "div", "neg", "pow", "square", "reciprocal"}
 _SMOOTH |= {"exp", "erf", "tanh", "sigmoid", "gelu", "silu"}
+CLAMPS = {"clamp", "clip", "clamp_min", "clamp_max"}
 _TOLERANCE = 2e-6
 """Of an input's size. Models spell sqrt(2) and sqrt(2 / pi) with as few as six digits."""
 
@@ -36,6 +38,8 @@ class Operand(NamedTuple):
     source: Node
     half: int | None
     """Of its columns. None for all."""
+    is_interleaved: bool = False
+    """Whether that half is every second column."""
 
 
 class Gate(NamedTuple):
@@ -47,6 +51,27 @@ class Gate(NamedTuple):
 
 def gate_at(result: Node, nodes: Collection[Node], is_source: Callable[[Node], bool]) -> Gate:
     """`result` as `activation(a)` or `activation(a) * b`, where a and b are sources or halves."""
+    operands, members = steps_to(result, nodes, is_source)
+    distinct = list(dict.fromkeys(operands.values()))
+    has_clamps = any(name_of(own) in CLAMPS for own in members)
+    if has_clamps or any(own.is_interleaved for own in distinct):
+        raise Mismatch
+    with sampling():
+        values = dict(zip(distinct, samples(), strict=False))
+        found = evaluated(result, {node: values[own] for node, own in operands.items()})
+        for order in permutations(distinct):
+            inner, *factors = (values[own] for own in order)
+            factor = factors[0] if factors else 1
+            for name, function in REFERENCES.items():
+                if agrees(found, function(inner) * factor, inner * factor):
+                    return Gate(name, order, members)
+    raise Mismatch
+
+
+def steps_to(
+    result: Node, nodes: Collection[Node], is_source: Callable[[Node], bool]
+) -> tuple[dict[Node, Operand], set[Node]]:
+    """Its one or two operands, and the pointwise steps from them, which are smooth or clamps."""
     members: set[Node] = set()
     operands: dict[Node, Operand] = {}
 
@@ -62,7 +87,7 @@ def gate_at(result: Node, nodes: Collection[Node], is_source: Callable[[Node], b
         elif keeps_values(node) or keeps_rows(node):
             members.add(node)
             visit(node.args[0])  # type: ignore[arg-type]
-        elif _is_smooth(node, is_source):
+        elif name_of(node) in CLAMPS or _is_smooth(node, is_source):
             members.add(node)
             for own in filter(is_tensor, node.all_input_nodes):
                 visit(own)
@@ -70,27 +95,26 @@ def gate_at(result: Node, nodes: Collection[Node], is_source: Callable[[Node], b
             raise Mismatch
 
     visit(result)
-    distinct = list(dict.fromkeys(operands.values()))
     is_pointwise = all(
         is_same_size(value_of(own).numel(), value_of(result).numel()) for own in operands
     )
-    if len(distinct) > 2 or not is_pointwise:
+    if len(set(operands.values())) > 2 or not is_pointwise:
         raise Mismatch
+    return operands, members
+
+
+@contextmanager
+def sampling() -> Iterator[None]:
     with unobserved(), torch._C.DisableTorchFunction(), torch.no_grad():
-        samples = dict(zip(distinct, _samples(), strict=False))
-        found = _evaluated(result, {node: samples[own] for node, own in operands.items()})
-        for order in permutations(distinct):
-            inner, *factors = (samples[own] for own in order)
-            factor = factors[0] if factors else 1
-            for name, function in _REFERENCES.items():
-                error = (found - function(inner) * factor).abs()
-                if (error <= _TOLERANCE * (inner * factor).abs()).all():
-                    return Gate(name, order, members)
-    raise Mismatch
+        yield
+
+
+def agrees(found: Tensor, expected: Tensor, size: Tensor) -> bool:
+    return bool(((found - expected).abs() <= _TOLERANCE * size.abs()).all())
 
 
 # Not torch.nn.functional's, which a program may have patched.
-_REFERENCES: dict[str, Callable[[Tensor], Tensor]] = {
+REFERENCES: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": torch.ops.aten.relu.default,
     "gelu": torch.ops.aten.gelu.default,
     "gelu_tanh": lambda x: torch.ops.aten.gelu.default(x, approximate="tanh"),
@@ -102,7 +126,7 @@ def _is_smooth(node: Node, is_source: Callable[[Node], bool]) -> bool:
     name = name_of(node)
     if name == "relu":
         inner: Any = node.args[0]
-        while keeps_values(inner) or keeps_rows(inner):
+        while keeps_values(inner) or keeps_rows(inner) or name_of(inner) in CLAMPS:
             inner = inner.args[0]
         return is_source(inner) or name_of(inner) == "getitem"
     if name == "pow":
@@ -114,7 +138,7 @@ def _half_at(node: Node, members: set[Node], is_source: Callable[[Node], bool]) 
     whole: Any
     whole, columns, steps = columns_at(node)
     width = int(value_of(whole).size(-1))
-    halves = range(width // 2), range(width // 2, width)
+    halves = range(width // 2), range(width // 2, width), range(0, width, 2), range(1, width, 2)
     if width % 2 or columns not in halves:
         raise Mismatch
     while not is_source(whole):
@@ -123,29 +147,32 @@ def _half_at(node: Node, members: set[Node], is_source: Callable[[Node], bool]) 
         steps.append(whole)
         whole = whole.args[0]
     members.update(steps)
-    return Operand(whole, halves.index(columns))
+    place = halves.index(columns)
+    return Operand(whole, place % 2, place > 1)
 
 
-def _samples() -> tuple[Tensor, Tensor]:
-    """Every pair of some values of both signs."""
+def samples(*bounds: float) -> tuple[Tensor, Tensor]:
+    """Every pair of some values of both signs, with some on either side of each bound."""
     options: dict[str, Any] = {"dtype": torch.float64, "device": "cpu"}
-    sizes = torch.cat(
-        [torch.logspace(-6, 30, 25, **options), torch.linspace(0.1, 7, 24, **options)]
-    )
+    near = [bound * ratio for bound in bounds for ratio in (0.5, 0.99, 1.01, 2)]
+    spread = torch.logspace(-6, 30, 25, **options), torch.linspace(0.1, 7, 24, **options)
+    sizes = torch.cat([*spread, torch.tensor(near, **options)])
     first, second = torch.meshgrid(*[torch.cat([sizes, -sizes])] * 2, indexing="ij")
     return first, second
 
 
-def _evaluated(node: Node, known: dict[Node, Tensor]) -> Tensor:
+def evaluated(node: Node, known: dict[Node, Tensor], skipped: Collection[Node] = ()) -> Tensor:
+    """It adds the steps' values to `known`. A `skipped` step gives its input."""
+
     def value(own: Node) -> Any:
         if is_tensor(own):
-            return _evaluated(own, known).clone()
+            return evaluated(own, known, skipped).clone()
         is_wrapped = isinstance(value_of(own), Tensor)
         return torch.tensor(constant(own), dtype=torch.float64) if is_wrapped else constant(own)
 
     if node not in known:
-        if keeps_values(node) or keeps_rows(node):
-            return _evaluated(node.args[0], known)  # type: ignore[arg-type]
+        if node in skipped or keeps_values(node) or keeps_rows(node):
+            return evaluated(node.args[0], known, skipped)  # type: ignore[arg-type]
         target: Any = node.target
         function = getattr(Tensor, target) if node.op == "call_method" else target
         given, named = fx.map_arg((node.args, node.kwargs), value)
