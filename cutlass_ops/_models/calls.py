@@ -66,14 +66,14 @@ def _traced_experts(
 ) -> Any:
     from . import compiled
 
-    activation, reason = "", ""
-    compiled.comptime(compiled.judge_experts)
-    experts.read_premises(module, stock, has_gate=not reason)
-    _mark(getattr(module, SITE).token, ("experts", is_training, reason))
-    _mark(getattr(module, SITE).token, ())
+    site = getattr(module, SITE)
+    verdict, weights = compiled.judged_experts(module, stock)
+    tensors, reason = experts.bound(site, verdict, weights, arguments, options)
+    _mark(site.token, ("experts", is_training, reason))
+    _mark(site.token, ())
     if reason:
         return stock.forward(module, *arguments, **options)
-    return experts.run(module, activation, *arguments, **options)
+    return experts.run(site, verdict, module, weights, tensors)
 
 
 def _traced_packed(module: Any, stock: Any, is_training: bool, arguments: Any, options: Any) -> Any:
@@ -158,8 +158,9 @@ def fused(module: Module, stock: Any, name: str, arguments: Any, options: Any) -
         if reason := site.fault or _fault_of_modes(site):
             return Plan.of_stock(reason)
         if site.kind == "experts":
-            return experts.plan_for(module, stock, site)
-        plan, inputs = plan_for(site, trace_call, module, given, options)
+            plan, inputs = experts.plan_for(site, module, given, options)
+        else:
+            plan, inputs = plan_for(site, trace_call, module, given, options)
         return plan
 
     def choose_for_checkpoint() -> tuple[Plan, list[int]]:

@@ -11,13 +11,17 @@ import torch
 from torch import fx
 from torch._dynamo.comptime import ComptimeContext, comptime
 from torch._dynamo.variables import ConstantVariable
+from torch.fx.experimental.symbolic_shapes import has_static_value
 
 from .._deferred.logits import defer
+from .._ops.gate import Gate
+from .._patterns.nodes import constant, value_of
 from .._patterns.rewrite import ROOT_TOKEN, Span, mark, rewrite
-from . import audit, experts, tail, trainers
+from . import audit, expert_forms, experts, tail, trainers
+from .expert_forms import Verdict, Weights
 from .site import SITE
 
-__all__ = ["add_mark", "comptime", "judge_experts"]
+__all__ = ["add_mark", "comptime", "has_static_value", "judged_experts"]
 _REWRITES = "_rewrites_for_cutlass_ops"
 
 
@@ -34,16 +38,42 @@ def add_mark(context: ComptimeContext) -> None:
         output.compiler_fn = _rewriting(output.compiler_fn)
 
 
-def judge_experts(context: ComptimeContext) -> None:
-    """Sets the caller's locals `activation` and `reason`, from its `module` and `stock`."""
+def judged_experts(module: Any, stock: Any) -> tuple[Verdict, Weights]:
+    """For Dynamo to trace. It guards on what traced code reads, so this reads all that the verdict
+    follows from, to no other end. With no `stock` class, only the experts' form is judged."""
+    site = None if stock is None else getattr(module, SITE)
+    fields: Any = ()
+    comptime(_judge_experts)
+    verdict = Verdict(fields[0], Gate(*fields[1]), *fields[2:])
+    for value in experts.premises_of(site, module, stock):
+        if value is Verdict or not value:
+            continue
+    holder, weights = experts.weights_of(site, module)
+    if not verdict.reason:
+        gated = expert_forms.gated(holder, verdict.gating, weights.example())  # noqa: F841
+        comptime(_pin_numbers)
+    return verdict, weights
+
+
+def _judge_experts(context: ComptimeContext) -> None:
+    """Sets the caller's local `fields` to those of a verdict, from its `module` and `stock`."""
     variables = _translator(context).symbolic_locals
-    module, stock = variables["module"].realize().value, variables.get("stock")
-    if stock is None:
-        verdict = experts.activation_of(module)
-    else:
-        verdict = experts.judge(module, stock.realize().value, getattr(module, SITE))
-    for name, value in zip(("activation", "reason"), verdict, strict=True):
-        variables[name] = ConstantVariable.create(value)
+    module, stock = (variables[name].realize().value for name in ("module", "stock"))
+    site = None if stock is None else getattr(module, SITE)
+    reason, gate, *others = experts.judge(site, module, stock)[0]
+    variables["fields"] = ConstantVariable.create((reason, tuple(gate), *others))
+
+
+def _pin_numbers(context: ComptimeContext) -> None:
+    """Guards on each number that the caller's local `gated` came from. Dynamo makes an input of
+    one that changes, while the verdict has it as a constant."""
+    result: Any = context.get_local("gated").as_proxy()
+    nodes = [result.node]
+    for node in nodes:
+        if isinstance(value_of(node), torch.SymFloat | torch.SymInt):
+            constant(node)
+        else:
+            nodes += [own for own in node.all_input_nodes if own not in nodes]
 
 
 def _translator(context: ComptimeContext) -> Any:

@@ -1,183 +1,143 @@
-"""Tells when `experts` can stand in for the experts of a model of transformers."""
+"""Tells when `experts` can stand in for the experts of a model of transformers.
 
-import sys
-from collections.abc import Callable
-from typing import Any
+`expert_interface` and `llama4` each know one kind of stock code, through the same functions.
+"""
+
+from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import Module
 
-from .._layers.experts import experts
-from .._patterns.gate import Operand, gate_at
-from .._patterns.hardware import fault_of
-from .._patterns.nodes import Mismatch, check_members, value_of
-from .._plain import is_plain_tensor
-from .._tracing.origin import is_from, is_linear, is_torchs
-from .._tracing.tracer import Trace, trace
+from . import expert_forms, expert_interface, llama4
+from .expert_forms import TracedGate, Verdict, Weights
 from .plans import Plan
 from .site import Site
 
-NAME = "cutlass_ops"
-_HOME = "transformers.integrations.moe"
-_STOCK = None, "auto", "eager", "grouped_mm", "batched_mm", NAME
-_HELPERS = ["_grouped_linear", "_grouped_mm", "_batched_linear", "_unsort", "_weighted_sum"]
-_HELPERS += ["grouped_mm_experts_forward", "batched_mm_experts_forward"]
-_USUAL_LAYOUT = {
-    "has_gate": (True, "it has no gate"),
-    "has_bias": (False, "it has biases"),
-    "has_post_expert_norm": (False, "it has a norm after each expert"),
-    "is_transposed": (False, "its weights are transposed"),
-    "is_concatenated": (True, "its gate and up are interleaved"),
-}
-"""A version of transformers that lacks a flag has only the usual value."""
-_gates: list[tuple[Trace, str]] = []
-_MOST_GATES = 16
+
+class _Judged(NamedTuple):
+    premises: list[Any]
+    gate: TracedGate | None
+    verdict: Verdict
 
 
-def uses_interface(module: Module) -> bool:
-    return _HOME in sys.modules and hasattr(module, "is_transposed") and hasattr(module, "config")
+def takes(module: Module) -> bool:
+    return expert_interface.takes(module) or llama4.takes(module)
 
 
-def register() -> None:
-    sys.modules[_HOME].ExpertsInterface.register(NAME, _implementation)
+def prepare(site: Site, module: Any, fp8: bool) -> str:
+    """Fills in a new site, or tells why the module should have none."""
+    site.has_router = llama4.takes(module)
+    if not site.has_router:
+        expert_interface.register(_implementation)
+        site.implementation = module.config._experts_implementation
+    holder, weights = weights_of(site, module)
+    verdict = _judge_anew(site, module, type(module), holder, weights, by_shape=True)[0]
+    if fp8 and not verdict.reason:
+        if fault := expert_forms.fault_of_fp8(weights, verdict.gate):
+            site.note = f" (not in FP8, since {fault})"
+        else:
+            site.fp8, site.function = True, "experts in FP8"
+    return verdict.reason
 
 
-def judge(module: Any, stock: Any, site: Site, by_shape: bool = False) -> tuple[str, str]:
-    """Its activation, and why it cannot be fused now, if so."""
-    activation, reason = activation_of(module)
-    chosen = module.config._experts_implementation
-    # `generate` changes to batched_mm for a while.
-    if chosen not in _STOCK or chosen not in (site.implementation, "batched_mm"):
-        reason = reason or f"its experts implementation is {chosen!r}"
-    if not reason and not all(map(_is_stock, _functions_of(module, stock))):
-        reason = "its forward, or a function that it calls, is not transformers' own"
-    return activation, reason or _fault_of_weights(module, by_shape)
+def _code_of(site: Site | None) -> Any:
+    return llama4 if site is not None and site.has_router else expert_interface
 
 
-def plan_for(module: Any, stock: Any, site: Site) -> Plan:
-    activation, reason = judge(module, stock, site)
+def weights_of(site: Site | None, module: Any) -> tuple[Module, Weights]:
+    """After the module that holds them."""
+    found: tuple[Module, Weights] = _code_of(site).weights_of(module)
+    return found
+
+
+def premises_of(site: Site | None, module: Any, stock: Any) -> list[Any]:
+    """What a verdict follows from, besides the weights and the gate. None is a part of a model."""
+    found: list[Any] = _code_of(site).premises_of(module, stock)
+    return found if site is None else [*found, site.implementation, site.fp8]
+
+
+def judge(site: Site | None, module: Any, stock: Any) -> tuple[Verdict, Weights]:
+    """With no site, `experts` has been chosen for it, and only its form counts."""
+    holder, weights = weights_of(site, module)
+    if site is None:
+        return _judge_anew(site, module, stock, holder, weights, by_shape=True)[0], weights
+    premises = [
+        premises_of(site, module, stock),
+        weights.facts(),
+        torch.is_autocast_enabled("cuda"),
+    ]
+    last: _Judged | None = site.judged
+    if not (last and last.premises == premises and (not last.gate or last.gate.holds_for(holder))):
+        verdict, gate = _judge_anew(site, module, stock, holder, weights, by_shape=False)
+        site.judged = last = _Judged(premises, gate, verdict)
+    return last.verdict, weights
+
+
+def _judge_anew(
+    site: Site | None, module: Any, stock: Any, holder: Module, weights: Weights, by_shape: bool
+) -> tuple[Verdict, TracedGate | None]:
+    verdict: Verdict = _code_of(site).judge(site, module, stock)
+    is_gated = verdict.gating != "activation"
+    reason = verdict.reason or expert_forms.fault_of_shapes(weights, is_gated)
+    if not reason and site is not None:
+        reason = expert_forms.fault_of_kinds(weights, by_shape)
+        if not (reason or by_shape or site.has_router):
+            reason = expert_interface.fault_of_count(module, weights.down.size(0))
     if reason:
-        return Plan.of_stock(reason)
-
-    def read(module: Any, arguments: Any, options: Any) -> tuple[Any, ...]:
-        return site.token, module, arguments[2:], options
-
-    def run_read(token: Tensor, module: Any, arguments: Any, options: Any) -> Tensor:
-        return run(module, activation, *arguments, **options)
-
-    is_training = module.training and torch.is_grad_enabled()
-    return Plan(read, read, run_read, outcomes=((0, "", is_training, False),))
+        return Verdict(reason), None
+    traced = expert_forms.traced_gate(holder, verdict.gating, weights, by_shape)
+    if traced.gate is None or is_gated == (traced.gate.layout == "no_gate"):
+        return Verdict(traced.reason or "its gate does not suit its weights"), traced
+    fp8 = site is not None and site.fp8 and not expert_forms.fault_of_fp8(weights, traced.gate)
+    return verdict._replace(gate=traced.gate, fp8=fp8), traced
 
 
-def read_premises(module: Any, stock: Any, has_gate: bool) -> None:
-    """Dynamo guards on what traced code reads. So this reads what `judge` does, to no other end."""
-    values = [getattr(module, flag, None) for flag in _USUAL_LAYOUT]
-    values += [module.config._experts_implementation, *_functions_of(module, stock)]
-    for value in values:
-        if value is stock or not value:
-            continue
-    if has_gate:
-        _gate(module, module.gate_up_proj.new_empty(1, 2))
+def bound(
+    site: Site | None, verdict: Verdict, weights: Weights, arguments: Any, options: Any
+) -> tuple[tuple[Any, ...], str]:
+    """A call's arguments in their order, and why the stock code must run, if so."""
+    if verdict.reason:
+        return (), verdict.reason
+    if len(arguments) + len(options) == len(verdict.names):
+        if options:
+            arguments = *arguments, *[options.get(own) for own in verdict.names[len(arguments) :]]
+        if _code_of(site).suits(weights, arguments):
+            return arguments, ""
+    return (), "its arguments do not have the usual names, shapes, dtypes or device"
 
 
-def run(
-    module: Any, activation: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
-) -> Tensor:
-    x, gate_up, down = hidden_states, module.gate_up_proj, module.down_proj
-    if not torch.is_autocast_enabled(x.device.type):
-        x = x.to(down.dtype)
-    result = experts(x, gate_up, down, top_k_index, top_k_weights, activation=activation)
-    return result.to(hidden_states.dtype)
+def run(site: Site | None, verdict: Verdict, module: Any, weights: Weights, tensors: Any) -> Any:
+    return _code_of(site).run(verdict, module, weights, *tensors)
 
 
-def _implementation(module: Any, *arguments: Tensor, **options: Tensor) -> Tensor:
+def plan_for(site: Site, module: Any, arguments: Any, options: Any) -> tuple[Plan, Any]:
+    """With its inputs. `arguments` begin with the stock class and the method's name."""
+    verdict, weights = judge(site, module, arguments[0])
+    tensors, reason = bound(site, verdict, weights, arguments[2:], options)
+    if reason:
+        return Plan.of_stock(reason), None
+
+    def read(module: Any, arguments: Any, options: Any) -> tuple[Any, ...] | None:
+        weights = weights_of(site, module)[1]
+        tensors, reason = bound(site, verdict, weights, arguments[2:], options)
+        return None if reason else (site.token, module, weights, tensors)
+
+    def run_read(token: Tensor, module: Any, weights: Weights, tensors: Any) -> Any:
+        return run(site, verdict, module, weights, tensors)
+
+    outcome = 0, "", module.training and torch.is_grad_enabled(), False
+    return Plan(read, read, run_read, "", "", (outcome,)), (site.token, module, weights, tensors)
+
+
+def _implementation(module: Any, *arguments: Tensor, **options: Tensor) -> Any:
     if torch.compiler.is_dynamo_compiling():
         from . import compiled
 
-        activation, reason = "", ""
-        compiled.comptime(compiled.judge_experts)
+        verdict, weights = compiled.judged_experts(module, None)
     else:
-        activation, reason = activation_of(module)
+        verdict, weights = judge(None, module, None)
+    tensors, reason = bound(None, verdict, weights, arguments, options)
     if reason:
         raise RuntimeError(f"cutlass_ops cannot run {type(module).__name__}: {reason}")
-    return run(module, activation, *arguments, **options)
-
-
-def activation_of(module: Any) -> tuple[str, str]:
-    faults = [
-        fault
-        for flag, (usual, fault) in _USUAL_LAYOUT.items()
-        if getattr(module, flag, usual) != usual
-    ]
-    activation = ""
-    if getattr(module, "has_gate", True):
-        traced, activation = _traced_gate(module)
-        if not activation:
-            fault = "it has a gate of its own, or its activation is not known"
-            faults.append(f"{fault}: {traced.reason}" if traced.reason else fault)
-    return activation, ", and ".join(faults)
-
-
-def _gate(module: Any, gate_up: Tensor) -> Any:
-    if hasattr(module, "_apply_gate"):
-        return module._apply_gate(gate_up)
-    gate, up = gate_up.chunk(2, -1)
-    return module.act_fn(gate) * up
-
-
-def _traced_gate(module: Any) -> tuple[Trace, str]:
-    """And its activation, or an empty name if the gate is not the usual one."""
-    arguments = (_EXAMPLE,)
-    for known in _gates:
-        if known[0].check(module, arguments, {}) is not None:
-            return known
-    traced, activation = trace(_gate, module, arguments, {}, special={}), ""
-    if traced.graph is not None:
-        source, *_, end = nodes = list(traced.graph.nodes)
-        try:
-            gate = gate_at(end.args[0], nodes, lambda own: own is source)
-            check_members(gate.members, end.args[0], [value_of(source).dtype])
-            if gate.operands == (Operand(source, 0), Operand(source, 1)):
-                activation = gate.activation
-        except Mismatch:
-            pass
-    _gates[:] = [(traced._replace(graph=None), activation), *_gates][:_MOST_GATES]
-    return traced, activation
-
-
-_EXAMPLE = torch.empty(0, 2, device="cpu")
-
-
-def _functions_of(module: Any, stock: Any) -> list[Any]:
-    """Those that its stock call may run."""
-    home = sys.modules[_HOME]
-    chosen = module.config._experts_implementation
-    functions = [stock.forward, F.linear, torch.bmm, torch._grouped_mm]
-    functions += [getattr(home, name) for name in _HELPERS if hasattr(home, name)]
-    if hasattr(F, "grouped_mm"):
-        functions.append(F.grouped_mm)
-    for name in ("auto", "grouped_mm", "batched_mm"):
-        if chosen in (name, "auto"):
-            functions.append(home.ALL_EXPERTS_FUNCTIONS[name])
-    return functions
-
-
-def _is_stock(function: Callable[..., Any]) -> bool:
-    return is_from("transformers", function) or is_torchs(function) or is_linear(function)
-
-
-def _fault_of_weights(module: Any, by_shape: bool) -> str:
-    weights = getattr(module, "gate_up_proj", None), getattr(module, "down_proj", None)
-    if not all(isinstance(own, Tensor) for own in weights):
-        return "its weights are not gate_up_proj and down_proj"
-    weight: Any = weights[0]
-    if by_shape:
-        return fault_of(weight.device) if weight.is_cuda else ""
-    if not all(map(is_plain_tensor, weights)):  # type: ignore[arg-type]
-        return f"its weights are of the class {type(weight).__name__}"
-    is_cast = torch.is_autocast_enabled("cuda") and weight.dtype == torch.float32
-    if weight.is_cuda and not (is_cast or weight.element_size() == 2):
-        return f"groups of {weight.dtype} have only the plain kernel"
-    return fault_of(weight.device)
+    return run(None, verdict, module, weights, tensors)

@@ -55,7 +55,7 @@ def optimize(
         lora: peft's LoRA adapters, whether added before or after, join the products of their base
             layers. So do the 4-bit weights of bitsandbytes.
         fp8: The linear layers that are large enough to gain multiply in FP8, and so does a gated
-            MLP of such layers. The head never does.
+            MLP of such layers. Large experts do in calls with many tokens. The head never does.
     """
     if not isinstance(model, Module):
         raise TypeError(f"optimize: model must be a torch.nn.Module, not {type(model).__name__}")
@@ -70,7 +70,7 @@ def optimize(
             if lora:
                 survey.add_adapters()
             if experts:
-                survey.add_experts()
+                survey.add_experts(fp8)
             if norms:
                 survey.add_traced("norm")
             if mlp:
@@ -189,19 +189,22 @@ class _Survey:
                 self._install(module, "forward", site)
         adapters.watch(self._names, self._group)
 
-    def add_experts(self) -> None:
-        modules: Any = self._names
-        for module, name in modules.items():
-            if mixture.uses_interface(module):
-                mixture.register()
+    def add_experts(self, fp8: bool) -> None:
+        routed: set[Module] = set()
+        for module, name in self._names.items():
+            if mixture.takes(module):
+                routed.update(module.modules())
                 site = Site(name, "experts", "experts", self._group)
-                site.implementation = module.config._experts_implementation
                 reason = subclass.fault_of(module, "forward")
-                if reason := reason or mixture.judge(module, type(module), site, by_shape=True)[1]:
+                if reason := reason or mixture.prepare(site, module, fp8):
                     self._skipped[module] = reason
                 else:
                     self._install(module, "forward", site)
-            elif type(module).__name__.endswith("Experts") and not probe.could_be(module, "mlp"):
+            elif (
+                type(module).__name__.endswith("Experts")
+                and module not in routed
+                and not probe.could_be(module, "mlp")
+            ):
                 self._skipped[module] = "it does not use the experts interface of transformers"
 
     def add_traced(self, kind: Kind) -> None:

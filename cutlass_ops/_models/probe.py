@@ -14,6 +14,7 @@ from torch.nn import Module
 from .._patterns.rewrite import Kind
 from . import calls
 from .plans import Plan, plan_of
+from .shapes import shape_of
 from .site import SITE, Group, Site
 
 _MOST_PARAMETERS = 64
@@ -142,13 +143,7 @@ def _count_inputs(function: Any) -> int:
 
 def _shapes_in(module: Module, recurse: bool = True) -> list[tuple[int, ...]]:
     parameters = module.parameters(recurse)
-    return [_shape_of(own) for own in parameters if not torch.nn.parameter.is_lazy(own)]
-
-
-def _shape_of(parameter: Any) -> tuple[int, ...]:
-    """ZeRO-3 empties a parameter between its uses, and bitsandbytes flattens its 4-bit codes."""
-    packed = getattr(getattr(parameter, "quant_state", None), "shape", None)
-    return tuple(getattr(parameter, "ds_shape", None) or packed or parameter.shape)
+    return [shape_of(own) for own in parameters if not torch.nn.parameter.is_lazy(own)]
 
 
 def _widths_of(module: Module) -> list[int]:

@@ -36,7 +36,7 @@ class Report:
     @property
     def changed(self) -> dict[str, str]:
         """What each now runs. One whose last call in training was not fused is in `skipped`."""
-        return {own.name: own.function for own in self._listed() if not own.bypass}
+        return {own.name: own.function + own.note for own in self._listed() if not own.bypass}
 
     @property
     def skipped(self) -> dict[str, str]:

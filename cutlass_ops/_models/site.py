@@ -63,6 +63,14 @@ class Site:
         group.sites.add(self)
         self.implementation: str | None = None
         """Of transformers' experts, when they were optimized."""
+        self.has_router = False
+        """Of experts: whether its module is their parent, which routes to them."""
+        self.fp8 = False
+        """Of experts: whether a call that gains by FP8 takes it."""
+        self.judged: Any = None
+        """Of experts: the last verdict on them, with what it followed from."""
+        self.note = ""
+        """What the report says after its function."""
         self.entered = self.fused = self.by_torch = self.traces = 0
         self.unfused: Counter[str] = Counter()
         self.bypass = ""
@@ -99,6 +107,8 @@ class Site:
             "is_guess",
             "watches",
             "implementation",
+            "has_router",
+            "fp8",
             "fault",
             "input_may_change",
         ):

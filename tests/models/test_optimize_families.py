@@ -1,29 +1,11 @@
 """Every causal family of the installed transformers, and its other kinds of model."""
 
-import copy
-
 import pytest
 import torch
-from tiny_families import text, tiny, transformers
-
-from cutlass_ops import optimize
+from tiny_families import report_of_a_step, text, tiny, transformers
 
 CAUSAL = list(transformers.models.auto.modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 WITH_VISION = "llava gemma3 paligemma qwen2_vl qwen2_5_vl qwen3_vl mistral3 idefics3 internvl"
-
-
-def report_of_a_step(stock, inputs):
-    """After its loss and gradients have been compared with stock's."""
-    model = copy.deepcopy(stock)
-    report, results = optimize(model), []
-    for own in (model, stock):
-        torch.manual_seed(0)
-        (loss := own(**inputs).loss).backward()
-        results.append({"loss": loss} | {name: it.grad for name, it in own.named_parameters()})
-    for name, expected in results[1].items():
-        scale = 1 if expected is None else max(1, float(expected.detach().abs().max()))
-        torch.testing.assert_close(results[0][name], expected, atol=2e-5 * scale, rtol=1e-4)
-    return report
 
 
 def ran(report):

@@ -1,6 +1,5 @@
 """`optimize` on tiny mixtures of experts."""
 
-import copy
 import pickle
 
 import pytest
@@ -10,7 +9,6 @@ from cutlass_ops import optimize
 from optimized import assert_alike, batch, expects_bypass, pair, trained
 from support import needs_hopper, ops_run_by, relative_error, tiny_model
 
-peft = pytest.importorskip("peft")
 MOE = pytest.importorskip("transformers.integrations.moe")
 pytestmark = expects_bypass
 
@@ -88,16 +86,6 @@ def test_generate_pickle_and_checkpointing():
     assert fused_layers(model) == 4
 
 
-def test_lora_on_the_experts_weights():
-    stock, model, _ = pair("mixtral")
-    config = peft.LoraConfig(
-        target_modules=[], target_parameters=["experts.down_proj"], init_lora_weights=False
-    )
-    stock, model = (peft.get_peft_model(own, copy.deepcopy(config)) for own in (stock, model))
-    model.load_state_dict(stock.state_dict())
-    assert_alike(model, stock)
-
-
 def test_it_is_registered_with_transformers_and_yields_to_another_choice():
     stock, model, _ = pair("mixtral")
     model.set_experts_implementation("eager")
@@ -114,15 +102,12 @@ def test_a_hook_on_the_activation_still_runs():
     assert fused_layers(model) == 1 and seen
 
 
-def test_other_layouts_and_gates_are_skipped_and_reported():
-    model = tiny_model("gpt_oss", num_local_experts=4, num_experts_per_tok=2)
-    reason = optimize(model).skipped["model.layers.0.mlp.experts"]
-    assert "it has biases" in reason and "a gate of its own" in reason
-    model.set_experts_implementation("cutlass_ops")
-    with pytest.raises(RuntimeError, match="cannot run GptOssExperts: it has biases"):
-        trained(model)
-    report = pair("mixtral", hidden_act="tanh")[2]
+def test_another_activation_is_skipped_and_reported():
+    _, model, report = pair("mixtral", hidden_act="tanh")
     assert "activation is not known" in report.skipped["model.layers.0.mlp.experts"]
+    model.set_experts_implementation("cutlass_ops")
+    with pytest.raises(RuntimeError, match="cannot run MixtralExperts: its gate or its activation"):
+        trained(model)
 
 
 def test_a_gated_mlp_that_is_named_experts_stays_one():

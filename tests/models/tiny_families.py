@@ -5,6 +5,8 @@ import copy
 import pytest
 import torch
 
+from cutlass_ops import optimize
+
 transformers = pytest.importorskip("transformers")
 
 VOCABULARY = 101
@@ -85,3 +87,17 @@ def tiny(family, auto=transformers.AutoModelForCausalLM, inputs=None, may_fail=F
 def text():
     tokens = torch.randint(3, VOCABULARY, (2, 8), generator=torch.Generator().manual_seed(1))
     return {"input_ids": tokens, "labels": tokens.clone(), "use_cache": False}
+
+
+def report_of_a_step(stock, inputs):
+    """After its loss and gradients have been compared with stock's."""
+    model = copy.deepcopy(stock)
+    report, results = optimize(model), []
+    for own in (model, stock):
+        torch.manual_seed(0)
+        (loss := own(**inputs).loss).backward()
+        results.append({"loss": loss} | {name: it.grad for name, it in own.named_parameters()})
+    for name, expected in results[1].items():
+        scale = 1 if expected is None else max(1, float(expected.detach().abs().max()))
+        torch.testing.assert_close(results[0][name], expected, atol=2e-5 * scale, rtol=1e-4)
+    return report
