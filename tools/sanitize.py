@@ -311,8 +311,8 @@ def run_scaled_groups(row: cutlass_ops.Kernel, m: int, n: int, in_blocks: bool) 
         groups = (len(offsets),) * in_m
         a_scale, b_scale = (torch.randint(3, own).exp2() for own in (shapes[0], groups + shapes[1]))
         b = b.expand(*groups, -1, -1)
-        on_cpu = (on_host(own).to(own.dtype) for own in (a, b))
-        exact = cutlass_ops.scaled_gemm(*on_cpu, a_scale, b_scale, offsets=offsets)
+        left, right = (on_host(own).to(own.dtype) for own in (a, b))
+        exact = cutlass_ops.scaled_gemm(left, right, a_scale, b_scale, offsets=offsets)
         scaled = native.Scaled(a_scale.cuda(), b_scale.cuda())
         options = {"kernel": row.name, "scaled": scaled, "offsets": offsets.cuda()}
         call = call_of(a, b, out_dtype=exact.dtype, **options)

@@ -149,8 +149,7 @@ def _autocast(given: Inputs, ids: Tensor) -> Inputs:
     """Where the slots can choose only a few of the experts, the weights are left for those."""
     x, *biases = prologue.autocast(given.x, *given[4:])
     slots, matrices = ids.numel(), given[1:3]
-    # To compare a dynamic number would tie a compiled graph to one answer.
-    are_few = isinstance(slots, int) and 0 < 2 * slots <= given.down.size(0)
+    are_few = prologue.is_static(slots) and 0 < 2 * slots <= given.down.size(0)
     is_left = are_few and x.dtype == prologue.autocast_dtype(x)
     if not (is_left := is_left and all(own.dtype == torch.float32 for own in matrices)):
         matrices = prologue.autocast(*matrices)
@@ -173,7 +172,9 @@ def _for_fp8(given: Inputs, gate: Gate, dtype: torch.dtype) -> tuple[Inputs, Gat
             parts = rows.unflatten(1, (size, 2)).transpose(1, 2)
         else:
             parts = rows.unflatten(1, (1 + (gate.layout == "halves"), size))
-        padded = parts.new_zeros(*parts.shape[:2], size + hidden, rows.size(2) + width)
+        padded: Tensor = rows.new_zeros(
+            rows.size(0), parts.size(1), size + hidden, rows.size(2) + width
+        )
         padded[:, :, :size, : rows.size(2)] = parts
         return padded.flatten(1, 2)
 

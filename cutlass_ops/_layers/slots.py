@@ -75,13 +75,12 @@ def _slot_dots(left: Tensor, right: Tensor, places: Tensor, left_is_of_tokens: b
     if left.is_cuda and left.element_size() == 2 and left.size(1) % 8 == 0 and right.numel():
         dots: Tensor = native.slot_dots(left, right, places.contiguous(), left_is_of_tokens)
         return dots
-    if not len(right):
-        return _fake_dots(left, right, places, left_is_of_tokens).zero_()  # type: ignore[no-any-return]
-    left = left[:, None] if left_is_of_tokens else left[places]
-    dots = ops._gemm.default(
-        left[..., None, :], right[places][..., None], out_dtype=prologue.wide(left)
-    )
-    return dots.view(places.shape).masked_fill_(places < 0, 0)
+    dots = _fake_dots(left, right, places, left_is_of_tokens).zero_()
+    if len(right):
+        left = left[:, None] if left_is_of_tokens else left[places]
+        pairs = left[..., None, :], right[places][..., None]
+        dots = ops._gemm.default(*pairs, out_dtype=dots.dtype).view(places.shape)
+    return dots.masked_fill_(places < 0, 0)
 
 
 @registry.fake_of("_slot_dots", _slot_dots)

@@ -43,7 +43,7 @@ def _in_blocks(
             matrix[row : row + own.size(0), col : col + own.size(1)] = own
         for own, result in zip((matrix, matrix.T), results, strict=True):
             if result:
-                fill_in_steps(own, *result[:2], _BLOCKS[result[2]])
+                fill_in_steps(own, result[0], result[1], _BLOCKS[result[2]])
         return found
 
     axis = int(activation is not None)

@@ -153,6 +153,16 @@ def is_transformed_or_wrapped(*tensors: Tensor | None) -> bool:
     )
 
 
+def is_static(size: int) -> bool:
+    """To compare one that is not would tie a compiled graph to one answer."""
+    if not torch.compiler.is_dynamo_compiling():
+        return isinstance(size, int)
+    # Dynamo takes a symbol for an int. The import is slow.
+    from torch.fx.experimental.symbolic_shapes import has_static_value
+
+    return has_static_value(size)
+
+
 def needs_graph(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
 

@@ -45,7 +45,9 @@ def may_defer(x: Tensor, *others: Tensor | None) -> bool:
     # In forward mode, a weight may have a tangent.
     if forward_ad._current_level >= 0 or prologue.is_transformed_or_wrapped(x, *others):
         return False
-    return prologue.needs_graph(x, *others) or (_is_static(x) and _has_tokens(x, _LEAST_TOKENS))
+    return prologue.needs_graph(x, *others) or (
+        prologue.is_static(x.numel()) and _has_tokens(x, _LEAST_TOKENS)
+    )
 
 
 def run(
@@ -65,7 +67,7 @@ def run(
     tensors = x, *weights, *biases, *factors, residual
     if prologue.is_transformed(*tensors) or (factors and not _suits_adapters(name, weights)):
         return _call(*given, attached)
-    if _is_static(x):
+    if prologue.is_static(x.numel()):
         return _by_tokens(*given, attached, prologue.needs_graph(*tensors[:-1]))
     if prologue.needs_graph(*tensors) or any(
         own.adapter and own.adapter[_DROPOUT] for own in layers
@@ -84,10 +86,6 @@ def _suits_adapters(name: str, weights: Sequence[Tensor]) -> bool:
     return not any(own.requires_grad for own in weights) and (
         name != "mlp" or weights[0].size(0) % BLOCK == 0
     )
-
-
-def _is_static(x: Tensor) -> bool:
-    return isinstance(x.numel(), int)
 
 
 def _has_tokens(x: Tensor, least: int) -> bool:

@@ -258,6 +258,17 @@ def test_a_few_tokens_cast_only_their_experts(device, form):
     assert_exact(results, [own[: len(like)] for own, like in zip(expected, results, strict=True)])
 
 
+def test_one_compiled_graph_serves_few_tokens_and_many_under_autocast():
+    torch.compiler.reset()
+    ours, _, inputs = case("usual", "cpu", torch.float32, sizes=[3] * 64)
+    layer = torch.autocast("cpu", torch.bfloat16)(ours)
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
+    compiled(*inputs)
+    few = [own[:5].clone() if at in (0, 3, 4) else own for at, own in enumerate(inputs)]
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_exact(compiled(*few), layer(*few))
+
+
 @pytest.mark.parametrize("step", [1, 128])
 @pytest.mark.parametrize(
     ("tokens", "count"), [(1, 1), (300, 7), (400, 256), (30000, 33), (900, 5000)]
