@@ -102,6 +102,8 @@ def _gate_of(
     check_activation(activation, "relu2")
     if not gated and (interleaved or up_limit is not None or up_offset):
         raise ValueError("experts: gated=False takes no interleaved, up_limit or up_offset")
+    if activation == "relu2" and alpha != 1:
+        raise ValueError("experts: relu2 takes no alpha, which would only scale it")
     limits = [math.inf if own is None else own for own in (gate_limit, up_limit)]
     if any(isinstance(own, Tensor) for own in (*limits, alpha, up_offset)):
         raise TypeError("experts: the limits, alpha and up_offset are numbers, not tensors")

@@ -66,7 +66,7 @@ def optimize(
             if loss:
                 survey.add_heads()
             if fp8:
-                survey.add_fp8_layers()
+                survey.add_fp8_layers(attention)
             if lora:
                 survey.add_adapters()
             if experts:
@@ -149,13 +149,13 @@ class _Survey:
         if self._heads.are_missing and not any(own.kind == "head" for own in self._sites.values()):
             self._skipped.setdefault(next(iter(self._names)), "no linear layer is its head")
 
-    def add_fp8_layers(self) -> None:
+    def add_fp8_layers(self, joins: bool) -> None:
         layers: Any = filter(head_finder.is_linear_layer, self._names)
         for layer in layers:
             k, n = layer.in_features, layer.out_features
             if layer in self._heads.need_bits:
                 reason = "it is a head, which needs more bits than FP8 has"
-            elif not (_gains_by_fp8(layer) or self._shares_input_in_fp8(layer)):
+            elif not (_gains_by_fp8(layer) or (joins and self._shares_input_in_fp8(layer))):
                 reason = f"a weight of {n} x {k} is too small to gain by FP8"
             else:
                 reason = self._try(layer, "fp8")
@@ -170,7 +170,8 @@ class _Survey:
             return False
         layers: Any = [getattr(own, "base_layer", own) for own in parent.children()]
         first = next(filter(head_finder.is_linear_layer, layers), layer)
-        return bool(first.in_features == layer.in_features) and _gains_by_fp8(first)
+        is_alike = first.in_features == layer.in_features and first.out_features % BLOCK == 0
+        return is_alike and _gains_by_fp8(first)
 
     def add_adapters(self) -> None:
         for module, name in reversed(self._names.items()):

@@ -34,8 +34,8 @@ def mlp(
     residual: Tensor | None = None,
 ) -> Tensor:
     """One layer gives the first half."""
-    name, x = "linear" if len(layers) == 1 else "mlp", prologue.rows_of(x) if as_rows else x
-    return products.run(name, x, [Layer(*own) for own in layers], activation, residual)
+    name, named = "linear" if len(layers) == 1 else "mlp", [Layer(*own) for own in layers]
+    return products.run(name, x, named, activation, residual, as_rows=as_rows)
 
 
 def gated_mlp(

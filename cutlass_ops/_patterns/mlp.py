@@ -5,6 +5,7 @@ from typing import Any
 
 from torch.fx import Node
 
+from .._ops.quantize import BLOCK
 from . import fused
 from .affine import Affine, affine_at
 from .gate import Gate, gate_at
@@ -33,7 +34,10 @@ def fuse_mlp(last: Node, nodes: Collection[Node]) -> str:
     narrow = [layer.fp8 for layer in (*layers, down)]
     is_gated = len(gate.operands) == 2
     has_bias = any(layer.bias is not None for layer in (*layers, down))
-    if any(narrow) and not (all(narrow) and is_gated and not has_bias):
+    has_adapter = any(layer.adapter for layer in (*layers, down))
+    # Adapters read gate and up side by side, with no padding between them.
+    is_ragged = any(narrow) and has_adapter and value_of(down.x).size(-1) % BLOCK != 0
+    if any(narrow) and (not all(narrow) or not is_gated or has_bias or is_ragged):
         raise Mismatch("its layers run in FP8, each by itself")
     if layers[0].packing and len(gate.operands) > len(layers):
         _, _, scales, *nested = layers[0].packing

@@ -1,6 +1,7 @@
 """Runs the op of a fused layer, in FP8 if its weights are marked for that and the call gains."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +12,6 @@ from .._configure import BATCH_INVARIANT
 from .._layers import mlp as _defines_the_passes  # noqa: F401
 from .._ops import prologue, registry
 from .._ops.call import ops
-from .._ops.quantize import BLOCK
 from .operands import Layer, unpacked
 
 _LEAST_TOKENS = 1024
@@ -61,65 +61,52 @@ def run(
     given = name, x, weights, biases, activation, residual
     if not layers[0].fp8:
         return _call(*given, attached)
-    factors = attached[0] if attached else ()
     if norm:
         return _call(*given, ([], [], [], norm.quantized(prologue.needs_graph(*weights))), True)
-    tensors = x, *weights, *biases, *factors, residual
-    if prologue.is_transformed(*tensors) or (factors and not _suits_adapters(name, weights)):
+    tensors = x, *weights, *biases, *(attached[0] if attached else ())
+    if prologue.is_transformed(*tensors, residual):
         return _call(*given, attached)
-    if prologue.is_static(x.numel()):
-        return _by_tokens(*given, attached, prologue.needs_graph(*tensors[:-1]))
-    if prologue.needs_graph(*tensors) or any(
-        own.adapter and own.adapter[_DROPOUT] for own in layers
-    ):
-        return _call(*given, attached, True)
-    # As an op, so that one compiled graph serves every number of tokens.
+    trains = prologue.needs_graph(*tensors, residual)
+    drops = any(own.adapter and own.adapter[_DROPOUT] for own in layers)
+    if type(x) is Tensor or trains or drops:
+        return _call(*given, attached, _gains(x, attached, trains))
+    # As an op, so that one compiled graph follows the number of tokens and batch invariance.
     lists = attached[:2] if attached else ([], [])
-    x, *cast = prologue.autocast(x, *weights, *biases)
-    result: Tensor = ops._by_tokens.default(
-        name, x, cast[: len(weights)], cast[len(weights) :], activation, residual, *lists
-    )
+    result: Tensor = ops._by_tokens.default(*given, *lists, prologue.fp8_result_dtype(name, x))
     return result
-
-
-def _suits_adapters(name: str, weights: Sequence[Tensor]) -> bool:
-    return not any(own.requires_grad for own in weights) and (
-        name != "mlp" or weights[0].size(0) % BLOCK == 0
-    )
 
 
 def _has_tokens(x: Tensor, least: int) -> bool:
     return x.numel() >= least * x.size(-1) or BATCH_INVARIANT.value
 
 
+def _gains(x: Tensor, attached: Sequence[Any], trains: bool) -> bool:
+    if not prologue.is_static(x.numel()):
+        return True
+    if attached:
+        return _has_tokens(x, _LEAST_ADAPTED_TOKENS)
+    return trains or _has_tokens(x, _LEAST_TOKENS)
+
+
 def _by_tokens(
-    name: str, x: Tensor, weights: Sequence[Tensor], biases: Sequence[Any], activation: str | None,
-    residual: Tensor | None, attached: Sequence[Any], trains: bool,
-) -> Tensor:  # fmt: skip
-    gains = (
-        _has_tokens(x, _LEAST_ADAPTED_TOKENS)
-        if attached
-        else trains or _has_tokens(x, _LEAST_TOKENS)
-    )
-    return _call(name, x, weights, biases, activation, residual, attached, gains)
-
-
-def _inferred(
     name: str, x: Tensor, weights: list[Tensor], biases: list[Tensor | None],
     activation: str | None, residual: Tensor | None,
-    factors: list[Tensor | None], settings: list[float],
+    factors: list[Tensor | None], settings: list[float], dtype: torch.dtype,
 ) -> Tensor:  # fmt: skip
-    attached = (factors, settings, [], []) if factors else ()
-    return _by_tokens(name, x, weights, biases, activation, residual, attached, False)
+    attached: Any = (factors, settings, [], []) if factors else ()
+    casts = any(own is not None and own.dtype != dtype for own in (x, *weights, *biases))
+    with torch.autocast(x.device.type, dtype) if casts else nullcontext():
+        given = name, x, weights, biases, activation, residual, attached
+        return _call(*given, _gains(x, attached, False))
 
 
-@registry.fake_of("_by_tokens", _inferred)
-def _fake_inferred(
+@registry.fake_of("_by_tokens", _by_tokens)
+def _fake_by_tokens(
     name: str, x: Tensor, weights: list[Tensor], biases: Any, activation: Any,
-    residual: Tensor | None, *attached: Any,
+    residual: Tensor | None, factors: Any, settings: Any, dtype: torch.dtype,
 ) -> Tensor:  # fmt: skip
     width = sum(own.size(0) for own in (weights if name == "projections" else weights[-1:]))
-    return (x if residual is None else residual).new_empty(*x.shape[:-1], width)
+    return x.new_empty(*x.shape[:-1], width, dtype=dtype if residual is None else residual.dtype)
 
 
 def _call(

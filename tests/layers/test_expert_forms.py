@@ -306,6 +306,7 @@ def test_opcheck(device):
     [
         ({"gated": False}, RuntimeError, r"\(E, h, d\)"),
         ({"gated": False, "up_offset": 1}, ValueError, "gated=False takes no"),
+        ({"activation": "relu2", "alpha": 2}, ValueError, "relu2 takes no alpha"),
         ({"alpha": 0}, ValueError, "alpha over 0"),
         ({"up_limit": -1}, ValueError, "up_limit at least 0"),
         ({"gate_limit": math.nan}, ValueError, "must be finite"),

@@ -10,6 +10,7 @@ import torch
 from cutlass_ops import configure, optimize
 from cutlass_ops._bench.accuracy import fp8_tolerance
 from cutlass_ops._patterns import products
+from optimized import expects_bypass
 from support import assert_exact, needs_hopper, ops_run_by, relative_error, tiny_model
 
 PRODUCT, QUANTIZE = "cutlass_ops::_scaled_gemm", "cutlass_ops::_in_blocks"
@@ -157,3 +158,34 @@ def test_dropout_has_the_masks_of_the_16_bit_layers(device):
     )
     optimize(stock)
     assert_near(*(step(own, tokens_on(device), True) for own in (model, stock)))
+
+
+@expects_bypass
+@pytest.mark.parametrize("change", ["trains", "ragged"])
+def test_an_adapted_layer_that_is_reported_in_fp8_runs_in_it(device, change):
+    hidden = 320 if change == "ragged" else 384
+    model, stock, report = models("llama", device, adapt=with_lora, intermediate_size=hidden)
+    run = partial(step, tokens=tokens_on(device), autocast=True)
+    run(model)
+    for own in (model, stock):
+        own.requires_grad_() if change == "trains" else own.enable_input_require_grads()
+    assert_near(run(model), run(stock))
+    assert ops_run_by(partial(run, model))[PRODUCT] >= 10
+    assert sum("FP8" in own for own in report.changed.values()) == 7
+
+
+def test_a_narrow_k_keeps_its_16_bits_if_it_cannot_join_q(device):
+    model = tiny_model("llama", **SIZES).to(device, torch.bfloat16)
+    skipped = optimize(model, fp8=True, attention=False).skipped
+    assert "too small" in skipped["model.layers.0.self_attn.k_proj"]
+
+
+def test_compiled_graphs_follow_batch_invariance_under_autocast(device):
+    model = torch.nn.Sequential(torch.nn.RMSNorm(256), torch.nn.Linear(256, 256)).to(device)
+    optimize(model, fp8=True, loss=False)
+    compiled, x = torch.compile(model, backend="aot_eager"), torch.randn(150, 256, device=device)
+    with torch.no_grad(), torch.autocast(device, torch.bfloat16):
+        assert ops_run_by(partial(compiled, x[:8]))[PRODUCT] == 0
+        with configure(batch_invariant=True):
+            assert ops_run_by(partial(compiled, x[:8]))[PRODUCT] == 1
+            assert_exact(compiled(x[:8]), compiled(x)[:8])

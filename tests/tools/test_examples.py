@@ -65,8 +65,9 @@ def test_dpo_learns_the_preference():
     assert losses[0] == 0.693 and losses[-1] < 0.3
 
 
-def test_fp8_learns_as_bfloat16_does():
-    sizes = "--steps 40 --layers 1 --width 64 --batch 8 --length 32"
+@pytest.mark.parametrize("experts", [0, 3])
+def test_fp8_learns_as_bfloat16_does(experts):
+    sizes = f"--steps 40 --layers 1 --width 64 --batch 8 --length 32 --experts {experts}"
     output = output_of("train_fp8", *sizes.split())
     rows = re.findall(r"(?m)^ *\d+ +([\d.]+) +([\d.]+)$", output)
     wide, narrow = ([float(loss) for loss in curve] for curve in zip(*rows, strict=True))

@@ -66,8 +66,7 @@ Tensor with_addend(const Tensor& added, const Addend& addend, ScalarType dtype) 
 }  // namespace
 
 Operand Fp8Weight::read_input(const Tensor& x, Uses uses) {
-  TORCH_CHECK(!(uses.by_adapters && uses.by_columns), "an FP8 weight with adapters must be frozen");
-  Operand operand = quantized(x, {}, uses);
+  Operand operand = quantized(x, {}, {uses.by_rows, uses.by_columns && !uses.by_adapters});
   if (uses.by_adapters) operand.columns = x;
   return operand;
 }
@@ -107,8 +106,12 @@ Tensor Fp8Weight::dgrad(at::ArrayRef<Operand> grads, const Options& options) con
 }
 
 Tensor Fp8Weight::wgrad(const Operand& grad, const Operand& x, const Destination& to) {
-  return scaled_product(grad.columns, grad.column_scales, x.columns, x.column_scales, {},
-                        {to.dtype}, true);
+  const auto narrowed = [](const Operand& own) {
+    return own.column_scales.defined() ? own : quantized(own.columns, {}, {false, true});
+  };
+  const Operand a = narrowed(grad), b = narrowed(x);
+  return scaled_product(a.columns, a.column_scales, b.columns, b.column_scales, {}, {to.dtype},
+                        true);
 }
 
 // It saves the preactivations as one tensor.

@@ -53,7 +53,8 @@ Tensors norm_layer(const Tensor& x, const OptionalTensor& given_gain,
                      (x.is_cpu() || (cols % kNormStep == 0 && cols <= kMostNormWidth));
   const bool trains = fuses && autograd::compute_requires_grad(inputs);
   const at::AutoGradMode mode(!fuses && at::GradMode::is_enabled());
-  defers &= fuses && !centers && !adds_after;
+  // Reading a wider stream twice would cost what storing the result does.
+  defers &= fuses && !centers && !adds_after && dtype == (adds_first ? residual : x).scalar_type();
   Tensors results =
       fuses ? norm_forward(norm, x, gain, residual, defers ? std::nullopt : std::optional(dtype))
             : norm_in_steps(norm, x, gain, residual, dtype);

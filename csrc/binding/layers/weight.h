@@ -31,8 +31,8 @@ struct Addend {
 };
 
 // An activation or its gradient as the products read it: by rows forward and in dgrad, and by
-// columns in wgrad. Adapters read `columns` too, so with them an FP8 weight must be frozen, and
-// those stay unquantized.
+// columns in wgrad. Adapters read `columns` too, so with them those stay unquantized until
+// wgrad.
 struct Operand {
   Tensor rows, columns, row_scales, column_scales;
   Addend addend;  // to its product by rows. Of several gradients, the first has it
