@@ -72,11 +72,9 @@ def _fake_slots(ids: Tensor, count: int, step: int) -> tuple[Tensor, ...]:
 
 
 def _slot_dots(left: Tensor, right: Tensor, places: Tensor, left_is_of_tokens: bool) -> Tensor:
-    dots: Tensor
     if left.is_cuda and left.element_size() == 2 and left.size(1) % 8 == 0 and right.numel():
-        dots = native.slot_dots(left, right, places.contiguous(), left_is_of_tokens)
-        return dots
-    dots = _fake_dots(left, right, places, left_is_of_tokens).zero_()
+        return native.slot_dots(left, right, places.contiguous(), left_is_of_tokens)  # type: ignore[no-any-return]
+    dots: Tensor = _fake_dots(left, right, places, left_is_of_tokens).zero_()
     if len(right):
         left = left[:, None] if left_is_of_tokens else left[places]
         pairs = left[..., None, :], right[places][..., None]

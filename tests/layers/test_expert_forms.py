@@ -76,7 +76,7 @@ def case(form, device, dtype=torch.bfloat16, d=72, h=88, sizes=SIZES, top=2, **m
         for own, it in zip(shapes, biases, strict=True)
     ]
     ids = torch.arange(count).repeat_interleave(torch.tensor(sizes))[torch.randperm(sum(sizes))]
-    ids = ids.view(-1, top)
+    ids = ids.view(-1, top).clone()
     floats = torch.randn(len(ids), d), *matrices, torch.rand(ids.shape), *added
     inputs = [own if own is None else own.to(device, dtype) for own in floats]
     inputs.insert(3, ids.to(device))
