@@ -99,7 +99,7 @@ def run_divergence() -> None:
         terms = torch.empty(5, padded, dtype=torch.bfloat16, device="cuda")
         for beta, cap in ((0, 0), (0.5, 30), (1, 0)):
             native.diverge(*sums, [1, cap, 1, cap, beta], bound, grads, terms)
-        native.without_ignored(sums[0], torch.arange(5).cuda(), 4)
+        native.sums_without_ignored(sums[0], sums[1], None, torch.arange(5).cuda(), 4)
     torch.cuda.synchronize()
 
 

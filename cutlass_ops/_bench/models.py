@@ -1,4 +1,5 @@
-"""Training steps of stock models under `enable()` alone, and of other kinds under `optimize()`."""
+"""Training steps of stock models under `enable()` alone, of other kinds under `optimize()`, and
+generation."""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -12,6 +13,7 @@ from .._models.optimize import optimize
 from .._routing import enabled
 from . import small_gpt
 from .extras import needed
+from .steps import QWEN_MOE
 from .training import Recipe, Training, decoder
 from .works import Sides, Step, Work
 
@@ -74,8 +76,30 @@ def _step_of(model: Any, batch: dict[str, Tensor]) -> Step:
     return step
 
 
+def _generating(peers: Sequence[str]) -> Sides:
+    """16 tokens at batch 1, after a prompt of 32."""
+    transformers = needed("transformers", "transformers")
+    config = transformers.AutoConfig.for_model(**QWEN_MOE | {"num_hidden_layers": 12})
+    with torch.device("cuda"):
+        stock = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+        prompt = torch.randint(config.vocab_size, (1, 32))
+    # Or a rounding could change the experts that a token chooses, and so all of its result.
+    for layer in stock.model.layers:
+        layer.mlp.gate.weight.data.zero_()
+    optimize(ours := copy.deepcopy(stock))
+
+    def first_logits(model: Any) -> Any:
+        return model.generate(
+            prompt, min_new_tokens=16, max_new_tokens=16, do_sample=False, pad_token_id=0,
+            output_logits=True, return_dict_in_generate=True,
+        ).logits[:1]  # fmt: skip
+
+    return {"torch": partial(first_logits, stock), "ours": partial(first_logits, ours)}
+
+
 WORK = [Work(own.group, own.name, partial(_sides, own), True) for own in _RECIPES]
 WORK += [
     Work("optimized", name, partial(_optimized_sides, build))
     for name, build in (("nanogpt", _nanogpt), ("vit", _vit), ("bert", _bert))
 ]
+WORK += [Work("generate", "qwen3-moe", _generating)]

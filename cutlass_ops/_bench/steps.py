@@ -22,7 +22,7 @@ LLAMA_1B = decoder("llama", 16, 2048, 8192, 32, vocab_size=128256, tie_word_embe
 _LLAMA_8B = decoder("llama", 8, 4096, 14336, 32, vocab_size=128256)
 _WHOLE_8B = _LLAMA_8B | {"num_hidden_layers": 32}
 _QWEN = decoder("qwen3", 28, 1024, 3072, 16, vocab_size=151936, tie_word_embeddings=True)
-_QWEN_MOE = decoder(
+QWEN_MOE = decoder(
     "qwen3_moe", 4, 2048, 6144, 32, vocab_size=151936, num_key_value_heads=4, head_dim=128,
     num_experts=128, num_experts_per_tok=8, moe_intermediate_size=768, norm_topk_prob=True,
 )  # fmt: skip
@@ -45,7 +45,7 @@ RECIPES = [
     ),
     Recipe("short", "qwen3-0.6b", _QWEN, 1, 1024),
     Recipe("short", "llama-1b-lora", LLAMA_1B, 1, 512, lora_dropout=0.0, checkpointing=True),
-    Recipe("moe", "qwen3-30b-widths", _QWEN_MOE),
+    Recipe("moe", "qwen3-30b-widths", QWEN_MOE),
     Recipe("fp8", "llama-8b-widths", _LLAMA_8B, fp8=True),
 ]
 
