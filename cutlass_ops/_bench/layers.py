@@ -183,8 +183,12 @@ def _gpt_oss_experts(
 
     layers: dict[str, Layer] = {"torch": lambda x, *others: module(x, *others[2:4]), "ours": ours}
     sides = _training(layers, peers, inputs, random_rows(tokens, width))
-    # torch adds up the biases' gradients in bfloat16, 4% from exact, so they are not compared.
-    return {name: (lambda step=step: step()[:-2]) for name, step in sides.items()}
+
+    def without_biases(name: str) -> Sequence[Tensor]:
+        # torch adds up their gradients in bfloat16, 4% from exact, so they are not compared.
+        return sides[name]()[:-2]
+
+    return {name: partial(without_biases, name) for name in sides}
 
 
 def _fp8_experts(
