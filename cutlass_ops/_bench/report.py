@@ -1,9 +1,9 @@
-"""Turns the benchmark's records into tables and a chart."""
+"""Turns the benchmark's records into tables and charts."""
 
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._measure.timing import CONDITIONS
 from .gpu_time import KINDS
@@ -34,6 +34,15 @@ _COLUMNS = {
     "best": ("| best plan", "", ""),
 }
 _STACK_COLUMNS = "ms", "peak_gb", *KINDS, "idle", "launches"
+
+
+class StepTimes(NamedTuple):
+    """One training step's milliseconds on three stacks."""
+
+    label: str
+    eager: float
+    compiled: float
+    ours: float
 
 
 def compared(torch_us: float, ours_us: float) -> Record:
@@ -127,6 +136,36 @@ def draw(records: Sequence[Record], title: str, path: Path) -> None:
     axes.set(title=title, xlabel="ratio of times")
     axes.grid(axis="x", alpha=0.3)
     axes.legend(loc="lower right")
+    figure.savefig(path, dpi=110)
+
+
+def step_times(records: Sequence[Record]) -> list[StepTimes]:
+    """Of the training steps that were timed, with right results, on all three stacks."""
+    names = StepTimes._fields[1:]
+    return [
+        StepTimes(f"{own['group']}/{own['name']}", *(own["stacks"][name]["ms"] for name in names))
+        for own in records
+        if all(own.get("stacks", {}).get(name, {}).get("correct") for name in names)
+    ]
+
+
+def draw_steps(steps: Sequence[StepTimes], title: str, path: Path) -> None:
+    """For each step, a bar of our speed and one of eager torch's, where compiled torch's is 1."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(8, 1.2 + 0.25 * len(steps)), layout="constrained")
+    axes = figure.subplots()
+    places = range(len(steps))
+    ours = axes.barh(places, [own.compiled / own.ours for own in steps], 0.75, label="optimize()")
+    eager = [own.compiled / own.eager for own in steps]
+    axes.barh(places, eager, 0.3, color="0.8", label="eager torch")
+    axes.axvline(1, color="black", linewidth=1, label="compiled torch")
+    axes.bar_label(ours, fmt="%.2f", padding=3)
+    axes.set_yticks(places, [own.label for own in steps])
+    axes.margins(x=0.08, y=0.02)
+    axes.invert_yaxis()
+    axes.set(title=title, xlabel="speed of a training step, over that of compiled torch")
+    figure.legend(loc="outside lower right", ncols=3, frameon=False)
     figure.savefig(path, dpi=110)
 
 

@@ -129,7 +129,8 @@ def run(arguments: argparse.Namespace) -> int:
         raise SystemExit("bench: there is no CUDA GPU to time")
     say = partial(common.say, stream=sys.stderr if arguments.json == "-" else sys.stdout)
     ratio = _OTHER_RATIOS.get(arguments.mode, "torch's time over ours")
-    title = f"{torch.cuda.get_device_name()}, torch {torch.__version__}: {ratio}"
+    machine = f"{torch.cuda.get_device_name()}, torch {torch.__version__}"
+    title = f"{machine}: {ratio}"
     say(title)
 
     torch.manual_seed(arguments.seed)
@@ -155,7 +156,9 @@ def run(arguments: argparse.Namespace) -> int:
                 common.say(text)
             elif arguments.json:
                 Path(arguments.json).write_text(text)
-    if arguments.chart:
+    if arguments.chart and (times := report.step_times(records)):
+        report.draw_steps(times, machine, arguments.chart)
+    elif arguments.chart:
         report.draw(records, title, arguments.chart)
     return 0 if all(record["correct"] for record in records) else 1
 

@@ -1,10 +1,12 @@
 """The benchmark of whole training steps."""
 
+import re
 from dataclasses import replace
 
 import pytest
 import torch
 
+from cutlass_ops.__main__ import main
 from cutlass_ops._bench import gpu_time, report, steps
 from cutlass_ops._bench.training import Recipe, Training, decoder
 from support import ops_run_by
@@ -44,6 +46,28 @@ def test_the_ratio_is_over_the_fastest_peer_that_is_right():
     lines = report.line(record).splitlines()
     assert record["correct"] and [own.split()[0] for own in lines if "WRONG" in own] == ["liger"]
     assert lines[-1].strip() == "both  not timed: no memory"
+
+
+@pytest.mark.parametrize("compiles", [True, False])
+def test_the_chart_has_the_steps_that_compiled_torch_got_right(compiles, monkeypatch, tmp_path):
+    pytest.importorskip("matplotlib")
+    figures = dict.fromkeys(["peak_gb", *gpu_time.KINDS, "idle", "launches"], 1)
+
+    def measure(recipe):
+        given = {"eager": (500, 1.0), "ours": (100, 1.0)}
+        if compiles:
+            given["compiled"] = 137, 1.0 if recipe.name == "llama-1b" else 2.0
+        stacks = {key: figures | {"ms": ms, "results": [loss]} for key, (ms, loss) in given.items()}
+        return steps.record_of(recipe, stacks) | {"failures": {}}
+
+    monkeypatch.setattr(steps, "Runner", lambda *_: measure)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "a card")
+    chart = tmp_path / "steps.svg"
+    assert main(["bench", "--mode", "steps", "--only", "full", "--chart", str(chart)]) == 0
+    texts = set(re.findall(r"<!-- (.*) -->", chart.read_text()))
+    assert ({"full/llama-1b", "1.37", "compiled torch"} <= texts) == compiles
+    assert ("geometric mean" in texts) != compiles and "full/qwen3-0.6b" not in texts
 
 
 def test_a_kernel_that_starts_early_counts_from_the_end_of_the_one_before():
