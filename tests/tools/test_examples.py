@@ -19,7 +19,7 @@ def output_of(example, *arguments):
 def test_the_demo_times_products_and_a_model():
     pytest.importorskip("transformers")
     output = output_of("demo")
-    assert len(re.findall(r"(?m)( +\d+\.\d\d){3}$", output)) == 4
+    assert len(re.findall(r"(?m)( +\d+\.\d\d){3}$", output)) == 5 and "against compiled" in output
     stock, optimized = re.search(r"loss is ([\d.]+), .* ([\d.]+)\.\n", output).groups()
     assert float(optimized) == pytest.approx(float(stock), abs=0.01) and "gated_mlp" in output
 
