@@ -19,6 +19,27 @@ PROGRAMS = {
     ),
     "tests/kernels/wgmma_gemm_cases.cu": r"(.*: 0 wrong\n){4}",
 }
+# Small integers, whose sums are exact. Three blocks share four ragged tiles.
+CHECK_OF_LAYER = """
+#include <vector>
+
+int main() {
+  const int m = 200, n = 300, k = 72, inputs = (m + n) * k;
+  std::vector<half> host(inputs + m * n);
+  for (int i = 0; i < inputs + m * n; ++i) host[i] = __float2half(i % 7 - 3.f);
+  const size_t bytes = host.size() * sizeof(half);
+  half* x;
+  if (cudaMalloc(&x, bytes) || cudaMemcpy(x, host.data(), bytes, cudaMemcpyHostToDevice)) return 1;
+  if (layer(x, x + m * k, x + inputs, m, n, k, 3)) return 2;
+  if (cudaMemcpy(host.data(), x, bytes, cudaMemcpyDeviceToHost)) return 3;
+  for (int i = 0; i < m * n; ++i) {
+    float sum = 0;
+    for (int j = 0; j < k; ++j)
+      sum += __half2float(host[i / n * k + j]) * __half2float(host[(m + i % n) * k + j]);
+    if (__half2float(host[inputs + i]) != (sum > 0 ? sum : 0)) return 4;
+  }
+}
+"""
 
 
 @pytest.fixture
@@ -92,10 +113,13 @@ def test_an_illegal_wgmma_shape_gets_one_message(compile_program, tmp_path, argu
 
 
 @pytest.mark.parametrize("arch", [80, 90])
-@pytest.mark.parametrize("number", [0, 1])
-def test_the_code_of_the_manual(compile_program, tmp_path, number, arch):
-    blocks = re.findall(r"```cpp\n(.*?)```", (ROOT / "docs/block_gemm.md").read_text(), re.DOTALL)
-    assert len(blocks) == 2
-    (tmp_path / "manual.cu").write_text(blocks[number] + "int main() {}\n")
+@pytest.mark.parametrize("page", ["block_gemm.md", "guides/own_kernel.md"])
+def test_the_code_of_the_manual(compile_program, tmp_path, page, arch):
+    (code,) = re.findall(r"```cpp\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+    has_layer = page.startswith("guides")
+    (tmp_path / "manual.cu").write_text(code + (CHECK_OF_LAYER if has_layer else "int main() {}\n"))
     done = compile_program(tmp_path / "manual.cu", arch)
     assert (done.returncode, done.stderr) == (0, "")
+    if has_layer and arch == 90 and torch.cuda.is_available():
+        needs_hopper()
+        assert subprocess.run([tmp_path / "a.out"]).returncode == 0

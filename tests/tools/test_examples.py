@@ -1,4 +1,4 @@
-"""The examples and the README's code run, and say what they should."""
+"""The examples and the manual's code run, and say what they should."""
 
 import re
 
@@ -85,14 +85,15 @@ def test_many_small_products_agree_by_every_route():
 
 
 @pytest.mark.parametrize(
-    ("page", "words"),
+    ("page", "pattern"),
     [
-        ("README.md", "plan"),
-        ("docs/models.md", "model.layers.*.mlp (2): gated_mlp"),
-        ("docs/lora.md", "with LoRA"),
-        ("docs/post_training.md", "token_logprobs"),
-        ("docs/experts.md", "torch.Size([100, 64])"),
-        ("docs/fp8.md", "torch.Size([300, 500])"),
+        ("README.md", r"mlp \(2\): gated_mlp"),
+        ("docs/guides/fine_tuning.md", "lm_head: token_logprobs.*linear with LoRA"),
+        ("docs/guides/pretraining.md", "q_proj: linear in FP8.*experts: experts in FP8"),
+        ("docs/guides/products.md", "^plan "),
+        ("docs/experts.md", r"Size\(\[100, 64]"),
+        ("docs/fp8.md", r"Size\(\[300, 500]"),
+        ("docs/architecture.md", "^plan +sm90_bf16_pingpong_[0-9x]+_rc_gate"),
         ("docs/gram.md", "True"),
         ("docs/adding_a_kernel.md", "True"),
         pytest.param("docs/invariance.md", "True", marks=pytest.mark.gpu),
@@ -100,13 +101,28 @@ def test_many_small_products_agree_by_every_route():
         pytest.param("docs/tuning.md", "2 plans", marks=pytest.mark.gpu),
     ],
 )
-def test_the_code_of_a_page(page, words, tmp_path):
+def test_the_code_of_a_page(page, pattern, tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert blocks
     for extra in re.findall(r"(?m)^import (peft|trl)$", "".join(blocks)):
         pytest.importorskip(extra)
     start = f"import os, cutlass_ops; os.chdir({str(tmp_path)!r})"
-    assert words in run_python("\n".join([start, *blocks])).stdout
+    assert re.search(pattern, run_python("\n".join([start, *blocks])).stdout, re.DOTALL)
+
+
+def test_the_links_of_the_manual_lead_somewhere():
+    def anchors_of(page):
+        headings = re.findall(r"(?m)^#+ (.*)", page.read_text().lower())
+        return {re.sub(r"[^\w -]", "", own).replace(" ", "-") for own in headings}
+
+    broken = []
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]:
+        prose = re.sub(r"(?s)```.*?```", "", page.read_text())
+        for path, anchor in re.findall(r"]\(([\w./-]*)(?:#([\w-]+))?\)", prose):
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in anchors_of(target)):
+                broken.append(f"{page.name}: {path}#{anchor}")
+    assert not broken
 
 
 def test_accumulating_in_float32_is_far_more_accurate():
