@@ -14,8 +14,10 @@ ops = torch.ops.cutlass_ops
 
 
 def rows_for(grouped):
+    """Only `gemm` takes a bound, so the 8-bit rows have none."""
     names = {row.name for row in MENU if row.grouped == grouped and not row.variant}
-    return each_of(*(row for row in cutlass_ops.kernels() if row.name in names))
+    rows = [row for row in cutlass_ops.kernels() if row.name in names]
+    return each_of(*(row for row in rows if row.dtype.itemsize > 1))
 
 
 def bound_of(end):

@@ -376,6 +376,7 @@ def test_a_head_that_is_one_of_our_layers():
 def test_a_step_never_waits_and_is_captured():
     stock, model, _, tokens = models("cuda", width=64)
     stock.bfloat16(), model.bfloat16()
+    torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
         with never_waiting():
             ran = ops_run_by(lambda: results(model, tokens, FUSED["shifted"]))
