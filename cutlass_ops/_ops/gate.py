@@ -17,6 +17,17 @@ Layout = Literal["halves", "interleaved", "no_gate"]
 _LAYOUTS = get_args(Layout)
 
 
+@torch.inference_mode(False)
+def _cuts_at_a_limit() -> bool:
+    """Whether `clamp` passes no gradient to a value on its limit. Releases of torch differ, and in
+    16 bits many values lie there. The node is called by hand, so that no engine starts."""
+    one = torch.ones((), device="cpu", requires_grad=True)
+    return not one.clamp_max(1).grad_fn(one.detach())  # type: ignore[misc, operator]
+
+
+_CUTS_AT_A_LIMIT = _cuts_at_a_limit()
+
+
 class Gate(NamedTuple):
     """`activation(alpha * gate) / alpha * (up + up_offset)`, of a gate that is at most its limit
     and an up that is within its own. With no gate it is the activation alone."""
@@ -50,10 +61,11 @@ class Gate(NamedTuple):
         root = self._activated(gate)
         of_root = grad * up * (2 * root if self._squares else 1)
         (of_gate,) = ops._epilogue.default("dactivate", [of_root], [gate], self._root)
-        parts = [of_gate.masked_fill(given[0] > self.gate_limit, 0)]
+        cuts = torch.ge if _CUTS_AT_A_LIMIT else torch.gt
+        parts = [of_gate.masked_fill(cuts(given[0], self.gate_limit), 0)]
         if self.layout != "no_gate":
             of_up = grad * root ** (1 + self._squares)
-            parts.append(of_up.masked_fill(given[1].abs() > self.up_limit, 0))
+            parts.append(of_up.masked_fill(cuts(given[1].abs(), self.up_limit), 0))
         joined = torch.stack(parts, 2 if self.layout == "interleaved" else 1)
         return joined.flatten(1).to(preactivations.dtype)
 
@@ -94,7 +106,7 @@ def _gate(
     hidden = (result if grad is None else grad).size(1)
     if result.is_cuda and result.element_size() == 2 and hidden % 8 == 0:
         settings = form._root, form._squares, _LAYOUTS.index(layout), form[2:]
-        native.apply_gate(preactivations, grad, result, *settings)
+        native.apply_gate(preactivations, grad, result, *settings, _CUTS_AT_A_LIMIT)
         return result
     with torch.no_grad():
         if grad is None:

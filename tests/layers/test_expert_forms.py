@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from cutlass_ops import configure, experts
 from cutlass_ops._bench.accuracy import fp8_tolerance
+from cutlass_ops._ops.gate import Gate
 from support import (
     FUNCTIONS,
     assert_as_accurate,
@@ -105,6 +106,20 @@ def test_result_and_gradients(device, dtype, form, widths):
         assert_as_accurate(results, result_and_gradients(loop, inputs, grad), exact)
     assert not any(own[0].any() for own in (*results[2:4], *results[5:]))
     assert [own.stride() for own in results[2:4]] == [own.stride() for own in inputs[1:3]]
+
+
+@pytest.mark.parametrize("cuts", [None, False, True])
+def test_the_gradient_on_a_limit_is_torchs(device, monkeypatch, cuts):
+    """With `cuts`, that of either kind of release."""
+    values = torch.tensor([[0.5] * 8 + [2, -2] * 4], device=device).bfloat16()
+    if cuts is None:
+        (slope,) = torch.autograd.grad(values.requires_grad_().clamp(-2, 2)[0, -1], values)
+        cuts = not slope.any()
+    else:
+        monkeypatch.setattr("cutlass_ops._ops.gate._CUTS_AT_A_LIMIT", cuts)
+    form = Gate("silu", gate_limit=0.5, up_limit=2)
+    found = form.apply(values.detach(), values.new_ones(1, 8))
+    assert ((found == 0) == cuts).all()
 
 
 @pytest.mark.parametrize("fp8", [False, True])

@@ -102,7 +102,7 @@ void quantize(const std::vector<Tensor>& sources, const std::optional<std::strin
 // As GateJob. `layout` is its index, and `numbers` has its last four.
 void apply_gate(const Tensor& preactivations, const OptionalTensor& grad, const Tensor& result,
                 const std::string& activation, bool squares, int layout,
-                const std::array<float, 4>& numbers);
+                const std::array<float, 4>& numbers, bool cuts_at_a_limit);
 
 // As SlotSort, of contiguous ids, into its offsets, slots, places and tokens. Returns whether the
 // kernel takes so many experts.

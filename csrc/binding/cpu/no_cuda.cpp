@@ -73,7 +73,7 @@ void quantize(const std::vector<Tensor>&, const std::optional<std::string>&,
 }
 
 void apply_gate(const Tensor&, const OptionalTensor&, const Tensor&, const std::string&, bool, int,
-                const std::array<float, 4>&) {
+                const std::array<float, 4>&, bool) {
   refuse();
 }
 

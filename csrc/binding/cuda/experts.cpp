@@ -10,7 +10,7 @@ namespace cutlass_ops::cuda {
 
 void apply_gate(const Tensor& preactivations, const OptionalTensor& grad, const Tensor& result,
                 const std::string& activation, bool squares, int layout,
-                const std::array<float, 4>& numbers) {
+                const std::array<float, 4>& numbers, bool cuts_at_a_limit) {
   if (result.numel() == 0) return;
   PassLaunch launch(result);
   const GateJob job{launch.rows(preactivations),
@@ -24,7 +24,8 @@ void apply_gate(const Tensor& preactivations, const OptionalTensor& grad, const 
                     numbers[0],
                     numbers[1],
                     numbers[2],
-                    numbers[3]};
+                    numbers[3],
+                    cuts_at_a_limit};
   C10_CUDA_CHECK(cutlass_ops::apply_gate(job, launch.device, launch.stream));
 }
 

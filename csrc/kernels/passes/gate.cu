@@ -18,7 +18,10 @@ struct Params : GateJob {
 template <Activation kActivation, bool kBackward>
 __device__ __forceinline__ void through_gate(const Params& p, float& gate, float& up, float grad) {
   // Comparisons keep NaN, which fminf would drop.
-  const bool cuts_gate = gate > p.gate_limit, cuts_up = fabsf(up) > p.up_limit;
+  const auto cuts = [&](float value, float limit) {
+    return value > limit || (kBackward && p.cuts_at_a_limit && value == limit);
+  };
+  const bool cuts_gate = cuts(gate, p.gate_limit), cuts_up = cuts(fabsf(up), p.up_limit);
   const float input = p.alpha * (cuts_gate ? p.gate_limit : gate);
   const float factor = p.layout == GateLayout::no_gate
                            ? 1

@@ -18,6 +18,7 @@ struct GateJob {
   Activation activation;
   bool squares;  // the activation's result
   float gate_limit, up_limit, alpha, up_offset;
+  bool cuts_at_a_limit;  // the gradient of a value that equals it
 };
 
 cudaError_t apply_gate(const GateJob& job, int device, cudaStream_t stream);
