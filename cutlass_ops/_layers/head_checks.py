@@ -10,27 +10,28 @@ Reduction = Literal["mean", "sum", "none"]
 # The limits are literals, since torch.compile would trace a global float as an input.
 _FRACTION = (lambda own: 0 <= own <= 1), "from 0 to 1"
 _FINITE = (lambda own: abs(own) < 1e38), "finite"
+_POSITIVE = (lambda own: 0 < own < 1e38), "finite and over 0"
 _RULES: dict[str, tuple[Any, str]] = {
     "reduction": (lambda own: own in get_args(Reduction), "'mean', 'sum' or 'none'"),
     "label_smoothing": _FRACTION,
     "beta": _FRACTION,
     "logit_scale": _FINITE,
     "z_loss": _FINITE,
-    "temperature": (lambda own: 0 < own < 1e38, "finite and over 0"),
-    "softcap": (lambda own: 0 < own < 1e38, "None, or finite and over 0"),
-    "chunk_size": (
-        lambda own: not isinstance(own, float) and own >= 1,
-        "None, or an integer from 1 on",
-    ),
+    "temperature": _POSITIVE,
+    "softcap": _POSITIVE,
+    "chunk_size": (lambda own: not isinstance(own, float) and own >= 1, "an integer from 1 on"),
 }
+_OPTIONAL = "softcap", "chunk_size"
 
 
 def check_options(function: str, **options: Any) -> None:
     for name, value in options.items():
         if isinstance(value, Tensor):
             raise TypeError(f"{function}: its options are numbers. To learn a scale, scale x")
-        holds, rule = _RULES[name.removeprefix("teacher_")]
-        if not (rule.startswith("None") if value is None else holds(value)):
+        option = name.removeprefix("teacher_")
+        (holds, rule), is_optional = _RULES[option], option in _OPTIONAL
+        if not (is_optional if value is None else holds(value)):
+            rule = f"None, or {rule}" if is_optional else rule
             raise ValueError(f"{function}: {name} must be {rule}, not {value!r}")
 
 

@@ -74,7 +74,7 @@ class Settings(NamedTuple):
         is_frozen = wanted[0] and not any(wanted[1:])
         is_uniform = self.reduction != "none"
         most = self._most_rows(inputs, is_frozen)
-        room = self._kept_rows(inputs) if self.kind == "logprobs" and not self.chunk_size else most
+        room = most if self.chunk_size else self._kept_rows(inputs, most, wanted[1])
         # To compare a dynamic number of rows would tie the graph to one answer.
         is_static = isinstance(rows, int) and isinstance(room, int)
         fits = is_static and rows <= room and not (is_frozen and self.kind != "loss")
@@ -162,10 +162,16 @@ class Settings(NamedTuple):
             room, size = _DIVERGENCE_BYTES, size + _WIDE_LOGITS_BYTES
         return self.chunk_size or _rows_in(room // size, inputs.weight)
 
-    def _kept_rows(self, inputs: Inputs) -> int:
+    def _kept_rows(self, inputs: Inputs, most: int, weight_trains: bool) -> int:
         """Float16 terms are copied once more in the backward pass."""
-        room = (_KEPT_BYTES - 4 * inputs.weight.numel()) // (1 + (inputs.x.dtype == torch.float16))
-        return _rows_in(torch.sym_max(room, _CHUNK_BYTES) // inputs.x.element_size(), inputs.weight)
+        x, weight = inputs[:2]
+        if self.kind == "logprobs":
+            room = (_KEPT_BYTES - 4 * weight.numel()) // (1 + (x.dtype == torch.float16))
+            return _rows_in(torch.sym_max(room, _CHUNK_BYTES) // x.element_size(), weight)
+        if self.kind == "loss" and weight_trains and x.dtype == torch.bfloat16:
+            # One chunk needs no float32 sums of the weight's gradient, and may take their memory.
+            return _rows_in((_CHUNK_BYTES + 2 * weight.numel()) // x.element_size(), weight)
+        return most
 
 
 def _rows_in(logits: Any, weight: Tensor) -> int:

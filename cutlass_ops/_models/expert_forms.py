@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._configure import BATCH_INVARIANT
 from .._layers.experts import experts_unchecked
 from .._ops import prologue
 from .._ops.gate import Gate
 from .._ops.quantize import BLOCK
 from .._patterns.expert_gate import gate_of
+from .._patterns.fp8_gain import experts_gain, weight_gains
 from .._patterns.hardware import fault_of
 from .._patterns.nodes import Mismatch, spelled
 from .._plain import is_plain_tensor
@@ -19,10 +19,6 @@ from .._tracing.recorder import unobserved
 from .._tracing.tracer import trace
 from .shapes import shape_of
 
-_LEAST_USES_FOR_FP8 = 512
-"""Of `down`'s K * N / (K + N): the products that it computes for each value that it quantizes."""
-_LEAST_SLOTS_FOR_FP8 = 768
-"""For each expert. With fewer, a call spends more on quantizing the weights than FP8 saves."""
 _MOST_GATES = 16
 
 
@@ -149,7 +145,7 @@ def fault_of_fp8(weights: Weights, gate: Gate) -> str:
     """Why no call would gain by it, if so."""
     (*_, width), (_, n, k) = weights.shapes()
     device, dtype = weights.down.device, weights.down.dtype
-    if k * n < _LEAST_USES_FOR_FP8 * (k + n):
+    if not weight_gains(n, k, of_experts=True):
         return f"weights of {n} x {k} are too small to gain"
     if width % BLOCK or n % BLOCK or k % BLOCK:
         return f"widths that are not multiples of {BLOCK} take a padded copy"
@@ -167,17 +163,7 @@ def run(verdict: Verdict, weights: Weights, x: Tensor, ids: Tensor, factors: Ten
         gate_up, down = gate_up.mT, down.mT
     if x.dtype != down.dtype and not torch.is_autocast_enabled(x.device.type):
         x = x.to(down.dtype)
-    fp8 = verdict.fp8 and _gains_by_fp8(ids.numel(), down.size(0), x, factors, *weights[:4])
+    fp8 = verdict.fp8 and experts_gain(ids.numel(), down.size(0), x, factors, *weights[:4])
     return experts_unchecked(
         x, gate_up, down, ids, factors, verdict.gate, gate_up_bias, down_bias, fp8
     )
-
-
-def _gains_by_fp8(slots: int, count: int, *tensors: Tensor | None) -> bool:
-    if prologue.is_transformed_or_wrapped(*tensors):
-        return False
-    if BATCH_INVARIANT.value:
-        return True
-    if not prologue.is_static(slots):
-        return prologue.needs_graph(*tensors)
-    return slots >= _LEAST_SLOTS_FOR_FP8 * count

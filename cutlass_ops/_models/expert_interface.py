@@ -69,7 +69,7 @@ def judge(site: Site | None, module: Any, stock: Any) -> Verdict:
         return Verdict("it has a norm after each expert")
     if site is not None:
         # `generate` changes to batched_mm for a while.
-        if chosen not in _STOCK or chosen not in (site.implementation, "batched_mm"):
+        if chosen not in _STOCK or chosen not in (site.mixture.implementation, "batched_mm"):
             return Verdict(f"its experts implementation is {chosen!r}")
         if not all(map(_is_stock, _functions_of(stock, chosen))):
             return Verdict("its forward, or a function that it calls, is not transformers' own")

@@ -27,22 +27,22 @@ def takes(module: Module) -> bool:
 
 def prepare(site: Site, module: Any, fp8: bool) -> str:
     """Fills in a new site, or tells why the module should have none."""
-    site.has_router = llama4.takes(module)
-    if not site.has_router:
+    site.mixture.has_router = llama4.takes(module)
+    if not site.mixture.has_router:
         expert_interface.register(_implementation)
-        site.implementation = module.config._experts_implementation
+        site.mixture.implementation = module.config._experts_implementation
     holder, weights = weights_of(site, module)
     verdict = _judge_anew(site, module, type(module), holder, weights, by_shape=True)[0]
     if fp8 and not verdict.reason:
         if fault := expert_forms.fault_of_fp8(weights, verdict.gate):
             site.note = f" (not in FP8, since {fault})"
         else:
-            site.fp8, site.function = True, "experts in FP8"
+            site.mixture.fp8, site.function = True, "experts in FP8"
     return verdict.reason
 
 
 def _code_of(site: Site | None) -> Any:
-    return llama4 if site is not None and site.has_router else expert_interface
+    return llama4 if site is not None and site.mixture.has_router else expert_interface
 
 
 def weights_of(site: Site | None, module: Any) -> tuple[Module, Weights]:
@@ -54,7 +54,7 @@ def weights_of(site: Site | None, module: Any) -> tuple[Module, Weights]:
 def premises_of(site: Site | None, module: Any, stock: Any) -> list[Any]:
     """What a verdict follows from, besides the weights and the gate. None is a part of a model."""
     found: list[Any] = _code_of(site).premises_of(module, stock)
-    return found if site is None else [*found, site.implementation, site.fp8]
+    return found if site is None else [*found, site.mixture.implementation, site.mixture.fp8]
 
 
 def judge(site: Site | None, module: Any, stock: Any) -> tuple[Verdict, Weights]:
@@ -67,10 +67,10 @@ def judge(site: Site | None, module: Any, stock: Any) -> tuple[Verdict, Weights]
         weights.facts(),
         torch.is_autocast_enabled("cuda"),
     ]
-    last: _Judged | None = site.judged
+    last: _Judged | None = site.mixture.judged
     if not (last and last.premises == premises and (not last.gate or last.gate.holds_for(holder))):
         verdict, gate = _judge_anew(site, module, stock, holder, weights, by_shape=False)
-        site.judged = last = _Judged(premises, gate, verdict)
+        site.mixture.judged = last = _Judged(premises, gate, verdict)
     return last.verdict, weights
 
 
@@ -82,14 +82,18 @@ def _judge_anew(
     reason = verdict.reason or expert_forms.fault_of_shapes(weights, is_gated)
     if not reason and site is not None:
         reason = expert_forms.fault_of_kinds(weights, by_shape)
-        if not (reason or by_shape or site.has_router):
+        if not (reason or by_shape or site.mixture.has_router):
             reason = expert_interface.fault_of_count(module, weights.down.size(0))
     if reason:
         return Verdict(reason), None
     traced = expert_forms.traced_gate(holder, verdict.gating, weights, by_shape)
     if traced.gate is None or is_gated == (traced.gate.layout == "no_gate"):
         return Verdict(traced.reason or "its gate does not suit its weights"), traced
-    fp8 = site is not None and site.fp8 and not expert_forms.fault_of_fp8(weights, traced.gate)
+    fp8 = (
+        site is not None
+        and site.mixture.fp8
+        and not expert_forms.fault_of_fp8(weights, traced.gate)
+    )
     return verdict._replace(gate=traced.gate, fp8=fp8), traced
 
 

@@ -8,6 +8,7 @@ import torch
 from torch.nn import Module
 
 from .._ops.quantize import BLOCK
+from .._patterns.fp8_gain import weight_gains
 from .._patterns.hardware import fault_of_weights
 from .._patterns.rewrite import LAYER_KINDS, Kind
 from ..nn import MLP, GatedMLP
@@ -21,8 +22,6 @@ from .site import SITE, Group, Site
 _OUR_MLPS = MLP, GatedMLP
 _LEAST_WORDS = 16384
 """Of an embedding whose whole gradient is worth avoiding."""
-_LEAST_USES_FOR_FP8 = 768
-"""Of K * N / (K + N): the products that a layer computes for each value that it quantizes."""
 
 
 def optimize(
@@ -106,8 +105,7 @@ def _as_in_training(model: Module) -> Iterator[None]:
 
 
 def _gains_by_fp8(layer: Any) -> bool:
-    k, n = layer.in_features, layer.out_features
-    return bool(k * n >= _LEAST_USES_FOR_FP8 * (k + n))
+    return weight_gains(layer.out_features, layer.in_features)
 
 
 class _Survey:

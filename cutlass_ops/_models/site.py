@@ -3,7 +3,7 @@
 import warnings
 import weakref
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -48,6 +48,20 @@ class Group:
     """It has no report, and is often a reference model, so it gives no warnings."""
 
 
+@dataclass
+class Mixture:
+    """What only a site of experts has."""
+
+    implementation: str | None = None
+    """Of transformers, when they were optimized."""
+    has_router: bool = False
+    """Whether the site's module is their parent, which routes to them."""
+    fp8: bool = False
+    """Whether a call that gains by FP8 takes it."""
+    judged: Any = None
+    """The last verdict on them, with what it followed from."""
+
+
 class Site:
     """Replicas and shallow copies of a module share its site. It holds none of their tensors."""
 
@@ -61,14 +75,7 @@ class Site:
         self.module: weakref.ref[Module] | None = None
         self.method = "forward"
         group.sites.add(self)
-        self.implementation: str | None = None
-        """Of transformers' experts, when they were optimized."""
-        self.has_router = False
-        """Of experts: whether its module is their parent, which routes to them."""
-        self.fp8 = False
-        """Of experts: whether a call that gains by FP8 takes it."""
-        self.judged: Any = None
-        """Of experts: the last verdict on them, with what it followed from."""
+        self.mixture = Mixture()
         self.note = ""
         """What the report says after its function."""
         self.entered = self.fused = self.by_torch = self.traces = 0
@@ -102,16 +109,8 @@ class Site:
             ),
         )
         twin = Site(self.name, self.kind, self.function, group)
-        for name in (
-            "is_active",
-            "is_guess",
-            "watches",
-            "implementation",
-            "has_router",
-            "fp8",
-            "fault",
-            "input_may_change",
-        ):
+        twin.mixture = replace(self.mixture, judged=None)
+        for name in "is_active", "is_guess", "watches", "fault", "input_may_change":
             setattr(twin, name, getattr(self, name))
         return twin
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._ops import prologue
 from .._ops.call import ops
-from . import products
+from . import fp8_gain, products
 from .operands import Layer, Operands, halves_of
 from .products import Deferred
 
@@ -65,7 +65,7 @@ def norm(
         return result
 
     if x.is_contiguous():
-        if defers and products.may_defer(x, gain):
+        if defers and fp8_gain.layer_surely_gains(x, gain):
             return norm_and_stream(x, gain, eps, offset, centers, dtype, defers=True)[0]  # type: ignore[no-any-return]
         return normalized(x)
     # Pointwise steps keep the order of the axes in memory, and a later view may count on it.
@@ -81,7 +81,7 @@ def norm_and_stream(
 ) -> Any:  # fmt: skip
     """The norm of `residual + scale * x`, and that sum."""
     settings = eps, offset, scale, centers, False, True, dtype
-    if not (defers and products.may_defer(x, gain, residual)):
+    if not (defers and fp8_gain.layer_surely_gains(x, gain, residual)):
         return ops._norm.default(x, gain, residual, *settings)
     y, stream, *factors = ops._norm.default(x, gain, residual, *settings, True)
     return Deferred(y, stream, factors[0], gain, offset) if factors else y, stream

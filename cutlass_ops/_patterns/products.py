@@ -6,18 +6,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
-from .._configure import BATCH_INVARIANT
 from .._layers import mlp as _defines_the_passes  # noqa: F401
 from .._ops import prologue, registry
 from .._ops.call import ops
+from .fp8_gain import layer_gains
 from .operands import Layer, unpacked
 
-_LEAST_TOKENS = 1024
-"""With fewer, a forward pass spends more on quantizing the weight than FP8 saves."""
-_LEAST_ADAPTED_TOKENS = 2048
-"""A frozen weight has only two products, and its adapters' term takes a pass of its own."""
 _DROPOUT = 3
 """Its place in a `Layer`'s adapter."""
 
@@ -40,16 +35,6 @@ class Deferred(NamedTuple):
             )  # fmt: skip
 
 
-def may_defer(x: Tensor, *others: Tensor | None) -> bool:
-    """Whether an FP8 layer with no adapters is sure to multiply the norm of x in FP8."""
-    # In forward mode, a weight may have a tangent.
-    if forward_ad._current_level >= 0 or prologue.is_transformed_or_wrapped(x, *others):
-        return False
-    return prologue.needs_graph(x, *others) or (
-        prologue.is_static(x.numel()) and _has_tokens(x, _LEAST_TOKENS)
-    )
-
-
 def run(
     name: str, x: Any, layers: Sequence[Layer], activation: str | None = None,
     residual: Tensor | None = None, masks: Sequence[int] = (0, 1, 2), as_rows: bool = False,
@@ -69,23 +54,11 @@ def run(
     trains = prologue.needs_graph(*tensors, residual)
     drops = any(own.adapter and own.adapter[_DROPOUT] for own in layers)
     if type(x) is Tensor or trains or drops:
-        return _call(*given, attached, _gains(x, attached, trains))
+        return _call(*given, attached, layer_gains(x, bool(attached), trains))
     # As an op, so that one compiled graph follows the number of tokens and batch invariance.
     lists = attached[:2] if attached else ([], [])
     result: Tensor = ops._by_tokens.default(*given, *lists, prologue.fp8_result_dtype(name, x))
     return result
-
-
-def _has_tokens(x: Tensor, least: int) -> bool:
-    return x.numel() >= least * x.size(-1) or BATCH_INVARIANT.value
-
-
-def _gains(x: Tensor, attached: Sequence[Any], trains: bool) -> bool:
-    if not prologue.is_static(x.numel()):
-        return True
-    if attached:
-        return _has_tokens(x, _LEAST_ADAPTED_TOKENS)
-    return trains or _has_tokens(x, _LEAST_TOKENS)
 
 
 def _by_tokens(
@@ -97,7 +70,7 @@ def _by_tokens(
     casts = any(own is not None and own.dtype != dtype for own in (x, *weights, *biases))
     with torch.autocast(x.device.type, dtype) if casts else nullcontext():
         given = name, x, weights, biases, activation, residual, attached
-        return _call(*given, _gains(x, attached, False))
+        return _call(*given, layer_gains(x, bool(attached), False))
 
 
 @registry.fake_of("_by_tokens", _by_tokens)

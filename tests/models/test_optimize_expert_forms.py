@@ -13,6 +13,7 @@ from torch.nn.utils import parametrize
 from cutlass_ops import configure, optimize
 from cutlass_ops._bench.accuracy import fp8_tolerance
 from cutlass_ops._models import expert_forms
+from cutlass_ops._patterns import fp8_gain
 from optimized import assert_alike, expects_bypass, trained
 from support import needs_hopper, ops_run_by, relative_error
 
@@ -379,8 +380,8 @@ def small_fp8(monkeypatch, device):
     """From 20 tokens on, which have two slots each among four experts."""
     if device == "cuda":
         needs_hopper()
-    monkeypatch.setattr(expert_forms, "_LEAST_USES_FOR_FP8", 64)
-    monkeypatch.setattr(expert_forms, "_LEAST_SLOTS_FOR_FP8", 10)
+    monkeypatch.setattr(fp8_gain, "LEAST_USES_OF_EXPERTS", 64)
+    monkeypatch.setattr(fp8_gain, "LEAST_SLOTS", 10)
     layer = experts_of("mixtral", hidden_size=128, intermediate_size=128)
     triple = beside(layer.to(device, torch.bfloat16), fp8=True)
     return *triple, lambda tokens: routed(tokens, 128, torch.bfloat16, device)
@@ -422,8 +423,8 @@ def test_fp8_with_a_dynamic_number_of_tokens(trains, small_fp8):
     ],
 )
 def test_the_report_tells_why_experts_are_not_in_fp8(family, width, reason, monkeypatch):
-    monkeypatch.setattr(expert_forms, "_LEAST_USES_FOR_FP8", 64)
-    monkeypatch.setattr(expert_forms, "_LEAST_SLOTS_FOR_FP8", 1)
+    monkeypatch.setattr(fp8_gain, "LEAST_USES_OF_EXPERTS", 64)
+    monkeypatch.setattr(fp8_gain, "LEAST_SLOTS", 1)
     _, ours, report = beside(experts_of(family, hidden_size=128, intermediate_size=width), fp8=True)
     assert report.changed[""].startswith("experts (not in FP8") and reason in report.changed[""]
     assert not calls_of(FP8, ours, *routed(9, 128))

@@ -1,7 +1,6 @@
 """`optimize(fp8=True)` on whole blocks: norms, q, k and v, the gate, residuals and adapters."""
 
 import copy
-import sys
 from functools import partial
 
 import pytest
@@ -9,7 +8,7 @@ import torch
 
 from cutlass_ops import configure, optimize
 from cutlass_ops._bench.accuracy import fp8_tolerance
-from cutlass_ops._patterns import products
+from cutlass_ops._patterns import fp8_gain
 from optimized import expects_bypass
 from support import assert_exact, needs_hopper, ops_run_by, relative_error, tiny_model
 
@@ -22,9 +21,9 @@ def _small_layers_gain_too(monkeypatch, device):
     """But for k and v, which only join q."""
     if device == "cuda":
         needs_hopper()
-    monkeypatch.setattr(sys.modules[optimize.__module__], "_LEAST_USES_FOR_FP8", 128)
-    monkeypatch.setattr(products, "_LEAST_TOKENS", 100)
-    monkeypatch.setattr(products, "_LEAST_ADAPTED_TOKENS", 100)
+    monkeypatch.setattr(fp8_gain, "LEAST_USES", 128)
+    monkeypatch.setattr(fp8_gain, "LEAST_TOKENS", 100)
+    monkeypatch.setattr(fp8_gain, "LEAST_ADAPTED_TOKENS", 100)
     torch.compiler.reset()
 
 
@@ -80,7 +79,7 @@ def test_a_norm_hands_over_its_operand_with_the_same_values(device, monkeypatch)
             "aten::add"
         ]
     )
-    monkeypatch.setattr(products, "may_defer", lambda *_: False)
+    monkeypatch.setattr(fp8_gain, "layer_surely_gains", lambda *_: False)
     check = assert_exact if device == "cuda" else partial(assert_near, products=1)
     check(results, step(model, tokens))
 
