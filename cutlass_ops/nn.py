@@ -80,6 +80,7 @@ class Linear(torch.nn.Module):
 
     def _take_class_for(self, activation: Activation | None) -> None:
         kind = _declared(type(self))
+        _watch_parents()
         if activation is not None:
             check_activation(activation)
             if issubclass(kind, torch.nn.Linear):
@@ -96,6 +97,25 @@ class Linear(torch.nn.Module):
                 "cutlass_ops does not support TorchScript. Use torch.compile or torch.export."
             )
         return self
+
+
+@cache
+def _watch_parents() -> None:
+    """Two of torch's modules multiply by a child's weight in place of calling the child."""
+
+    def adopt(parent: Any, name: str, child: torch.nn.Module | None) -> None:
+        if not isinstance(child, Linear):
+            return
+        if isinstance(parent, torch.nn.TransformerEncoderLayer):
+            # Its mark for a layer that its fused inference cannot run.
+            parent.activation_relu_or_gelu = 0
+        elif child.activation and isinstance(parent, torch.nn.MultiheadAttention):
+            raise TypeError(
+                f"MultiheadAttention never calls its {name}, and would drop the activation. Apply "
+                "that to its result."
+            )
+
+    torch.nn.modules.module.register_module_module_registration_hook(adopt)
 
 
 @cache

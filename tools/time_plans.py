@@ -9,6 +9,7 @@ mistakes. The benchmark's shapes are left out. fit_costs.py reads the file.
 import argparse
 import csv
 import gzip
+import math
 import random
 import time
 from collections import Counter
@@ -38,6 +39,16 @@ def batch_cases(count: int, seed: int) -> Iterator[Case]:
         n, k = (min(max(width, 1024), 16384) for width in widths)
         rows = round(12 * 220 ** rng.random())
         yield replace(case, m=rows, n=n, k=k, b=rng.choice(("col", "col", "row")))
+
+
+def wave_cases(count: int, seed: int) -> Iterator[Case]:
+    """Aligned products that fill the GPU once or twice, for up to a tenth of a millisecond."""
+    rng = random.Random(seed)
+    for case in cases.layer_cases(count, seed):
+        results, n = 2.5e5 * 30 ** rng.random(), 128 * round(4 * 30 ** rng.random())
+        step = 64 if case.a == "col" else rng.choice((1, 8, 64))
+        m, k = step * math.ceil(results / n / step), 128 * round(4 * 30 ** rng.random())
+        yield replace(case, m=m, n=n, k=k)
 
 
 def awkward_cases(count: int, seed: int) -> Iterator[Case]:
@@ -82,11 +93,23 @@ def wide_cases(count: int, seed: int) -> list[Case]:
     return [case for case in cases.random_cases(9 * count, seed) if case.out[-2:] != "16"][:count]
 
 
+def float64_cases(count: int, seed: int) -> Iterator[Case]:
+    """Large ones, of up to a millisecond."""
+    rng = random.Random(seed)
+    for case in cases.layer_cases(count, seed):
+        step = rng.choice((2, 64, 128))
+        m, n = (step * round(600 * 8 ** rng.random() / step) for _ in range(2))
+        k = 16 * math.ceil(3e9 * 10 ** rng.random() / (16 * m * n))
+        yield replace(case, dtype="fp64", out="fp64", m=m, n=n, k=k)
+
+
 DRAWS = {
     "batches": batch_cases,
+    "waves": wave_cases,
     "heads": head_cases,
     "models": model_cases,
     "wide": wide_cases,
+    "float64": float64_cases,
     "awkward": awkward_cases,
     "layers": cases.layer_cases,
     "random": cases.random_cases,

@@ -103,6 +103,7 @@ constexpr double kShuffleCycles = 187;
 
 // Of fixed tiles: a main loop for 128 bytes of shared memory, and 32 elements in or out.
 constexpr double kMmaCycles = 0.34;
+constexpr double kDmmaCycles = 0.1;
 constexpr double kSimtCycles = 1.03;
 constexpr double kSlicedCycles = 1.02;
 constexpr double kShallowCycles = 0.947;

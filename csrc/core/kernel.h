@@ -25,7 +25,7 @@ struct Kernel {
   int least_n, step_n;  // of the widths that a wgmma tile can take, up to its own
   Tile warp;            // or one wgmma
   int alignment;
-  int stages, stage_room, most_joined;
+  int stages, stage_room, staging_bytes, most_joined;
   int shared_bytes;
   int blocks_per_sm;
   int epilogue;  // the index of the one that it has besides "linear"

@@ -30,6 +30,7 @@ struct Schedule {
   StreamK stream_k;
   Bounded bounded = Bounded::no;  // in M, the device chooses how many of the slices to take
   int stages = 0;                 // of the Hopper kernel
+  bool borrows_staging = false;   // whether they also fill the memory that later stages the result
   bool alternates_k = false;      // whether every other wave sums K backward
   Staging staging;
   Raster raster = Raster::along_n;

@@ -137,6 +137,7 @@ def _entry(row: Row, built: bool) -> str:
             row.alignment,
             row.stages,
             row.stage_room,
+            row.staging_bytes,
             row.most_joined,
             row.shared_bytes,
             row.blocks_per_sm,

@@ -212,7 +212,12 @@ class Row:
     @property
     def stage_room(self) -> int:
         """The bytes that a wgmma kernel divides into stages."""
-        return self._hopper_room(self.ring * self._ring_step) if self.family is WGMMA else 0
+        return self._hopper_room(self.staging_bytes) if self.family is WGMMA else 0
+
+    @property
+    def staging_bytes(self) -> int:
+        """Those in which it stages the result."""
+        return self.ring * self._ring_step if self.family is WGMMA else 0
 
     @property
     def ring(self) -> int:
@@ -246,8 +251,9 @@ class Row:
             return ELEMENT_BYTES[self.dtype] * (m * n + (m + n) * (k + 8))
         if self.family is SLICED:
             (m, n, k), size = self.tile, ELEMENT_BYTES[self.dtype]
+            is_padded = not (self.kind == "dmma" and self.dtype == "f64")
             stage = sum(
-                side * (k + 4) if along_k else k * (side + 32 // size)
+                side * k + is_padded * (side * 4 if along_k else k * 32 // size)
                 for side, along_k in ((m, self.layouts[0] == "r"), (n, self.layouts[1] == "c"))
             )
             return size * max(self.stages * stage, k // (self.warp or self.tile)[2] * m * (n + 4))

@@ -62,11 +62,12 @@ def test_below_at_and_past_its_tile(kernel):
 
 @each_of(*(row for row in gemm_rows() if row.kind in ("pingpong", "cooperative")))
 def test_every_width_of_its_tile(kernel):
-    """Each has a main loop of its own. The result is stored by rows and by columns."""
+    """Each has a main loop of its own, and its own number of stages, all of which are filled. The
+    result is stored by rows and by columns."""
     m, widest, k = kernel.tile
     run = set()
     for n in range(8, widest + 1, 8):
-        a, b = operands(kernel, m + 24, n, 3 * k + 8)
+        a, b = operands(kernel, m + 24, n, 17 * k + 8)
         call = call_of(a, b, kernel=kernel.name, split_k=1)
         run |= {plan.fields()["tile"][1] for plan in call.candidates_on_gpu(0)}
         for dtype in result_dtypes(kernel):

@@ -9,6 +9,7 @@ from torch.autograd import gradcheck, gradgradcheck
 from torch.utils.flop_counter import FlopCounterMode
 
 from cutlass_ops import configure, explain, kernels, linear_cross_entropy
+from cutlass_ops._layers import head_passes
 from heads import inputs_of, logits_of
 from support import (
     assert_as_accurate,
@@ -444,3 +445,15 @@ def test_bad_input():
     for name, value in (bad | {"logit_scale": math.inf, "z_loss": math.nan}).items():
         with pytest.raises(ValueError, match=f"{name} must be"):
             linear_cross_entropy(x, weight, target, **{name: value})
+
+
+@pytest.mark.parametrize(("rows", "is_one_chunk"), [(384, True), (385, False)])
+def test_one_chunk_may_take_the_memory_of_the_wide_gradient(
+    device, rows, is_one_chunk, monkeypatch
+):
+    monkeypatch.setattr(head_passes, "_CHUNK_BYTES", 256 * 1001 * 2)
+    inputs = inputs_of(rows, 128, 1001, device, torch.bfloat16)
+    # Invariance keeps so few logits from torch's softmax.
+    with configure(batch_invariant=True):
+        calls = ops_run_by(lambda: check_accuracy(inputs))
+    assert bool(calls["cutlass_ops::_logit_terms"]) == is_one_chunk

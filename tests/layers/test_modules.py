@@ -172,6 +172,24 @@ def test_a_layer_that_stays_torchs_refuses_an_activation():
     assert layer.activation is None
 
 
+@pytest.mark.parametrize("is_set_later", [False, True])
+def test_torchs_encoder_layer_keeps_an_activation_in_inference(is_set_later):
+    layer = torch.nn.TransformerEncoderLayer(16, 2, 32, dropout=0, batch_first=True).eval()
+    layer.linear1 = nn.Linear(16, 32, activation=None if is_set_later else "gelu")
+    layer.linear1.activation = "gelu"
+    x = torch.randn(2, 5, 16)
+    with_gradients = layer(x)
+    with torch.no_grad():
+        torch.testing.assert_close(copy.deepcopy(layer)(x), with_gradients)
+
+
+def test_torchs_attention_refuses_an_activation():
+    attention = torch.nn.MultiheadAttention(16, 2)
+    with pytest.raises(TypeError, match="would drop the activation"):
+        attention.out_proj = nn.Linear(16, 16, activation="relu")
+    attention.out_proj = nn.Linear(16, 16)
+
+
 def test_torchaos_float8_conversion_keeps_an_activation():
     float8 = pytest.importorskip("torchao.float8")
     model = torch.nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 32, activation="relu"))

@@ -80,9 +80,8 @@ struct Dmma : Family {
     return is_fast && !divides_k(kernel) ? kernel.arch : 0;
   }
   double peak_rate(const Kernel&, const Device& gpu) const override { return gpu.f64_mma_rate; }
-  // float64 math is slow enough to hide the rest of the main loop.
   Times times(const Work& w) const override {
-    return tiled_times(w, {0, kLoneDmmaCost, 1, kDmmaStoreCost, true, true});
+    return tiled_times(w, {kDmmaCycles, kLoneDmmaCost, 1, kDmmaStoreCost, true, true});
   }
 };
 

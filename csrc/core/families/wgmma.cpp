@@ -42,6 +42,10 @@ std::vector<Tile> widest_that_fits(const Kernel& kernel, const Problem& problem)
   return {};
 }
 
+int stages_in(int room, const Tile& tile, const Problem& problem) {
+  return std::min(kMaxStages, room / ((tile.m + tile.n) * tile.k * size_of(problem.dtype())));
+}
+
 // Ours, in which two warp groups share each tile.
 struct Cooperative : Wgmma {
   // Only TMA does that.
@@ -121,8 +125,7 @@ struct Cooperative : Wgmma {
   // clusters share the operand that is not multicast, or else the larger one.
   void arrange(Plan& plan, const Problem& problem, const Device& device) const override {
     const Tile& tile = plan.tile;
-    const int stage_bytes = (tile.m + tile.n) * tile.k * size_of(problem.dtype());
-    plan.stages = std::min(kMaxStages, plan.kernel->stage_room / stage_bytes);
+    plan.stages = stages_in(plan.kernel->stage_room, tile, problem);
     const bool along_m = problem.grouped == Grouped::in_m ? false
                          : plan.cluster.size() > 1        ? plan.cluster.m >= plan.cluster.n
                          : tile.m != tile.n               ? tile.m > tile.n
@@ -166,6 +169,18 @@ struct Cooperative : Wgmma {
     const int64_t tiles = tile_count(plan, problem) / plan.cluster.size() * plan.stored_slices();
     plan.drawn = problem.is_grouped() ||
                  tiles - plan.stream_k.tiles + plan.stream_k.shares > plan.resident_clusters;
+    // With one tile for each block, nothing is stored until all is loaded.
+    const Kernel& kernel = *plan.kernel;
+    const int own = stages_in(kernel.stage_room, plan.tile, problem);
+    const int all = stages_in(kernel.stage_room + kernel.staging_bytes, plan.tile, problem);
+    plan.borrows_staging = !plan.drawn && plan.stream_k.shares == 0 && all > own;
+    plan.stages = plan.borrows_staging ? all : own;
+    // In one band a block finds its tile soonest, and one wave reads each operand only once anyway.
+    if (!plan.drawn && !plan.triangular) {
+      const bool along_m = plan.raster == Raster::along_m;
+      plan.swizzle = along_m ? ceil_div(problem.n, plan.tile.n * plan.cluster.n)
+                             : ceil_div(problem.m, plan.tile.m * plan.cluster.m);
+    }
     const double side = std::sqrt(device.sm_count * plan.tile.m * plan.tile.n);
     const double in_use = 2 * side * plan.slice_k * size_of(problem.dtype());
     plan.alternates_k = any_order && plan.drawn && problem.grouped != Grouped::in_k &&

@@ -34,13 +34,13 @@ struct TiledProblem {
   }
 };
 
-template <class Row>
+template <class Row, bool kForDmma = false>
 struct BlockWork {
   using T = typename Row::Element;
-  using A =
-      detail::Operand<T, Row::kTileM, Row::kTileK, Row::kLayoutA == Layout::row, Row::kThreads>;
-  using B =
-      detail::Operand<T, Row::kTileN, Row::kTileK, Row::kLayoutB == Layout::col, Row::kThreads>;
+  using A = detail::Operand<T, Row::kTileM, Row::kTileK, Row::kLayoutA == Layout::row,
+                            Row::kThreads, kForDmma>;
+  using B = detail::Operand<T, Row::kTileN, Row::kTileK, Row::kLayoutB == Layout::col,
+                            Row::kThreads, kForDmma>;
 
   const TiledProblem& p;
   const TileIndex tile = p.order[blockIdx.x];

@@ -50,6 +50,15 @@ class TileOrder {
     return triangular_ ? unfolded(tile, in_matrix) : tile;
   }
 
+  bool is_one_band() const { return !triangular_ && last_band_ == 0 && count_ == per_matrix_; }
+
+  // The same in that case, in far fewer instructions.
+  __device__ TileIndex in_one_band(int index) const {
+    int step, across;
+    width_(step, across, index);
+    return {along_m_ ? step : across, along_m_ ? across : step};
+  }
+
  private:
   // The bands have walked the triangle's rectangle, and its odd line comes after that.
   __device__ TileIndex unfolded(const TileIndex& tile, int in_matrix) const {
@@ -61,9 +70,10 @@ class TileOrder {
   }
 
   bool along_m_, triangular_;
+  cutlass::FastDivmod width_;
   int length_, last_band_;
   uint32_t count_;
-  cutlass::FastDivmod per_matrix_, per_band_, width_, last_width_;
+  cutlass::FastDivmod per_matrix_, per_band_, last_width_;
   Triangle triangle_{};
 };
 

@@ -1,103 +1,18 @@
-// cutlass_ops/_ops/quantize.py has the same steps in ATen, and the two must give the same bits.
-#include <cuda_fp8.h>
-
-#include <algorithm>
-#include <cfloat>
-
+// Quantizes a square of 128 x 128 values in each block, as it lies and transposed.
 #include "kernels/common/activation.cuh"
-#include "kernels/common/lanes.cuh"
-#include "kernels/common/output.cuh"
 #include "kernels/common/pdl.cuh"
 #include "kernels/common/runtime.h"
 #include "kernels/passes/quantize.h"
+#include "kernels/passes/quantized_run.cuh"
 
 namespace cutlass_ops {
 namespace {
 
-constexpr int kRun = 8, kSide = kScaleBlock, kRuns = kSide / kRun, kThreads = kRuns * kRuns;
-constexpr int kMostRowThreads = 512;
-constexpr int kAtOnce = 4;  // the runs that a thread of the kernels for rows has in flight
-constexpr int kLongestShortRow = 32 * kAtOnce * kRun;
+using namespace quantizing;
+
+constexpr int kSide = kScaleBlock, kRuns = kSide / kRun, kThreads = kRuns * kRuns;
 // Under its square's scale, a strip so much smaller would start to lose bits.
 constexpr float kMostSharedRange = 1024;
-using Floats = Vector<float, kRun>;
-
-// These order as the magnitudes do, with NaN as the largest.
-__device__ uint32_t magnitude_bits(float value) { return __float_as_uint(value) & 0x7fffffff; }
-
-__device__ uint32_t largest_in_warp(uint32_t own) {
-  return across_lanes<32>(own, [](uint32_t x, uint32_t y) { return max(x, y); });
-}
-
-__device__ float scale_for(uint32_t largest, DType dtype) {
-  const float most = dtype == DType::e4m3 ? 448 : dtype == DType::e5m2 ? 57344 : 127;
-  const float scale = __fdiv_rn(__uint_as_float(largest), most);
-  return scale < FLT_MIN ? FLT_MIN : scale;
-}
-
-template <__nv_fp8_interpretation_t kFormat>
-__device__ __forceinline__ uint2 as_fp8(const Floats& floats) {
-  const auto pair = [&](int i) -> uint32_t {
-    return __nv_cvt_float2_to_fp8x2({floats.values[i], floats.values[i + 1]}, __NV_SATFINITE,
-                                    kFormat);
-  };
-  return {pair(0) | pair(2) << 16, pair(4) | pair(6) << 16};
-}
-
-// Older GPUs convert in software, which is too long to inline.
-#if __CUDA_ARCH__ >= 890
-__forceinline__
-#else
-__noinline__
-#endif
-    __device__ uint2 narrowed(Floats floats, float inverse, DType dtype) {
-#pragma unroll
-  for (float& value : floats.values) value *= inverse;
-  if (dtype == DType::e4m3) return as_fp8<__NV_E4M3>(floats);
-  if (dtype == DType::e5m2) return as_fp8<__NV_E5M2>(floats);
-  uint32_t words[2] = {};
-#pragma unroll
-  for (int i = 0; i < kRun; ++i) {
-    words[i / 4] |= (min(max(__float2int_rn(floats.values[i]), -127), 127) & 0xff) << i % 4 * 8;
-  }
-  return {words[0], words[1]};
-}
-
-// Values as words, or the compiler gives each 16-bit one a register of its own.
-template <class T>
-struct Run {
-  static constexpr int kWords = kRun * sizeof(T) / 4;
-  Vector<uint32_t, kWords> words;
-
-  __device__ __forceinline__ static Run of(const Floats& floats) {
-    Run run;
-    if constexpr (sizeof(T) == 4) {
-      memcpy(&run, &floats, sizeof(run));
-    } else {
-#pragma unroll
-      for (int i = 0; i < kRun / 2; ++i)
-        run.words.values[i] = pack<T>(floats.values[2 * i], floats.values[2 * i + 1]);
-    }
-    return run;
-  }
-
-  __device__ __forceinline__ Floats floats() const {
-    Vector<T, kRun> values;
-    memcpy(&values, &words, sizeof(words));
-    return convert<float>(values);
-  }
-};
-
-// As `magnitude_bits`, for the one or two values of a word at once.
-template <class T>
-__device__ __forceinline__ uint32_t larger_magnitudes(uint32_t largest, uint32_t word) {
-  return sizeof(T) == 2 ? __vmaxu2(largest, word & 0x7fff7fff) : max(largest, word & 0x7fffffff);
-}
-
-template <class T>
-__device__ __forceinline__ Run<T> run_at(const void* data, int64_t offset) {
-  return *reinterpret_cast<const Run<T>*>(static_cast<const T*>(data) + offset);
-}
 
 // A thread's 8 x 8 values.
 template <class T>
@@ -292,107 +207,10 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 2 && kSources < 3 ? 3 :
     store<T>(job, place, result, patches[result], dtype);
 }
 
-// A block reads its row twice, the second time from a cache.
-template <class T>
-__global__ void __launch_bounds__(kMostRowThreads)
-    quantize_rows(const __grid_constant__ QuantizeJob job) {
-  __shared__ uint32_t of_warps[kMostRowThreads / 32];
-  const int64_t start = blockIdx.x * job.cols, apart = blockDim.x * kRun;
-  const auto for_each_run = [&](auto visit) {
-    for (int64_t first = threadIdx.x * kRun; first < job.cols; first += kAtOnce * apart) {
-      Run<T> runs[kAtOnce] = {};
-#pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) {
-        if (first + i * apart < job.cols)
-          runs[i] = run_at<T>(job.sources[0].data, start + first + i * apart);
-      }
-#pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) visit(first + i * apart, runs[i].floats());
-    }
-  };
-  wait_for_earlier_kernels();
-  launch_dependents();
-
-  uint32_t largest = 0;
-  for_each_run([&](int64_t, const Floats& floats) {
-#pragma unroll
-    for (const float value : floats.values) largest = max(largest, magnitude_bits(value));
-  });
-  const int lane = threadIdx.x % 32;
-  if (largest = largest_in_warp(largest); lane == 0) of_warps[threadIdx.x / 32] = largest;
-  __syncthreads();
-  largest = largest_in_warp(lane < blockDim.x / 32 ? of_warps[lane] : 0);
-  const float scale = scale_for(largest, job.dtype), inverse = __frcp_rn(scale);
-  const Quantized& result = job.results[0][0];
-  if (threadIdx.x == 0) result.scales[blockIdx.x] = scale;
-  for_each_run([&](int64_t col, const Floats& floats) {
-    if (col >= job.cols) return;
-    *reinterpret_cast<uint2*>(static_cast<char*>(result.data) + start + col) =
-        narrowed(floats, inverse, job.dtype);
-  });
-}
-
-// A block for each short row would take longer to start than to run. So blockDim.x lanes share a
-// row, and a thread's kAtOnce runs come from as many rows as it takes to fill them.
-template <class T, int kRunsOfRow>
-__global__ void __launch_bounds__(kThreads)
-    quantize_short_rows(const __grid_constant__ QuantizeJob job) {
-  constexpr int kRows = kAtOnce / kRunsOfRow;
-  const auto row_of = [&](int r) {
-    return (int64_t(blockIdx.x) * kRows + r) * blockDim.y + threadIdx.y;
-  };
-  const auto for_each_run = [&](int r, auto visit) {
-#pragma unroll
-    for (int i = 0; i < kRunsOfRow; ++i) {
-      const int col = (i * blockDim.x + threadIdx.x) * kRun;
-      if (row_of(r) < job.rows && col < job.cols) visit(i, row_of(r) * job.cols + col);
-    }
-  };
-  wait_for_earlier_kernels();
-  launch_dependents();
-
-  Run<T> runs[kRows][kRunsOfRow] = {};
-#pragma unroll
-  for (int r = 0; r < kRows; ++r) {
-    for_each_run(
-        r, [&](int i, int64_t offset) { runs[r][i] = run_at<T>(job.sources[0].data, offset); });
-  }
-  const Quantized& result = job.results[0][0];
-#pragma unroll
-  for (int r = 0; r < kRows; ++r) {
-    uint32_t largest = 0;
-#pragma unroll
-    for (const Run<T>& run : runs[r]) {
-#pragma unroll
-      for (const float value : run.floats().values) largest = max(largest, magnitude_bits(value));
-    }
-    for (int gap = blockDim.x / 2; gap > 0; gap /= 2)
-      largest = max(largest, __shfl_xor_sync(~0u, largest, gap));
-    const float scale = scale_for(largest, job.dtype), inverse = __frcp_rn(scale);
-    if (threadIdx.x == 0 && row_of(r) < job.rows) result.scales[row_of(r)] = scale;
-    for_each_run(r, [&](int i, int64_t offset) {
-      *reinterpret_cast<uint2*>(static_cast<char*>(result.data) + offset) =
-          narrowed(runs[r][i].floats(), inverse, job.dtype);
-    });
-  }
-}
-
-template <int kRunsOfRow>
-cudaError_t launch_short_rows(const QuantizeJob& job, int device, cudaStream_t stream) {
-  static DeviceFunction by_dtype[] = {quantize_short_rows<f16, kRunsOfRow>,
-                                      quantize_short_rows<bf16, kRunsOfRow>,
-                                      quantize_short_rows<f32, kRunsOfRow>};
-  unsigned lanes = 1;
-  while (lanes * kRunsOfRow * kRun < job.cols) lanes *= 2;
-  const dim3 threads(lanes, kThreads / lanes);
-  const unsigned blocks = ceil_div(job.rows, kAtOnce / kRunsOfRow * threads.y);
-  return by_dtype[int(job.sources[0].dtype)].launch({blocks, threads}, &job, device, stream);
-}
-
 }  // namespace
 
 cudaError_t quantize(const QuantizeJob& job, int device, cudaStream_t stream) {
-  static DeviceFunction of_rows[] = {quantize_rows<f16>, quantize_rows<bf16>, quantize_rows<f32>};
+  if (job.in_rows) return quantize_by_rows(job, device, stream);
   static DeviceFunction plain[] = {quantize_squares<f16, 1>, quantize_squares<bf16, 1>,
                                    quantize_squares<f32, 1>};
   static DeviceFunction weighted[] = {quantize_squares<f16, 1, true>,
@@ -401,17 +219,6 @@ cudaError_t quantize(const QuantizeJob& job, int device, cudaStream_t stream) {
   static DeviceFunction gated[][2] = {{quantize_squares<f16, 2>, quantize_squares<bf16, 2>},
                                       {quantize_squares<f16, 3>, quantize_squares<bf16, 3>}};
   const int dtype = int(job.sources[0].dtype), backward = job.sources[2].data != nullptr;
-  if (job.in_rows && job.cols <= kLongestShortRow) {
-    // Four lanes write a whole sector.
-    return (job.cols < 4 * 2 * kRun         ? launch_short_rows<1>
-            : job.cols < 4 * kAtOnce * kRun ? launch_short_rows<2>
-                                            : launch_short_rows<kAtOnce>)(job, device, stream);
-  }
-  if (job.in_rows) {
-    const unsigned threads =
-        std::min<int64_t>(round_up(ceil_div(job.cols, 4 * kRun), 32), kMostRowThreads);
-    return of_rows[dtype].launch({unsigned(job.rows), threads}, &job, device, stream);
-  }
   const unsigned blocks = ceil_div(job.rows, kSide) * ceil_div(job.cols, kSide);
   const bool is_weighted = job.picks || job.factors || job.gain.data;
   return (job.sources[1].data ? gated[backward]

@@ -41,5 +41,7 @@ struct QuantizeJob {
 };
 
 cudaError_t quantize(const QuantizeJob& job, int device, cudaStream_t stream);
+// Its part for a job `in_rows`.
+cudaError_t quantize_by_rows(const QuantizeJob& job, int device, cudaStream_t stream);
 
 }  // namespace cutlass_ops

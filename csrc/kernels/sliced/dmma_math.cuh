@@ -21,15 +21,14 @@ struct DmmaMath : detail::WarpSums<A::kExtent, B::kExtent, kWarpM, kWarpN> {
   };
 
   __device__ __forceinline__ Values read(const T* stage_a, const T* stage_b, int k) const {
-    const T* own_a = stage_a + A::offset(this->row(0), k + this->thread % 4);
-    const T* own_b =
-        stage_b + B::offset(this->left() + this->thread % 32 / 4, k + this->thread % 4);
     Values values;
 #pragma unroll
-    for (int j = 0; j < kCols; ++j) values.b[j] = own_b[B::offset(j / 2 * 8, j % 2 * 4)];
+    for (int j = 0; j < kCols; ++j)
+      values.b[j] = value_at<B>(stage_b, this->left(), j / 2 * 8, k, j % 2 * 4);
 #pragma unroll
     for (int i = 0; i < 2 * kRows; ++i) {
-      values.a[i / 4][i % 4] = own_a[A::offset(i / 4 * 16 + i % 2 * 8, i / 2 % 2 * 4)];
+      values.a[i / 4][i % 4] =
+          value_at<A>(stage_a, this->top(), i / 4 * 16 + i % 2 * 8, k, i / 2 % 2 * 4);
     }
     return values;
   }
@@ -48,6 +47,22 @@ struct DmmaMath : detail::WarpSums<A::kExtent, B::kExtent, kWarpM, kWarpN> {
                                                     b[j + 1], w, x, y, z);
       }
     }
+  }
+
+ private:
+  // This lane's of the 8 x 4 values that lie `further` and `deeper` than (first, k). Those two are
+  // constants, of which all that a swizzle leaves alone becomes the offset of the instruction.
+  template <class Operand>
+  __device__ __forceinline__ T value_at(const T* stage, int first, int further, int k,
+                                        int deeper) const {
+    const int lane = unsigned(this->thread) % 32;
+    if constexpr (Operand::kSwizzled && Operand::kMajorK) {
+      k += deeper, deeper = 0;
+    } else if constexpr (Operand::kSwizzled) {
+      first += further % 16, further -= further % 16;
+    }
+    return (stage +
+            Operand::offset(first + lane / 4, k + lane % 4))[Operand::offset(further, deeper)];
   }
 };
 

@@ -19,8 +19,9 @@ template <class Row>
 struct Gemm {
   using T = typename Row::Element;
   static constexpr int kThreads = Row::kThreads, kRun = kVectorBytes / sizeof(T);
-  using A = typename BlockWork<Row>::A;
-  using B = typename BlockWork<Row>::B;
+  using Work = BlockWork<Row, Row::kTensor>;
+  using A = typename Work::A;
+  using B = typename Work::B;
   using Math = std::conditional_t<Row::kTensor, DmmaMath<A, B, Row::kWarpM, Row::kWarpN>,
                                   detail::SimtMath<A, B, 8, 8>>;
 
@@ -125,8 +126,8 @@ __global__ void __launch_bounds__(Row::kThreads, Row::kBlocksPerSm)
   extern __shared__ __align__(16) char shared[];
   T* const stages = reinterpret_cast<T*>(shared);
 
-  BlockWork<Row> work{p};
-  const int group = threadIdx.x / G::Math::kThreads;
+  typename G::Work work{p};
+  const int group = G::kGroups > 1 ? threadIdx.x / G::Math::kThreads : 0;
   typename G::Math math{int(threadIdx.x % G::Math::kThreads)};
 
   wait_for_earlier_kernels();

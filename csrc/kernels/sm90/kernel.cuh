@@ -15,7 +15,7 @@ template <class Mainloop, class Store, class Scheduler>
 class Kernel {
   // Two groups take turns at whole tiles, or else share each.
   static constexpr bool kPingpong = Mainloop::kMathThreads == 128;
-  static constexpr int kLoadingWarp = 0, kSchedulingWarp = 1, kPrefetchingWarp = 2, kSpareWarp = 3;
+  static constexpr int kLoadingWarp = 0, kPrefetchingWarp = 2;
   static constexpr int kMathWarps = 8;
   static constexpr int kLoadRegisters = Mainloop::kCanGather ? 72 : 40;
   static constexpr int kMathRegisters = 252 - kLoadRegisters / 2;
@@ -37,8 +37,8 @@ class Kernel {
   };
 
   struct SharedStorage {
-    typename Store::Storage store;
     typename Mainloop::Stages stages;
+    typename Store::Storage store;  // the last stages may reach into it
     typename Ring::Barriers barriers;
     WorkQueue::Storage queue;
     typename Join::Barriers join;
@@ -49,63 +49,92 @@ class Kernel {
   __device__ __forceinline__ void operator()(const Params& params, char* memory) const {
     SharedStorage& shared = *reinterpret_cast<SharedStorage*>(memory);
     const int warp = cutlass::canonical_warp_idx_sync(), group = warp / 4 - 1;
-    Scheduler scheduler(params.scheduler);
-    const bool schedules = warp == kSchedulingWarp && scheduler.runs_here();
-    const bool copies = params.mainloop.copier.in_use();
-    if (schedules) scheduler.take_first_ticket();
-    if (warp == kSpareWarp && cute::elect_one_sync()) {
-      const int helpers = copies ? kCopyingWarps : params.store.c_prefetched;
-      shared.queue.init(1 + kMathWarps + helpers, scheduler.blocks());
-      if (kPingpong) shared.stored.init(128);
-      shared.join.init();
-    } else if (warp == kPrefetchingWarp && cute::elect_one_sync()) {
-      Mainloop::prefetch_descriptors(params.mainloop);
-      Store::prefetch_descriptors(params.store);
-    }
-    if (warp == kLoadingWarp && cute::elect_one_sync())
-      Mainloop::init(params.mainloop, shared.barriers);
-    __syncwarp();
-    cutlass::arch::fence_barrier_init();
-    cute::cluster_arrive_relaxed();
-    Ring ring = Mainloop::ring(params.mainloop, shared.barriers, shared.stages);
-    WorkQueue queue(shared.queue, scheduler.draws());
-    // A small product would feel the queue's latency, so a first tile that is known skips it.
-    const bool dense = !scheduler.has_groups();
-    const bool knows_first = warp == kLoadingWarp && !scheduler.draws() && dense;
-    if (knows_first) scheduler.take_first_ticket();
-    const WorkTile first = (schedules && dense) || knows_first ? scheduler.decode() : WorkTile{};
-    cute::cluster_wait();
-
+    const auto ring = [&] {
+      return Mainloop::ring(params.mainloop, shared.barriers, shared.stages);
+    };
+    WorkQueue queue(shared.queue, Scheduler(params.scheduler).draws());
+    // A short product waits for one warp's chain of instructions. So the warps part at once, and
+    // each meets the others as late as it can.
     if (group < 0) {
       cutlass::arch::warpgroup_reg_dealloc<kLoadRegisters>();
-      if (schedules) {
-        dense ? scheduler.run(first, queue) : scheduler.run_groups(queue.apart());
-      } else if (warp == kLoadingWarp) {
-        load(params, ring, queue, knows_first ? HeldTile::of(first) : queue.pop());
-      } else if (warp >= kPrefetchingWarp && copies) {
-        copy(params, shared, ring, queue, warp - kPrefetchingWarp);
-      } else if (warp == kPrefetchingWarp && params.store.c_prefetched) {
-        prefetch(params, queue);
+      // A chain of equalities would become a table of jumps, which is slow to fetch.
+      if (warp < kPrefetchingWarp) {
+        warp == kLoadingWarp ? load(params, ring(), queue) : schedule(params, queue);
+      } else {
+        set_up([&] {
+          if (warp == kPrefetchingWarp) {
+            Mainloop::prefetch_descriptors(params.mainloop);
+            Store::prefetch_descriptors(params.store);
+          } else {
+            shared.queue.wanted.init(1);
+            if (kPingpong) shared.stored.init(128);
+            shared.join.init();
+          }
+        });
+        if (params.mainloop.copier.in_use()) {
+          copy(params, shared, ring(), queue, warp - kPrefetchingWarp);
+        } else if (warp == kPrefetchingWarp && params.store.c_prefetched) {
+          prefetch(params, queue);
+        }
       }
     } else {
+      // The lanes of one warp would take turns at barriers.
+      set_up([&] {
+        static_assert(WorkQueue::kSlots == kMathWarps);
+        const int helpers =
+            params.mainloop.copier.in_use() ? kCopyingWarps : params.store.c_prefetched;
+        Mainloop::template init<kMathWarps>(params.mainloop, shared.barriers, warp - 4);
+        shared.queue.init(warp - 4, 1 + kMathWarps + helpers, Scheduler(params.scheduler).blocks());
+      });
       cutlass::arch::warpgroup_reg_alloc<kMathRegisters>();
       if constexpr (Store::kFuses) {
-        if (params.store.fused) return compute<true>(params, shared, ring, queue, group);
+        if (params.store.fused) return compute<true>(params, shared, ring(), queue, group);
       }
-      compute<false>(params, shared, ring, queue, group);
+      compute<false>(params, shared, ring(), queue, group);
     }
   }
 
  private:
   using Barrier = cutlass::arch::NamedBarrier;
 
-  __device__ __forceinline__ static void load(const Params& params, Ring& ring, WorkQueue& queue,
-                                              HeldTile first) {
-    WorkTile work = first.unpacked();
-    wait_for_earlier_kernels();
+  // Runs this warp's part on one lane, and waits for all other parts in the cluster.
+  template <class Part>
+  __device__ __forceinline__ static void set_up(Part part) {
+    if (cute::elect_one_sync()) part();
+    __syncwarp();
+    cutlass::arch::fence_barrier_init();
+    cute::cluster_arrive_relaxed();
+    cute::cluster_wait();
+  }
+
+  __device__ __forceinline__ static void schedule(const Params& params, WorkQueue& queue) {
+    Scheduler scheduler(params.scheduler);
+    const bool schedules = scheduler.runs_here(), dense = !scheduler.has_groups();
+    if (schedules) scheduler.take_first_ticket();
+    __syncwarp();
+    cute::cluster_arrive_relaxed();
+    const WorkTile first = schedules && dense ? scheduler.decode() : WorkTile{};
+    cute::cluster_wait();
+    if (schedules) dense ? scheduler.run(first, queue) : scheduler.run_groups(queue.apart());
+  }
+
+  __device__ __forceinline__ static void load(const Params& params, Ring ring, WorkQueue& queue) {
+    cute::cluster_arrive_relaxed();
+    const Scheduler scheduler(params.scheduler);
+    WorkTile work;
+    if (scheduler.has_one_tile()) {
+      work = scheduler.only_tile();
+    } else {
+      cute::cluster_wait();
+      work = queue.pop().unpacked();
+    }
+    const auto begin = [&] {
+      if (queue.count() == 0) cute::cluster_wait();
+      if (queue.count() <= 1) wait_for_earlier_kernels();
+    };
     for (; work.steps > 0; work = queue.pop().unpacked()) {
       Mainloop::template load<kStepsBeforeNext>(params.mainloop, work, params.scheduler.step_stride,
-                                                ring, [&] { queue.ask_for_next(); });
+                                                ring, begin, [&] { queue.ask_for_next(); });
       if (queue.count() == 0) queue.pop();
       if (queue.count() == 1 && params.store.c_prefetched) Barrier::arrive(64, kFirstTileLoaded);
     }
@@ -113,7 +142,7 @@ class Kernel {
   }
 
   __device__ __forceinline__ static void copy(const Params& params, SharedStorage& shared,
-                                              Ring& ring, WorkQueue& queue, int warp) {
+                                              Ring ring, WorkQueue& queue, int warp) {
     wait_for_earlier_kernels();
     for (WorkTile work; (work = queue.pop().unpacked()).steps > 0;) {
       params.mainloop.copier.load(work, Mainloop::first_row_of_a(params.mainloop, work), warp,
@@ -152,7 +181,7 @@ class Kernel {
   // The next kernel may start only once the queue has ended, which is after the last draw.
   template <bool kFused>
   __device__ __forceinline__ static void compute(const Params& params, SharedStorage& shared,
-                                                 Ring& ring, WorkQueue& queue, int group) {
+                                                 Ring ring, WorkQueue& queue, int group) {
     const auto is_own = [&] { return !kPingpong || queue.count() % 2 != group; };
     const auto await_turn = [&] {
       if (kPingpong && queue.count() > 1) Barrier::sync(256, kOfGroup + group);
@@ -197,6 +226,9 @@ class Kernel {
                                             sums, meanwhile, pass_turn);
       }
       if (queue.ends_next()) launch_dependents();
+      if (params.mainloop.borrows_staging)
+        Barrier::sync(Mainloop::kMathThreads,
+                      cutlass::arch::ReservedNamedBarriers::EpilogueBarrier);
       const WorkTile work = held.unpacked();
       if (!Scheduler(params.scheduler).complete(work, sums)) continue;
       if (!kFused && Join::in_use() &&

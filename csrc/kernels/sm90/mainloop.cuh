@@ -42,17 +42,20 @@ class Mainloop : public Loader<Row> {
   };
 
   struct alignas(1024) Stages {
-    char bytes[Row::kStageRoom + kLowBytes];
+    char bytes[kLowBytes + Row::kStageRoom];
   };
 
   __device__ static Ring ring(const Params& params, typename Ring::Barriers& barriers,
                               Stages& stages) {
-    return Ring(barriers, stages.bytes, params.stages, params.cluster.m, params.cluster.n);
+    return Ring(barriers, stages.bytes + kLowBytes, params.stages, params.cluster.m,
+                params.cluster.n);
   }
 
-  __device__ static void init(const Params& params, typename Ring::Barriers& barriers) {
-    barriers.init(kGroups, params.cluster.m, params.cluster.n,
-                  32 * kCopyingWarps * params.copier.in_use(), kScaled && params.copier.in_use());
+  template <int kParts>
+  __device__ static void init(const Params& params, typename Ring::Barriers& barriers, int part) {
+    const bool copies = params.copier.in_use();
+    barriers.template init<kParts>(kGroups, part, params.cluster.m, params.cluster.n,
+                                   32 * kCopyingWarps * copies, kScaled && copies);
   }
 
   // Whether a warp group's one strip lies wholly past the end of a group in M.
@@ -70,7 +73,7 @@ class Mainloop : public Loader<Row> {
         params.tile_n, [&](auto tile_n) {
           using Own = Math<tile_n>;
           if constexpr (Row::kThreeProducts) {
-            ThreeProducts<Own>::run(ring, steps, group, sums, stages.bytes + Row::kStageRoom);
+            ThreeProducts<Own>::run(ring, steps, group, sums, stages.bytes);
           } else if constexpr (sizeof(T) == 4 && !kMajorKOfA) {
             RegisterFed<Own, Row::kTileK>::run(ring, steps, group, sums, on_issued);
           } else if constexpr (Row::kGathers && kFullWidth) {

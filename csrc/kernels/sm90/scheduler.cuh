@@ -40,13 +40,15 @@ class Scheduler {
   struct Params {
     Params() = default;
     explicit Params(const Launch& launch)
-        : order(launch, Row::kTileM * launch.cluster.m, launch.tile.n * launch.cluster.n),
+        : counter(launch.tile_counter),
           cluster(launch.cluster),
           tile_n(launch.tile.n),
-          slices(launch.stored_slices()),
           all_steps(ceil_div(launch.k, Row::kTileK)),
           steps(Row::kStreamK ? ceil_div(launch.slice_k, Row::kTileK)
                               : ceil_div(all_steps, launch.slices)),
+          grouped(launch.is_grouped() || launch.extras.bound),
+          order(launch, Row::kTileM * launch.cluster.m, launch.tile.n * launch.cluster.n),
+          slices(launch.stored_slices()),
           whole_tiles(launch.grouped == Grouped::in_m
                           ? groups_of(launch).most_units_in_m() * tickets_in_unit(launch)
                           : order.count() - launch.stream_k.tiles),
@@ -54,9 +56,7 @@ class Scheduler {
           clusters(std::min<uint32_t>(launch.resident_clusters, tickets)),
           alternating(launch.alternates_k ? whole_tiles : 0),
           wave(clusters),
-          grouped(launch.is_grouped() || launch.extras.bound),
           last_draw(grouped ? ~0u : tickets + clusters - 1),
-          counter(launch.tile_counter),
           groups(groups_of(launch)),
           tickets_per_unit(tickets_in_unit(launch)),
           band(launch.swizzle),
@@ -64,6 +64,7 @@ class Scheduler {
           bound(launch),
           along_m(launch.raster == Raster::along_m),
           in_k(launch.grouped == Grouped::in_k) {
+      has_one_tile = !grouped && !counter && tickets == clusters && order.is_one_band();
       // Where K is the outer dimension of both operands, slices that take turns read memory in
       // order.
       constexpr bool kInterleaved = Row::kLayoutA == Layout::col && Row::kLayoutB == Layout::row;
@@ -78,17 +79,19 @@ class Scheduler {
              launch.stream_k.flag_bytes(cluster.size()) / sizeof(float4);
     }
 
-    TileOrder order;
+    // A short product's start reads only the first 64 bytes. Each further line would delay it.
+    uint32_t* counter;
     Cluster cluster;
     int tile_n;
+    uint32_t all_steps, steps;
+    int slice_stride, step_stride;
+    bool grouped, has_one_tile;
+    TileOrder order;
     cutlass::FastDivmod slices;
-    uint32_t all_steps, steps, whole_tiles, tickets, clusters;
+    uint32_t whole_tiles, tickets, clusters;
     uint32_t alternating;  // the tickets that may run backward
     cutlass::FastDivmod wave;
-    bool grouped;
     uint32_t last_draw;
-    uint32_t* counter;
-    int slice_stride, step_stride;
     uint32_t share_steps = 0, longer_shares = 0;
     uint32_t* flags = nullptr;
     float4* sums = nullptr;
@@ -108,10 +111,7 @@ class Scheduler {
   __device__ bool runs_here() const { return !draws() || cute::block_rank_in_cluster() == 0; }
 
   // Need not wait for earlier kernels: none lets the next start before it has made its last draw.
-  __device__ void take_first_ticket() {
-    // Sides are 1, 2 or 4, so half a side is its logarithm.
-    ticket_ = draws() ? draw() : blockIdx.x >> p_.cluster.m / 2;
-  }
+  __device__ void take_first_ticket() { ticket_ = draws() ? draw() : own_ticket(); }
 
   // The work of the ticket, as WorkQueue::push takes it.
   __device__ WorkTile decode() {
@@ -136,12 +136,18 @@ class Scheduler {
     place(tile, work);
     int slice;
     p_.slices(work.matrix, slice, work.out_matrix = tile.matrix);
-    work.first_step = (slice + blockIdx.z) * p_.slice_stride + first * p_.step_stride;
-    work.steps = end - first;
-    // TMA is slow to fill the steps past K with zeros.
-    const int past = work.first_step + (work.steps - 1) * p_.step_stride - (p_.all_steps - 1);
-    if (past > 0) work.steps = max(1, work.steps - (p_.step_stride > 1 ? 1 : past));
+    set_steps(slice, first, end, work);
     if (runs_backward()) work.first_step = -(work.first_step + (work.steps - 1) * p_.step_stride);
+    return work;
+  }
+
+  // Then its loading warp finds that by itself, sooner than the queue could tell it.
+  __device__ bool has_one_tile() const { return !Row::kStreamK && p_.has_one_tile; }
+
+  __device__ WorkTile only_tile() const {
+    WorkTile work{};
+    place(p_.order.in_one_band(own_ticket()), own_block(), work);
+    set_steps(0, 0, p_.steps, work);
     return work;
   }
 
@@ -280,9 +286,26 @@ class Scheduler {
     return work;
   }
 
+  // Sides are 1, 2 or 4, so half a side is its logarithm.
+  __device__ uint32_t own_ticket() const { return blockIdx.x >> p_.cluster.m / 2; }
+  __device__ int own_block() const {
+    return cute::block_rank_in_cluster() & (p_.cluster.size() - 1);
+  }
+
+  // From `first` to `end` of the slice's.
+  __device__ void set_steps(int slice, uint32_t first, uint32_t end, WorkTile& work) const {
+    work.first_step = (slice + blockIdx.z) * p_.slice_stride + first * p_.step_stride;
+    work.steps = end - first;
+    // TMA is slow to fill the steps past K with zeros.
+    const int past = work.first_step + (work.steps - 1) * p_.step_stride - (p_.all_steps - 1);
+    if (past > 0) work.steps = max(1, work.steps - (p_.step_stride > 1 ? 1 : past));
+  }
+
   __device__ void place(const TileIndex& tile, WorkTile& work) const {
-    const int block =
-        draws() ? threadIdx.x % 32 : cute::block_rank_in_cluster() & (p_.cluster.size() - 1);
+    place(tile, draws() ? threadIdx.x % 32 : own_block(), work);
+  }
+
+  __device__ void place(const TileIndex& tile, int block, WorkTile& work) const {
     work.m0 = (tile.m * p_.cluster.m + (block & (p_.cluster.m - 1))) * Row::kTileM;
     work.n0 = (tile.n * p_.cluster.n + (block >> p_.cluster.m / 2)) * p_.tile_n;
   }

@@ -26,15 +26,6 @@ struct HeldTile {
 
   static constexpr int kWords = sizeof(WorkTile) / sizeof(int);
 
-  __device__ static HeldTile of(const WorkTile& tile) {
-    HeldTile held{};
-#pragma unroll
-    for (int i = 0; i < kWords; ++i) {
-      if (threadIdx.x % kWords == i) held.word = reinterpret_cast<const int*>(&tile)[i];
-    }
-    return held;
-  }
-
   // The shuffles also tell the compiler that the fields are uniform.
   __device__ int field(size_t offset) const { return __shfl_sync(~0u, word, offset / sizeof(int)); }
   __device__ int steps() const { return field(offsetof(WorkTile, steps)); }
@@ -46,23 +37,18 @@ struct HeldTile {
 // A ring in each block. Its writer is a warp of that block or, for drawn tiles, of the cluster's
 // first. Every reading warp reads every slot.
 class WorkQueue {
+ public:
   static constexpr int kSlots = 8;
 
- public:
   struct Storage {
     WorkTile slots[kSlots];
     cutlass::arch::ClusterTransactionBarrier full[kSlots];
     cutlass::arch::ClusterBarrier empty[kSlots];  // only the writer's are in use
     cutlass::arch::ClusterBarrier wanted;
 
-    // By one thread: lanes would take turns, each with a fence.
-    __device__ void init(int reading_warps, int blocks) {
-#pragma unroll
-      for (int slot = 0; slot < kSlots; ++slot) {
-        full[slot].init(1);
-        empty[slot].init(reading_warps * (32 + blocks - 1));
-      }
-      wanted.init(1);
+    __device__ void init(int slot, int reading_warps, int blocks) {
+      full[slot].init(1);
+      empty[slot].init(reading_warps * (32 + blocks - 1));
     }
   };
 

@@ -46,7 +46,7 @@ class Loader {
     uint32_t first_row;  // the blocks of a cluster whose place along M is 0, as a mask of ranks
     int window;          // the rows of one of the result's, or 0
     int segments;
-    bool along_k, is_divided;
+    bool along_k, is_divided, borrows_staging;
     unsigned starts[kSegments];  // of the segments: each one's first column, or its first step
     unsigned low_rank_start;     // its first step
     int second_part;             // where that starts in its b, with two accumulators
@@ -58,6 +58,7 @@ class Loader {
     const auto [cluster, tile] = std::pair(launch.cluster, launch.tile);
     const Segments& segments = launch.segments;
     params.stages = {launch.stages, kBytesOfA + tile.n * kDepthBytes};
+    params.borrows_staging = launch.borrows_staging;
     params.tile_n = tile.n;
     params.cluster = cluster;
     params.first_row = 0;
@@ -138,19 +139,22 @@ class Loader {
     return in_windows ? work.m0 - params.window + work.out_matrix : work.m0;
   }
 
-  // Calls near_end() once, when at most kLastSteps are left. Small tiles are bound by this loop.
-  template <int kLastSteps, class NearEnd>
+  // Calls begin() before the first load, and near_end() once, when at most kLastSteps are left.
+  // Small tiles are bound by this loop.
+  template <int kLastSteps, class Begin, class NearEnd>
   __device__ __forceinline__ static void load(const Params& params, const WorkTile& work,
-                                              int step_stride, Ring& ring, NearEnd near_end) {
+                                              int step_stride, Ring& ring, Begin begin,
+                                              NearEnd near_end) {
     const Peers peers(params);
     const int stride = __shfl_sync(~0u, work.first_step < 0 ? -step_stride : step_stride, 0);
     const int near = min(work.steps, kLastSteps);
     if constexpr (Row::kLowRank) {
       if (params.is_divided)
-        return load_segments(params, work, peers, stride, near, ring, near_end);
+        return begin(), load_segments(params, work, peers, stride, near, ring, near_end);
     }
     if constexpr (kEdges) {
-      if (work.shared_edges()) return load_with_edges(params, work, peers, near, ring, near_end);
+      if (work.shared_edges())
+        return begin(), load_with_edges(params, work, peers, near, ring, near_end);
     }
     auto a = params.a[0].part(first_row_of_a(params, work), peers.n);
     const bool halves = kPartsOfB > 1 && params.segments > 1;
@@ -183,6 +187,7 @@ class Loader {
           });
         }
       };
+      begin();
       load_steps(work.steps - near);
       near_end();
       load_steps(near);

@@ -6,7 +6,7 @@
 
 namespace cutlass_ops::detail {
 
-template <class T, int kExtent_, int kTileK_, bool kMajorK_, int kThreads>
+template <class T, int kExtent_, int kTileK_, bool kMajorK_, int kThreads, bool kForDmma = false>
 class Operand {
   static constexpr int kVector = 16 / sizeof(T);
   static constexpr int kRows = kMajorK_ ? kExtent_ : kTileK_;
@@ -20,12 +20,18 @@ class Operand {
   static constexpr bool kMajorK = kMajorK_;
   // Either a swizzle or padding keeps the reads of each math free of bank conflicts. Copies are
   // faster into rows that are not padded.
-  static constexpr bool kSwizzled = sizeof(T) == 2 && (kLength == 32 || kLength % 64 == 0);
+  static constexpr bool kSwizzled =
+      sizeof(T) == 2 ? kLength == 32 || kLength % 64 == 0 : sizeof(T) == 8 && kForDmma;
+  static_assert(!kSwizzled || kLength % 16 == 0);
   static constexpr int kPadding = sizeof(T) == 2 ? 8 : kMajorK ? 4 : 32 / sizeof(T);
   static constexpr int kPitch = kLength + (kSwizzled ? 0 : kPadding);
   static constexpr int kElements = kRows * kPitch;
 
   __device__ static constexpr int stored_offset(int row, int place) {
+    if (kSwizzled && sizeof(T) == 8) {
+      // Four rows of four values fill the banks. In two terms, so that the first stays a constant.
+      return row * kPitch + (place & ~15) + ((place & 15) ^ (row & 3) * 4);
+    }
     const int twist = !kSwizzled ? 0 : kLength == 32 ? row >> 1 & 3 : row & 7;
     return row * kPitch + (place ^ twist * kVector);
   }

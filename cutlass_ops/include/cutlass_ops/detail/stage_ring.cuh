@@ -20,15 +20,17 @@ class StageRing {
     cutlass::arch::ClusterTransactionBarrier full[kMostStages];
     cutlass::arch::ClusterBarrier empty[kMostStages];
 
-    // By one thread, before the cluster of m x n blocks synchronizes. A stage is free once the
-    // blocks that are in line with this one, and so receive its loads, have all read it.
-    __device__ void init(int warp_groups, int m = 1, int n = 1, int copying_threads = 0,
-                         bool copies_are_read = false) {
+    // Each `part` by one thread, before the cluster of m x n blocks synchronizes. A stage is free
+    // once the blocks that are in line with this one, and so receive its loads, have all read it.
+    template <int kParts = 1>
+    __device__ void init(int warp_groups, int part = 0, int m = 1, int n = 1,
+                         int copying_threads = 0, bool copies_are_read = false) {
+      static_assert(kMostStages % kParts == 0);
 #pragma unroll
-      for (int stage = 0; stage < kMostStages; ++stage) {
-        full[stage].init(1 + copying_threads);
-        empty[stage].init(warp_groups * (m * n > 1 ? m + n - 1 : 128) +
-                          warp_groups * 128 * copies_are_read);
+      for (int first = 0; first < kMostStages; first += kParts) {
+        full[first + part].init(1 + copying_threads);
+        empty[first + part].init(warp_groups * (m * n > 1 ? m + n - 1 : 128) +
+                                 warp_groups * 128 * copies_are_read);
       }
     }
   };

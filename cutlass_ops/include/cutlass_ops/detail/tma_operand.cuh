@@ -15,7 +15,6 @@ template <class T, int kTileK, bool kMajorK>
 class TmaOperand {
   static constexpr int kLineBytes = 128, kLine = kLineBytes / sizeof(T);
   static constexpr int kDepthBytes = kTileK * sizeof(T);
-  static constexpr auto kPolicy = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
 
  public:
   // What one block loads in each step of a tile.
@@ -91,12 +90,22 @@ class TmaOperand {
   template <int kMostBoxes, bool kShared = false>
   __device__ __forceinline__ void load(const Part& part, char* stage, uint64_t* barrier,
                                        unsigned step, int matrix = 0, uint16_t sharers = 0) const {
+    // CuTe's loads always pass an L2 policy, which takes this loop two more instructions for each.
     const auto copy = [&](char* target, int col, int row) {
+      const uint32_t to = cute::cast_smem_ptr_to_uint(target);
+      const uint32_t full = cute::cast_smem_ptr_to_uint(barrier);
       if constexpr (kShared) {
-        cute::SM90_TMA_LOAD_MULTICAST_3D::copy(part.map, barrier, sharers, kPolicy, target, col,
-                                               row, matrix);
+        asm volatile(
+            "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+            ".multicast::cluster [%0], [%1, {%3, %4, %5}], [%2], %6;" ::"r"(to),
+            "l"(part.map), "r"(full), "r"(col), "r"(row), "r"(matrix), "h"(sharers)
+            : "memory");
       } else {
-        cute::SM90_TMA_LOAD_3D::copy(part.map, barrier, kPolicy, target, col, row, matrix);
+        asm volatile(
+            "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+            " [%0], [%1, {%3, %4, %5}], [%2];" ::"r"(to),
+            "l"(part.map), "r"(full), "r"(col), "r"(row), "r"(matrix)
+            : "memory");
       }
     };
 #pragma unroll
@@ -105,7 +114,8 @@ class TmaOperand {
           stage + part.offset + box * part.box_extent * (kMajorK ? kLineBytes : kDepthBytes);
       if constexpr (kMajorK) {
         copy(target, step * kTileK + box * kLine, part.start);
-      } else if (box == 0 || box < part.boxes) {
+      } else {
+        if (box > 0 && box >= part.boxes) break;
         copy(target, part.start + box * part.box_extent, step * kTileK + part.first_row);
       }
     }
