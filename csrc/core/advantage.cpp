@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "core/cost.h"
+
 namespace cutlass_ops {
 namespace {
 
@@ -43,6 +45,35 @@ bool wins_by_construction(const Problem& p) {
   const bool small_batch = std::max({p.m, p.n, p.k}) <= kMostSmallSide;
   const bool long_k = std::max(p.m, p.n) <= kMostLongKSide && p.k / kLeastLongK >= p.batch;
   return tiny || small_batch || long_k || is_unaligned(p) || p.gains_by_symmetry();
+}
+
+// The limits come from the times of a thousand random shapes on an H200. Beyond them, hardly any
+// product is over 3% slower than cuBLAS's.
+const char* kind_that_can_lose(const Problem& p, const Device& device) {
+  constexpr double kLeastOfWide = 1.5, kLeastOfNarrow = 8, kMostMicroseconds = 128;
+  constexpr double kLeastOfFloat64 = 20;
+  constexpr int kLeastNarrowSide = 64, kMostNarrowSide = 128;
+  if (wins_by_construction(p)) return nullptr;
+  const Floor floor = floor_of(p, device);
+  if (p.dtype() == DType::f64) {
+    const bool is_large = floor.math >= std::max(floor.memory, kLeastOfFloat64);
+    return is_large ? "torch can be faster on large float64 products" : nullptr;
+  }
+  // torch copies a whole c to the result first, and has no tensor cores for IEEE float32.
+  const bool copies_c = p.has_c && p.c.row_stride != 0 && p.c.col_stride != 0;
+  if (copies_c || (p.dtype() == DType::f32 && p.precision == Precision::ieee)) return nullptr;
+  if (p.batch > 1) {
+    // cuBLAS loads such 16-bit rows one element at a time.
+    const auto is_odd = [](const Matrix& own) { return !strides_aligned(own, sizeof(float)); };
+    const bool gains = std::max({p.m, p.n, p.k}) < kLeastNarrowSide || is_odd(p.a) || is_odd(p.b);
+    return gains ? nullptr : "torch can be faster on batches of all but small or odd matrices";
+  }
+  const int64_t side = std::min(p.m, p.n);
+  const double least = side > kMostNarrowSide ? kLeastOfWide : kLeastOfNarrow;
+  const double microseconds = std::max(floor.math, floor.memory);
+  const bool ties = size_of(p.dtype()) == 2 && p.is_aligned() && side >= kLeastNarrowSide &&
+                    microseconds >= least && microseconds < kMostMicroseconds;
+  return ties ? "torch can be faster on aligned 16-bit products of a few waves" : nullptr;
 }
 
 }  // namespace cutlass_ops

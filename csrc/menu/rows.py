@@ -64,6 +64,7 @@ MENU: tuple[Row, ...] = (
     *_rows(90, "tf32", "pingpong", "rc cc", (64, 128, 32), narrowest=24),
     *_rows(90, "tf32", "pingpong", "rc cc", (64, 16, 64), narrowest=8),
     *_rows(90, "tf32x3", "cooperative", "rc", (128, 128, 32)),
+    *_rows(90, "f64", "dmma", MOST, (128, 128, 16), warp=(64, 32, 16), stage_count=4),
     *_rows(90, "f64", "dmma", ALL, (128, 64, 16), warp=(64, 32, 16), stage_count=3, blocks_per_sm=2),
     *_rows(90, "f64", "dmma", ALL, (32, 64, 16), warp=(16, 32, 16), stage_count=3, blocks_per_sm=4),
     *_rows(90, "f64", "dmma", ALL, (64, 64, 16), warp=(32, 32, 16), stage_count=3, blocks_per_sm=3),

@@ -26,6 +26,7 @@ from .._bench import (
     layers,
     models,
     report,
+    routing,
     scaled,
     scaled_groups,
     selection,
@@ -49,6 +50,7 @@ _MODES = {
     "suite": "the given shapes, or else the shipped ones (the default)",
     "random": "random shapes",
     "layers": "random layers of transformers",
+    "routed": "torch's own calls with enable() and without, on random shapes and layers",
     "sweep": "a layer's product with M around the edges of tiles",
     "grouped": "experts' products against torch._grouped_mm",
     "scaled-groups": "experts' products in FP8 against torch's, in FP8 or else in bfloat16",
@@ -64,8 +66,9 @@ _MODES = {
     "wmma": "a naive WMMA kernel beside the mma and wgmma kernels",
     "host": "the host's time for a call",
 }
-_WITH_NO_PEERS = "cliffs", "selection", "heads", "trainers", "wmma", "host"
+_WITH_NO_PEERS = "routed", "cliffs", "selection", "heads", "trainers", "wmma", "host"
 _OTHER_RATIOS = {
+    "routed": "torch's time over that with enable()",
     "selection": "the chosen plan's time over the best plan's",
     "steps": "the fastest peer's time over that of optimize() alone",
     "models": "torch eager's time over ours",
@@ -173,6 +176,10 @@ def _work(arguments: argparse.Namespace) -> tuple[Sequence[Subject], Measure]:
         "suite": (cases.suite, against_torch),
         "random": (partial(cases.random_cases, *draw), against_torch),
         "layers": (partial(cases.layer_cases, *draw), against_torch),
+        "routed": (
+            partial(routing.cases, *draw),
+            partial(routing.measure, conditions=conditions, quick=quick),
+        ),
         "sweep": (cases.sweep_cases, against_torch),
         "grouped": (groups.cases, against_torch),
         "scaled-groups": (scaled_groups.cases, against_torch),

@@ -455,5 +455,6 @@ def test_one_chunk_may_take_the_memory_of_the_wide_gradient(
     inputs = inputs_of(rows, 128, 1001, device, torch.bfloat16)
     # Invariance keeps so few logits from torch's softmax.
     with configure(batch_invariant=True):
-        calls = ops_run_by(lambda: check_accuracy(inputs))
-    assert bool(calls["cutlass_ops::_logit_terms"]) == is_one_chunk
+        check_accuracy(inputs)
+        calls = ops_run_by(lambda: result_and_gradients(linear_cross_entropy, inputs))
+    assert calls["cutlass_ops::_logit_terms"] == is_one_chunk

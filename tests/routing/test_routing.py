@@ -7,7 +7,7 @@ from itertools import groupby
 import pytest
 import torch
 
-from cutlass_ops import _routing, disable, enable, enabled, explain, routed
+from cutlass_ops import _routing, configure, disable, enable, enabled, explain, routed
 from cutlass_ops._native import BUILD
 from cutlass_ops._ops.call import call_of
 from support import (
@@ -331,7 +331,38 @@ def test_off_hopper_only_what_wins_by_construction_is_routed(arch, shape, taken)
     a, b = meta(batch, m, k, dtype=torch.half), meta(batch, n, k, dtype=torch.half).mT
     plan = explain(a, b, arch=arch)
     assert (not plan.kept_because, "not routed" not in str(plan)) == (taken, taken)
-    assert not explain(a, b, arch=90).kept_because
+    assert not (taken and explain(a, b, arch=90).kept_because)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "kept"),
+    [
+        ((1, 4096, 4096, 4096), torch.half, ""),
+        ((1, 1500, 1280, 2048), torch.half, "a few waves"),
+        ((1, 96, 8192, 8192), torch.half, "a few waves"),
+        ((1, 96, 2048, 2048), torch.half, ""),
+        ((1, 16, 8192, 8192), torch.half, ""),
+        ((1, 256, 256, 256), torch.half, ""),
+        ((1, 1500, 1281, 2048), torch.half, ""),
+        ((1, 1500, 1280, 2048), torch.float32, ""),
+        ((1, 1500, 1280, 2048), torch.float64, "float64"),
+        ((1, 8, 8192, 8192), torch.float64, ""),
+        ((100, 256, 256, 64), torch.half, "batches"),
+        ((100, 48, 48, 48), torch.half, ""),
+        ((100, 200, 200, 65), torch.half, ""),
+    ],
+    ids=str,
+)
+def test_on_hopper_the_kinds_that_can_lose_stay_with_torch(shape, dtype, kept):
+    batch, m, n, k = shape
+    a, b = meta(batch, m, k, dtype=dtype), meta(batch, n, k, dtype=dtype).mT
+    reason = explain(a, b, arch=90).kept_because
+    assert kept in reason and bool(reason) == bool(kept)
+    if dtype == torch.half:
+        assert not explain(a, b, meta(batch, m, n, dtype=dtype), arch=90).kept_because
+    for setting in ({"batch_invariant": True}, {"reserved_sms": 8}):
+        with configure(**setting):
+            assert not explain(a, b, arch=90).kept_because
 
 
 def test_a_hopper_card_with_slow_float64_keeps_large_float32_with_torch(dtype):

@@ -81,7 +81,9 @@ struct Dmma : Family {
   }
   double peak_rate(const Kernel&, const Device& gpu) const override { return gpu.f64_mma_rate; }
   Times times(const Work& w) const override {
-    return tiled_times(w, {kDmmaCycles, kLoneDmmaCost, 1, kDmmaStoreCost, true, true});
+    // With half the bytes to move, float32 hides the rest of its main loop behind the math.
+    return tiled_times(
+        w, {kFloat64DmmaCycles * (w.size == 8), kLoneDmmaCost, 1, kDmmaStoreCost, true, true});
   }
 };
 

@@ -5,8 +5,6 @@
 namespace cutlass_ops::cost {
 namespace {
 
-// About so many neighbouring SMs have their requests for a cache line merged.
-constexpr double kNeighbours = 32;
 constexpr int kWarpRows = 16;
 constexpr double kWgmmaLatency = 120, kRowScaleCycles = 50, kColumnScaleCycles = 240;
 
@@ -196,8 +194,9 @@ Times wgmma_times(const Work& w, bool pingpong) {
   times.math = ((w.turns - 1) * turn + last) * w.cycle;
   // Large clusters that leave the GPU half empty crowd into a few groups of SMs.
   const bool crowds = 2 * w.tiles <= w.device.sm_count && plan.blocks_per_cluster() > 2;
+  const double idle = 1 - std::min(1.0, w.tiles / w.device.sm_count);
   times.dram = kWgmmaDramCost * w.tiled_dram_cost() * dram_bytes / w.device.dram_bytes_per_us *
-               (1 + kAddedByCrowding * crowds);
+               (1 + kAddedByCrowding * crowds) * (1 + kAddedByIdleSms * idle);
   times.l2 = w.l2(w.steps * loads.l2_bytes, kTmaL2BytesPerCycle);
   times.power = all_steps * step.energy(loads) / w.device.sm_count * w.cycle +
                 kDramMegabyteEnergy * dram_bytes / 1e6;

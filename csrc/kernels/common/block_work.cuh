@@ -47,10 +47,24 @@ struct BlockWork {
   const int matrix = tile.matrix / p.slices, start = (tile.matrix - matrix * p.slices) * p.slice_k;
   const int top = tile.m * Row::kTileM, left = tile.n * Row::kTileN;
   const int k_extent = min(p.slice_k, p.k - start);
-  A a{address_of<T>(p.a, matrix, top, start), A::kMajorK ? p.a.row_stride : p.a.col_stride,
-      p.m - top, Row::kAlignment > 1 || p.a_aligned, int(threadIdx.x)};
-  B b{address_of<T>(p.b, matrix, start, left), B::kMajorK ? p.b.col_stride : p.b.row_stride,
-      p.n - left, Row::kAlignment > 1 || p.b_aligned, int(threadIdx.x)};
+  A a{address_of<T>(p.a, matrix, top - rows_before(), start),
+      A::kMajorK ? p.a.row_stride : p.a.col_stride, p.m - top + rows_before(),
+      Row::kAlignment > 1 || p.a_aligned, int(threadIdx.x)};
+  B b{address_of<T>(p.b, matrix, start, left - cols_before()),
+      B::kMajorK ? p.b.col_stride : p.b.row_stride, p.n - left + cols_before(),
+      Row::kAlignment > 1 || p.b_aligned, int(threadIdx.x)};
+
+  // Copies that check their bounds are slow, and a wave waits for its slowest tile. So one that
+  // would pass the matrix's end starts sooner, and drops the sums that its neighbour has too.
+  __device__ int rows_before() const { return overlap<A>(p.m, top); }
+  __device__ int cols_before() const { return overlap<B>(p.n, left); }
+
+  template <class Operand>
+  __device__ static int overlap(int extent, int first) {
+    const bool stays_aligned = Operand::kMajorK || extent % (kVectorBytes / sizeof(T)) == 0;
+    const bool moves = kForDmma && extent >= Operand::kExtent && stays_aligned;
+    return moves ? max(0, Operand::kExtent - (extent - first)) : 0;
+  }
 };
 
 }  // namespace cutlass_ops

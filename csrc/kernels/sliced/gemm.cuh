@@ -87,13 +87,18 @@ struct Gemm {
     }
   }
 
-  __device__ __forceinline__ static void finish(const Params& p, const TileIndex& tile,
-                                                const Math& math, int group, T* shared) {
+  __device__ __forceinline__ static void finish(const Params& p, const Work& work, const Math& math,
+                                                int group, T* shared) {
+    const TileIndex& tile = work.tile;
 #pragma unroll
     for (int i = 0; i < Math::kRows; ++i) {
-      T* smem_row = shared + (group * Row::kTileM + math.row(i)) * kSumsPitch;
+      const int row = math.row(i) - work.rows_before();
+      T* smem_row = shared + (group * Row::kTileM + row) * kSumsPitch;
 #pragma unroll
-      for (int j = 0; j < Math::kCols; ++j) smem_row[math.col(j)] = math.sums[i][j];
+      for (int j = 0; j < Math::kCols; ++j) {
+        const int col = math.col(j) - work.cols_before();
+        if (!Row::kTensor || (row >= 0 && col >= 0)) smem_row[col] = math.sums[i][j];
+      }
     }
     __syncthreads();
     if (!p.vectorized.d && !p.out.c.data) {
@@ -136,11 +141,11 @@ __global__ void __launch_bounds__(Row::kThreads, Row::kBlocksPerSm)
   launch_dependents();
   if constexpr (Row::kTensor && G::kGroups == 1) {
     if (p.vectorized.d && (!p.out.c.data || p.out.c.row_stride == 0) &&
-        work.left + Row::kTileN <= p.n)
+        work.left + Row::kTileN <= p.n && work.rows_before() == 0)
       return G::store_pairs(p, work.tile, math);
   }
   __syncthreads();
-  G::finish(p, work.tile, math, group, stages);
+  G::finish(p, work, math, group, stages);
 }
 
 template <class Row>
