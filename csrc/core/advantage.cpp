@@ -9,22 +9,24 @@ namespace {
 
 // cuBLAS keeps its pipelined kernels down to this alignment.
 constexpr int kFastAlignment = 8;
+// Below this one, it loads 16-bit rows one element at a time.
+constexpr int kPairAlignment = 4;
 constexpr double kMostTinyProducts = 64 * 64 * 64;
 constexpr int kMostSmallSide = 32;
 constexpr int kMostLongKSide = 64, kLeastLongK = 8192;
 
-bool slows_cublas(const Matrix& matrix) {
+bool starts_off(const Matrix& matrix, int bytes) {
   // A broadcast matrix has no pitch, and torch copies it to an aligned one.
   const int64_t pitch = std::max(matrix.row_stride, matrix.col_stride);
-  const int step = kFastAlignment / size_of(matrix.dtype);
-  return pitch > 1 &&
-         (matrix.alignment < kFastAlignment || pitch % step || matrix.batch_stride % step);
+  const int step = bytes / size_of(matrix.dtype);
+  return pitch > 1 && (matrix.alignment < bytes || pitch % step || matrix.batch_stride % step);
 }
 
 bool is_unaligned(const Problem& p) {
   const auto copy_is_hidden = [](const Matrix& operand, int64_t uses) {
     return strides_aligned(operand, kVectorBytes) || uses >= kUsesThatHideALoad;
   };
+  const auto slows_cublas = [](const Matrix& own) { return starts_off(own, kFastAlignment); };
   // cuBLAS has other kernels for vectors.
   return size_of(p.dtype()) == 2 && std::min({p.m, p.n, p.k}) > 1 &&
          (slows_cublas(p.a) || slows_cublas(p.b) || slows_cublas(p.d)) &&
@@ -60,17 +62,17 @@ const char* kind_that_can_lose(const Problem& p, const Device& device) {
     return is_large ? "torch can be faster on large float64 products" : nullptr;
   }
   // torch copies a whole c to the result first, and has no tensor cores for IEEE float32.
-  const bool copies_c = p.has_c && p.c.row_stride != 0 && p.c.col_stride != 0;
-  if (copies_c || (p.dtype() == DType::f32 && p.precision == Precision::ieee)) return nullptr;
+  if (p.has_whole_c() || (p.dtype() == DType::f32 && p.precision == Precision::ieee))
+    return nullptr;
   if (p.batch > 1) {
-    // cuBLAS loads such 16-bit rows one element at a time.
-    const auto is_odd = [](const Matrix& own) { return !strides_aligned(own, sizeof(float)); };
-    const bool gains = std::max({p.m, p.n, p.k}) < kLeastNarrowSide || is_odd(p.a) || is_odd(p.b);
+    const bool is_odd = size_of(p.dtype()) == 2 &&
+                        (starts_off(p.a, kPairAlignment) || starts_off(p.b, kPairAlignment));
+    const bool gains = std::max({p.m, p.n, p.k}) < kLeastNarrowSide || is_odd;
     return gains ? nullptr : "torch can be faster on batches of all but small or odd matrices";
   }
   const int64_t side = std::min(p.m, p.n);
   const double least = side > kMostNarrowSide ? kLeastOfWide : kLeastOfNarrow;
-  const double microseconds = std::max(floor.math, floor.memory);
+  const double microseconds = floor.longer();
   const bool ties = size_of(p.dtype()) == 2 && p.is_aligned() && side >= kLeastNarrowSide &&
                     microseconds >= least && microseconds < kMostMicroseconds;
   return ties ? "torch can be faster on aligned 16-bit products of a few waves" : nullptr;

@@ -27,7 +27,7 @@ struct Plan : Schedule {
   int passes = 1;
   int64_t padded_k = 0;
   Source partials;  // wide sums, from which a pass makes the result
-  Source scratch;   // of stream-K
+  Source scratch;   // of stream-K, or for the edges of 8-bit groups
   int64_t workspace_bytes = 0;
   double microseconds = 0;  // the cost model's estimate
   bool tuned = false;

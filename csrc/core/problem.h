@@ -81,6 +81,7 @@ struct Problem : Domain {
   bool has_fusion() const {
     return !epilogue.is_linear() || segments.count > 1 || segments.low_rank;
   }
+  bool has_whole_c() const { return has_c && c.row_stride != 0 && c.col_stride != 0; }
   bool is_scaled() const { return size_of(a.dtype) == 1; }
   bool widens_result() const { return size_of(a.dtype) == 2 && d.dtype == DType::f32; }
   // Whether the rows or columns of a, b and a contiguous result of a's dtype all start on vectors.

@@ -44,7 +44,7 @@ bool TuningKey::operator<(const TuningKey& other) const {
 
 TuningKey key_of(const Problem& p) {
   TuningKey key{p.m, p.n, p.k, p.batch};
-  key.c = p.has_c && p.c.row_stride != 0 && p.c.col_stride != 0;
+  key.c = p.has_whole_c();
   key.dtype = name_of(p.dtype());
   key.out_dtype = name_of(p.d.dtype);
   key.precision = name_of(p.precision);

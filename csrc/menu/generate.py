@@ -92,7 +92,7 @@ def _traits(row: Row) -> str:
         values |= {"Pingpong": spell(row.kind == "pingpong"), "Ring": row.ring}
         values |= {"LeastN": row.widths.start, "StepN": row.widths.step}
         values |= {"StageRoom": row.stage_room, "Joins": spell(row.most_joined > 1)}
-        values |= {"StreamK": spell(row.kind == "streamk")}
+        values |= {"StagingBytes": row.staging_bytes, "StreamK": spell(row.kind == "streamk")}
         values |= {"Variant": spell(bool(row.variant)), "Gathers": spell(row.gathers)}
         values |= {"Grouped": f"Grouped::{row.grouped}", "Segments": row.most_segments}
         values |= {"LowRank": spell(row.takes_low_rank)}

@@ -73,6 +73,19 @@ def test_with_each_kind_of_c_and_out(make, extents, dtype):
         assert_only_out_written(out, reference(a, b, c, 2, -3), placement)
 
 
+@pytest.mark.parametrize("name", ["sliced", "transposed", "first"])
+def test_one_copy_of_the_batch_serves_the_shared_matrixs_gradient_too(device, name):
+    a, b = SHARED[name][0](lambda *shape: integers(*shape, device=device).requires_grad_())
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        result = gemm(a, b)
+    batch = next(own for own in saved if own.dim() == 3)
+    assert (batch.mT if name == "first" else batch).is_contiguous()
+    grad = integers(*result.shape, device=device)
+    found = result, *torch.autograd.grad(result, (a, b), grad)
+    assert_exact(found, (a @ b, *torch.autograd.grad(a @ b, (a, b), grad)))
+
+
 class Products(TorchDispatchMode):
     def __init__(self):
         super().__init__()

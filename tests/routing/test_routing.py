@@ -348,6 +348,7 @@ def test_off_hopper_only_what_wins_by_construction_is_routed(arch, shape, taken)
         ((1, 1500, 1280, 2048), torch.float64, "float64"),
         ((1, 8, 8192, 8192), torch.float64, ""),
         ((100, 256, 256, 64), torch.half, "batches"),
+        ((100, 1, 2048, 128), torch.half, "batches"),
         ((100, 48, 48, 48), torch.half, ""),
         ((100, 200, 200, 65), torch.half, ""),
     ],
@@ -358,7 +359,7 @@ def test_on_hopper_the_kinds_that_can_lose_stay_with_torch(shape, dtype, kept):
     a, b = meta(batch, m, k, dtype=dtype), meta(batch, n, k, dtype=dtype).mT
     reason = explain(a, b, arch=90).kept_because
     assert kept in reason and bool(reason) == bool(kept)
-    if dtype == torch.half:
+    if dtype == torch.half and m > 1:
         assert not explain(a, b, meta(batch, m, n, dtype=dtype), arch=90).kept_because
     for setting in ({"batch_invariant": True}, {"reserved_sms": 8}):
         with configure(**setting):

@@ -6,6 +6,7 @@
 #include <ATen/ops/_unsafe_view.h>
 
 #include "binding/layers/support.h"
+#include "binding/ops/node.h"
 #include "binding/ops/norm.h"
 
 namespace cutlass_ops::layers {

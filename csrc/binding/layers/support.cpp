@@ -1,17 +1,11 @@
 #include "binding/layers/support.h"
 
-#include <ATen/OpMathType.h>
 #include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/autocast_mode.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
-#include <torch/csrc/autograd/functions/basic_ops.h>
 #include <torch/csrc/autograd/graph_task.h>
 #include <torch/csrc/autograd/utils/lambda_post_hook.h>
-
-#include "binding/call/backends.h"
-#include "binding/ops/node.h"
-#include "binding/ops/ops.h"
 
 namespace cutlass_ops {
 namespace {
@@ -115,23 +109,6 @@ at::Tensor autocast_cast(const at::Tensor& tensor) {
   // Nor does the cache tell nested regions of two dtypes apart.
   const bool suits = cast.scalar_type() == dtype && (cast.requires_grad() || !needs_history);
   return suits || cast.is_same(tensor) ? cast : tensor.to(dtype);
-}
-
-at::Tensor sums_without_ignored(const at::Tensor& x, const at::Tensor& weight,
-                                const std::optional<at::Tensor>& bias, const at::Tensor& targets,
-                                int64_t ignore_index) {
-  const at::Tensor rows = [&] {
-    const at::NoGradGuard no_grad;
-    return cuda::without_ignored(x.resolve_neg(), targets, ignore_index);
-  }();
-  // The loss gives those rows a gradient of 0 already.
-  if (autograd::compute_requires_grad(x)) {
-    const auto node = make_node<autograd::Identity>();
-    node->set_next_edges(autograd::collect_next_edges(x));
-    autograd::set_history(rows, node);
-  }
-  return gemm_op().call(rows, weight.t(), bias, 1, 1, at::toOpMathType(x.scalar_type()), {}, {}, {},
-                        {});
 }
 
 }  // namespace cutlass_ops

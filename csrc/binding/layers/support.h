@@ -28,10 +28,4 @@ bool is_held(const at::Tensor& tensor);
 // As autocast casts it for a product. The cast of a weight lasts until the region ends.
 at::Tensor autocast_cast(const at::Tensor& tensor);
 
-// A head's wide `x @ weight.T + bias` on the GPU, with zeros for the rows of x whose target is
-// ignored, so that NaN there reaches no gradient. It is one call since the host binds a few tokens.
-at::Tensor sums_without_ignored(const at::Tensor& x, const at::Tensor& weight,
-                                const std::optional<at::Tensor>& bias, const at::Tensor& targets,
-                                int64_t ignore_index);
-
 }  // namespace cutlass_ops

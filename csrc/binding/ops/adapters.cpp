@@ -7,7 +7,7 @@
 #include <ATen/ops/ones.h>
 
 #include "binding/call/backends.h"
-#include "binding/ops/norm.h"
+#include "binding/ops/node.h"
 #include "binding/ops/ops.h"
 #include "core/dropout.h"
 

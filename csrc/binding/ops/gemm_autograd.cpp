@@ -1,4 +1,5 @@
 // gemm's derivatives.
+#include <ATen/TensorSubclassLikeUtils.h>
 #include <torch/library.h>
 
 #include <numeric>
@@ -104,12 +105,32 @@ Tensor tangent_of(const Arguments& arguments, const Tensor& result) {
   return tangent;
 }
 
-Tensor gemm_with_derivatives(c10::DispatchKeySet keys, const Tensor& a, const Tensor& b,
+// The product gathers a batch that no one stride steps through, and so would the gradient of the
+// matrix that this batch shares. One copy, made first and saved, serves both.
+std::pair<Tensor, Tensor> gathered_once(const Arguments& arguments) {
+  const Tensor &a = arguments.a, &b = arguments.b;
+  const bool a_is_batch = a.dim() > 2;
+  const Tensor &batch = a_is_batch ? a : b, &shared = a_is_batch ? b : a;
+  if (batch.dim() <= 2 || shared.dim() != 2 || !autograd::compute_requires_grad(shared) ||
+      at::areAnyTensorSubclassLike({a, b, arguments.has_c() ? *arguments.c : a}) ||
+      (a_is_batch && a.is_contiguous())) {
+    return {a, b};
+  }
+  const c10::SymDimVector shape = result_shape(arguments);
+  const Problem problem = problem_of(arguments, {}, C10_AS_INTARRAYREF_SLOW(shape));
+  if (problem.batch != 1) return {a, b};
+  return {problem.a.scattered ? a.contiguous() : a,
+          problem.b.scattered ? b.mT().contiguous().mT() : b};
+}
+
+Tensor gemm_with_derivatives(c10::DispatchKeySet keys, const Tensor& given_a, const Tensor& given_b,
                              const OptionalTensor& c, const Scalar& alpha, const Scalar& beta,
                              std::optional<ScalarType> out_dtype, OptionalName precision,
                              OptionalName kernel, std::optional<int64_t> split_k,
                              OptionalStream stream) {
-  const StreamScope scope(stream, a);
+  const StreamScope scope(stream, given_a);
+  Tensor a, b;
+  std::tie(a, b) = gathered_once({given_a, given_b, c, alpha, beta, out_dtype, precision, {}, {}});
   const Tensor result = [&] {
     const at::AutoDispatchBelowADInplaceOrView below;
     return gemm_op().redispatch(keys & c10::after_autograd_keyset, a, b, c, alpha, beta, out_dtype,
@@ -118,8 +139,8 @@ Tensor gemm_with_derivatives(c10::DispatchKeySet keys, const Tensor& a, const Te
 
   if (autograd::compute_requires_grad(a, b, c)) {
     const auto node = record_product<GemmBackward>(result, a, b, c);
-    node->form_a = {c10::SymDimVector(a.sym_sizes()), is_column_major(a)};
-    node->form_b = {c10::SymDimVector(b.sym_sizes()), is_column_major(b)};
+    node->form_a = {c10::SymDimVector(a.sym_sizes()), is_column_major(given_a)};
+    node->form_b = {c10::SymDimVector(b.sym_sizes()), is_column_major(given_b)};
     node->alpha = alpha;
     node->beta = beta;
     node->precision = precision;

@@ -5,6 +5,7 @@
 #include <ATen/ops/stack.h>
 
 #include "binding/call/backends.h"
+#include "binding/ops/node.h"
 #include "binding/ops/norm.h"
 #include "binding/ops/ops.h"
 

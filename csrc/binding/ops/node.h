@@ -46,6 +46,17 @@ auto record_product(const Tensor& result, const Tensor& a, const Tensor& b,
   return node;
 }
 
+// Whether a derivative must be taken in steps: for a second one, or for a batch of gradients.
+inline bool is_followed(at::TensorList grads) {
+  constexpr c10::DispatchKeySet kBatched(
+      {c10::DispatchKey::Batched, c10::DispatchKey::FuncTorchBatched});
+  return at::GradMode::is_enabled() ||
+         std::any_of(grads.begin(), grads.end(), [&](const Tensor& own) {
+           return own.defined() &&
+                  (own.key_set().has_any(kBatched) || autograd::isFwGradDefined(own));
+         });
+}
+
 inline Tensor times(const Tensor& tensor, const Scalar& factor) {
   return !factor.isSymbolic() && factor.toDouble() == 1 ? tensor : tensor.mul(factor);
 }

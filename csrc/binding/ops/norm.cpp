@@ -81,16 +81,6 @@ Tensors norm_backward_op(const Tensor& x, const OptionalTensor& given_gain, cons
 
 Tensor widened(const Tensor& tensor) { return tensor.to(at::toOpMathType(tensor.scalar_type())); }
 
-bool is_followed(at::TensorList grads) {
-  constexpr c10::DispatchKeySet kBatched(
-      {c10::DispatchKey::Batched, c10::DispatchKey::FuncTorchBatched});
-  return at::GradMode::is_enabled() ||
-         std::any_of(grads.begin(), grads.end(), [&](const Tensor& own) {
-           return own.defined() &&
-                  (own.key_set().has_any(kBatched) || autograd::isFwGradDefined(own));
-         });
-}
-
 bool suit_block_passes(at::TensorList tensors, ScalarType result) {
   const at::Device device = tensors[0].device();
   bool has_f16 = false, has_bf16 = false, has_others = false;

@@ -25,9 +25,6 @@ std::array<Tensor, 3> norm_backward(const Norm& norm, const NormGrads& given,
 std::pair<Tensor, Tensor> norm_gradients_in_steps(const Norm& norm, const Tensor& x,
                                                   const Tensor& gain, const Tensor& dy);
 
-// Whether a derivative must be taken in steps: for a second one, or for a batch of gradients.
-bool is_followed(at::TensorList grads);
-
 Tensor widened(const Tensor& tensor);
 
 }  // namespace cutlass_ops

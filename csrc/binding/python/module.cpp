@@ -3,6 +3,7 @@
 
 #include "binding/call/backends.h"
 #include "binding/call/settings.h"
+#include "binding/layers/logits.h"
 #include "binding/layers/support.h"
 #include "binding/routing/record.h"
 #include "binding/routing/routing.h"

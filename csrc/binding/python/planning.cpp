@@ -73,9 +73,10 @@ std::pair<Problem, Request> posed(const Call& call, const Menu& menu, int slot) 
 std::vector<Candidate> candidates_on(const Call& call, const Menu& menu, const Device& device,
                                      int slot) {
   auto [problem, request] = posed(call, menu, slot);
-  const char* kept_because = problem.has_fusion()
-                                 ? nullptr
-                                 : reason_to_keep(call.arguments(), problem, menu, device, slot);
+  // Routing judges by the whole of a real GPU, whatever the stream's share.
+  const Device& whole = slot >= 0 ? cuda::whole_device(slot) : device;
+  const char* kept_because =
+      problem.has_fusion() ? nullptr : reason_to_keep(call.arguments(), problem, menu, whole, slot);
   if (problem.is_scaled() && !request.kernel && !menu.serves(problem, device))
     problem = widened(problem);
   std::vector<Candidate> found;

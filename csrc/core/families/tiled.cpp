@@ -124,7 +124,8 @@ struct Mma : MmaSync {
 
   int least_load_bytes() const override { return kSectorBytes; }
   Times times(const Work& w) const override {
-    return tiled_times(w, {kMmaCycles, w.size == 8 ? kLoneDmmaCost : 1});
+    constexpr double kLoneFloat64Cost = 1.58;  // of a warp with no other to hide its stalls
+    return tiled_times(w, {kMmaCycles, w.size == 8 ? kLoneFloat64Cost : 1});
   }
 };
 

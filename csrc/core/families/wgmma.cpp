@@ -42,13 +42,8 @@ std::vector<Tile> widest_that_fits(const Kernel& kernel, const Problem& problem)
   return {};
 }
 
-int stages_in(int room, const Tile& tile, const Problem& problem) {
-  return std::min(kMaxStages, room / ((tile.m + tile.n) * tile.k * size_of(problem.dtype())));
-}
-
 // Ours, in which two warp groups share each tile.
 struct Cooperative : Wgmma {
-  // Only TMA does that.
   // For a weight's float32 gradient. TMA must store all of it, in whole boxes.
   bool can_add_in_place(const Plan& plan, const Problem& problem) const override {
     const bool is_one_store = !plan.partials.in_workspace() && plan.slices == 1 &&
@@ -125,7 +120,6 @@ struct Cooperative : Wgmma {
   // clusters share the operand that is not multicast, or else the larger one.
   void arrange(Plan& plan, const Problem& problem, const Device& device) const override {
     const Tile& tile = plan.tile;
-    plan.stages = stages_in(plan.kernel->stage_room, tile, problem);
     const bool along_m = problem.grouped == Grouped::in_m ? false
                          : plan.cluster.size() > 1        ? plan.cluster.m >= plan.cluster.n
                          : tile.m != tile.n               ? tile.m > tile.n
@@ -170,9 +164,10 @@ struct Cooperative : Wgmma {
     plan.drawn = problem.is_grouped() ||
                  tiles - plan.stream_k.tiles + plan.stream_k.shares > plan.resident_clusters;
     // With one tile for each block, nothing is stored until all is loaded.
-    const Kernel& kernel = *plan.kernel;
-    const int own = stages_in(kernel.stage_room, plan.tile, problem);
-    const int all = stages_in(kernel.stage_room + kernel.staging_bytes, plan.tile, problem);
+    const int stage_bytes = (plan.tile.m + plan.tile.n) * plan.tile.k * size_of(problem.dtype());
+    const auto stages_in = [&](int room) { return std::min(kMaxStages, room / stage_bytes); };
+    const int own = stages_in(plan.kernel->stage_room);
+    const int all = stages_in(plan.kernel->stage_room + plan.kernel->staging_bytes);
     plan.borrows_staging = !plan.drawn && plan.stream_k.shares == 0 && all > own;
     plan.stages = plan.borrows_staging ? all : own;
     // In one band a block finds its tile soonest, and one wave reads each operand only once anyway.

@@ -69,6 +69,7 @@ class TileOrder {
     return {m, n, tile.matrix};
   }
 
+  // What `in_one_band` reads comes first, so that it lies in one cache line with its caller's.
   bool along_m_, triangular_;
   cutlass::FastDivmod width_;
   int length_, last_band_;

@@ -38,7 +38,7 @@ struct Sweep {
   int count = 0, rows = 0, rows_of_block = 0;
   const int64_t* seed = nullptr;  // if any part has dropout, which one with both results has not
 
-  // Sets that last member, so that the blocks fill whole waves.
+  // Sets `rows_of_block`, so that the blocks fill whole waves.
   void divide_rows(int sm_count);
 };
 

@@ -19,6 +19,10 @@ cudaError_t launch(const Launch& launch) {
       cutlass::gemm::kernel::GemmUniversal<Domain, Mainloop<Row>, Store<Row>, Scheduler<Row>>;
   constexpr int kSharedBytes = sizeof(typename Gemm::SharedStorage);
   static_assert(kSharedBytes <= Row::kSharedBytes);
+  // A plan may lay its stages over both.
+  static_assert(offsetof(typename Gemm::SharedStorage, store) ==
+                sizeof(typename Mainloop<Row>::Stages));
+  static_assert(sizeof(typename Store<Row>::Storage) == Row::kStagingBytes);
 
   typename Gemm::Params params;
   if (auto error = Mainloop<Row>::make_params(with_operands_in_windows(launch), params.mainloop))

@@ -128,6 +128,8 @@ class Kernel {
       cute::cluster_wait();
       work = queue.pop().unpacked();
     }
+    // A count of 0 means that the tile is `only_tile()`. Then the cluster has not been awaited, and
+    // the queue's copy of that tile is dropped below.
     const auto begin = [&] {
       if (queue.count() == 0) cute::cluster_wait();
       if (queue.count() <= 1) wait_for_earlier_kernels();

@@ -79,7 +79,7 @@ class Scheduler {
              launch.stream_k.flag_bytes(cluster.size()) / sizeof(float4);
     }
 
-    // A short product's start reads only the first 64 bytes. Each further line would delay it.
+    // `only_tile()` reads just the first 64 bytes. Each further cache line would delay the loads.
     uint32_t* counter;
     Cluster cluster;
     int tile_n;
