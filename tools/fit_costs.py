@@ -156,7 +156,10 @@ class Fit:
             self.model[name] = value
 
     def slopes(self, estimates: Floats) -> Any:
-        columns = [(self._moved(name, 1e-4, estimates) - estimates) / 1e-4 for name in self.reach]
+        columns = [
+            (self._moved(name, 1e-4, estimates, plans) - estimates) / 1e-4
+            for name, plans in self.reach.items()
+        ]
         return hstack([csc_matrix(column[:, None]) for column in columns])
 
     def badness(self, estimates: Floats, softness: float) -> tuple[float, Floats]:
@@ -188,10 +191,10 @@ class Fit:
         """For each plan, the sum over the plans of its shape."""
         return np.add.reduceat(values, self.starts)[self.shape]
 
-    def _moved(self, name: str, step: float, estimates: Floats) -> Floats:
+    def _moved(self, name: str, step: float, estimates: Floats, plans: NDArray[np.int64]) -> Floats:
         value, moved = self.model[name], estimates.copy()
         self.model[name] = value + step
-        moved[self.reach[name]] = self.model.estimate(self.reach[name])
+        moved[plans] = self.model.estimate(plans)
         self.model[name] = value
         return moved
 
@@ -201,8 +204,8 @@ class Fit:
         kernels = np.unique(names, return_inverse=True)[1]
         before, reach = self.model.estimate(self.everything), {}
         for name in self.model.cells:
-            self.reach = {name: self.everything}
-            touched = kernels[np.abs(self._moved(name, 0.5, before) - before) > 1e-9]
+            moved = self._moved(name, 0.5, before, self.everything)
+            touched = kernels[np.abs(moved - before) > 1e-9]
             if len(touched):
                 reach[name] = self.everything[np.isin(kernels, touched)]
         return reach
@@ -213,14 +216,14 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("files", type=Path, nargs="*", default=[DATA])
-    parser.add_argument("--evaluations", type=int, default=len(STEPS), help="the most steps")
+    parser.add_argument("--steps", type=int, default=len(STEPS), help="the most to take")
     parser.add_argument("--seconds", type=float, default=np.inf, help="start no step after this")
     parser.add_argument("--write", action="store_true", help="change the source")
     given = parser.parse_args()
     fit = Fit(Model(), read_records(given.files))
     print(f"{len(fit.records)} shapes and {len(fit.plans)} plans; {fit}")
     deadline = time.monotonic() + given.seconds
-    for most, softness in STEPS[: given.evaluations]:
+    for most, softness in STEPS[: given.steps]:
         if time.monotonic() >= deadline:
             break
         fit.step(most, softness)

@@ -23,7 +23,8 @@ import torch
 from cutlass_ops._bench import cases
 from cutlass_ops._measure.case import Case
 from cutlass_ops._measure.timing import GRAPH_US
-from cutlass_ops._planning.search import COOLING_SECONDS, MOST_INPUTS, Entrant, Search
+from cutlass_ops._planning.search import COOLING_SECONDS, Entrant
+from cutlass_ops._planning.subjects import search_of
 
 DATA = Path(__file__).with_name("timings.csv.gz")
 SHAPE = ("dtype", "out", "batch", "m", "n", "k", "a", "b", "c")
@@ -140,7 +141,7 @@ def sampled(entrants: list[Entrant], rng: random.Random) -> list[Entrant]:
 
 def timed_plans(case: Case, sustained: bool) -> Iterator[tuple[str, str, float]]:
     """Each plan's condition, key and microseconds."""
-    search = Search([own._asdict() | case.options for own in case.rotation(MOST_INPUTS)])
+    search = search_of(case)
     search.screen(sampled(search.entrants, random.Random(case.shape)))
     yield from (("burst", plan_key(e.fields), e.us) for e in search.ranking() if e.us)
     if sustained and search.condition == "sustained":

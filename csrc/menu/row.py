@@ -80,7 +80,7 @@ class Row:
     variant: str = ""
     """A key of EPILOGUES, for a ping-pong row that is there for that epilogue."""
     spare: bool = False
-    """Selection never chooses it on Hopper, so a build for Hopper alone leaves it out."""
+    """No public call chooses it on Hopper, so a build for Hopper alone leaves it out."""
 
     @property
     def family(self) -> Family:

@@ -42,8 +42,8 @@ MENU: tuple[Row, ...] = (
     # One width, so that a row's sums have one order.
     *_rows(90, HALVES, "pingpong", "rc", (128, 192, 64), variant="exp_statistics"),
     *_rows(90, HALVES, "pingpong", "rc", (128, 192, 64), variant="dentropy"),
-    *_rows(90, HALVES, "pingpong", "rc", (128, 192, 64), variant="add_norm"),
-    *_rows(90, HALVES, "pingpong", "rc", (128, 128, 64), variant="add_norm"),
+    *_rows(90, HALVES, "pingpong", "rc", (128, 192, 64), variant="add_norm", spare=True),
+    *_rows(90, HALVES, "pingpong", "rc", (128, 128, 64), variant="add_norm", spare=True),
     *_rows(90, HALVES, "pingpong", "rr", (128, 192, 64), variant="add_dactivate"),
     *_rows(90, HALVES, "pingpong", "rr", (128, 192, 64), variant="add_dgate"),
     # 8-bit wgmma reads only K-major operands. FP8 needs a second warp group to hide its adding.
@@ -64,7 +64,6 @@ MENU: tuple[Row, ...] = (
     *_rows(90, "tf32", "pingpong", "rc cc", (64, 128, 32), narrowest=24),
     *_rows(90, "tf32", "pingpong", "rc cc", (64, 16, 64), narrowest=8),
     *_rows(90, "tf32x3", "cooperative", "rc", (128, 128, 32)),
-    *_rows(90, "f64", "dmma", MOST, (128, 128, 16), warp=(64, 32, 16), stage_count=4),
     *_rows(90, "f64", "dmma", ALL, (128, 64, 16), warp=(64, 32, 16), stage_count=3, blocks_per_sm=2),
     *_rows(90, "f64", "dmma", ALL, (32, 64, 16), warp=(16, 32, 16), stage_count=3, blocks_per_sm=4),
     *_rows(90, "f64", "dmma", ALL, (64, 64, 16), warp=(32, 32, 16), stage_count=3, blocks_per_sm=3),

@@ -1,6 +1,7 @@
 """One product by three generations of tensor core code: naive WMMA, `mma` and `wgmma`."""
 
 from dataclasses import asdict
+from fnmatch import fnmatch
 from functools import partial
 from typing import Any
 
@@ -47,10 +48,10 @@ def measure(case: Case, quick: bool) -> dict[str, Any]:
 
 def _kernel_for(case: Case) -> str | None:
     """The first of its family in this build. A whole build has the one for large problems."""
-    wanted = {"mma": ("sm80_f16_mma", "_rr"), "wgmma": ("sm90_f16_cooperative", "_cc")}
-    if case.name not in wanted:
+    pattern = {"mma": "sm80_f16_mma*_rr", "wgmma": "sm90_f16_cooperative*_cc"}.get(case.name)
+    if pattern is None:
         return None
-    start, end = wanted[case.name]
-    return next(
-        k.name for k in kernels() if k.built and k.name.startswith(start) and k.name.endswith(end)
-    )
+    names = [k.name for k in kernels() if k.built and fnmatch(k.name, pattern)]
+    if not names:
+        raise RuntimeError(f"this build has no {case.name} kernel to time")
+    return names[0]

@@ -17,6 +17,7 @@ PEER_STACKS = "eager", "liger", "compiled"
 STACKS = *PEER_STACKS, "ours", "routed", "both", "passes"
 """Ours is `optimize()` alone. "routed" adds `enable()`, and "both" compiles the layers. "passes"
 leaves the products to torch, as `optimize()` does on a GPU other than Hopper."""
+_LORA_RANK = 16
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,6 @@ class Recipe:
     length: int = 2048
     micro_batches: int = 1
     float32_weights: bool = False
-    lora_rank: int = 16
     lora_dropout: float | None = None
     """None for no LoRA."""
     four_bits: bool = False
@@ -155,7 +155,7 @@ def _with_lora(model: Any, recipe: Recipe) -> Any:
     """Its B is not zero, or half of the adapters' gradients would be."""
     peft = needed("peft", "peft")
     config = peft.LoraConfig(
-        "CAUSAL_LM", r=recipe.lora_rank, target_modules="all-linear",
+        "CAUSAL_LM", r=_LORA_RANK, target_modules="all-linear",
         lora_dropout=recipe.lora_dropout, init_lora_weights=False,
     )  # fmt: skip
     return peft.get_peft_model(model, config)

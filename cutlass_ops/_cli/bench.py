@@ -6,7 +6,7 @@ import importlib.util
 import json
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
 from fnmatch import fnmatch
 from functools import partial
@@ -15,68 +15,14 @@ from typing import Any
 
 import torch
 
-from .._bench import (
-    cases,
-    cliffs,
-    groups,
-    heads,
-    host,
-    instructions,
-    invariant,
-    layers,
-    models,
-    report,
-    routing,
-    scaled,
-    scaled_groups,
-    selection,
-    speed,
-    steps,
-    symmetric,
-    trainers,
-    works,
-)
+from .._bench import host, report, steps, works
+from .._bench.modes import MODES, Measure, Subject
 from .._bench.peers import PEERS
-from .._bench.training import STACKS, Recipe
+from .._bench.training import STACKS
 from .._measure.case import Case
 from .._measure.shapes import cases_from, is_shape
 from .._measure.timing import CONDITIONS
 from . import common
-
-Subject = Case | works.Work | Recipe | trainers.Job | cliffs.Cliff
-Measure = Callable[[Any], report.Record]
-
-_MODES = {
-    "suite": "the given shapes, or else the shipped ones (the default)",
-    "random": "random shapes",
-    "layers": "random layers of transformers",
-    "routed": "torch's own calls with enable() and without, on random shapes and layers",
-    "sweep": "a layer's product with M around the edges of tiles",
-    "grouped": "experts' products against torch._grouped_mm",
-    "scaled-groups": "experts' products in FP8 against torch's, in FP8 or else in bfloat16",
-    "scaled": "8-bit products against torch._scaled_mm and _int_mm",
-    "invariant": "a layer's product under batch invariance",
-    "gram": "gram against x @ x.T",
-    "cliffs": "awkward strides and broadcasts",
-    "selection": "the chosen plan against the others, on random shapes",
-    "steps": "training steps after optimize(), against eager torch, Liger and torch.compile",
-    "models": "fused layers, and steps of other models under enable() or optimize()",
-    "heads": "log-probabilities, ignored labels and distillation, against TRL's functions",
-    "trainers": "steps of TRL's trainers after optimize(), against stock",
-    "wmma": "a naive WMMA kernel beside the mma and wgmma kernels",
-    "host": "the host's time for a call",
-}
-_WITH_NO_PEERS = "routed", "cliffs", "selection", "heads", "trainers", "wmma", "host"
-_OTHER_RATIOS = {
-    "routed": "torch's time over that with enable()",
-    "selection": "the chosen plan's time over the best plan's",
-    "steps": "the fastest peer's time over that of optimize() alone",
-    "models": "torch eager's time over ours",
-    "heads": "TRL's time over ours, or with no gradient that of torch's bare products",
-    "trainers": "the stock trainer's time over ours",
-    "wmma": "torch's time over the kernel's",
-    "host": "torch's host time over ours",
-}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -84,9 +30,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add(
         "--mode",
-        choices=list(_MODES),
+        choices=list(MODES),
         default="suite",
-        help="; ".join(f"{mode}: {subjects}" for mode, subjects in _MODES.items()),
+        help="; ".join(f"{name}: {mode.summary}" for name, mode in MODES.items()),
     )
     add("--only", nargs="+", metavar="PATTERN", help="groups or names, as in: large 'tiny/cube*'")
     add(
@@ -131,9 +77,8 @@ def run(arguments: argparse.Namespace) -> int:
     if not torch.cuda.is_available():
         raise SystemExit("bench: there is no CUDA GPU to time")
     say = partial(common.say, stream=sys.stderr if arguments.json == "-" else sys.stdout)
-    ratio = _OTHER_RATIOS.get(arguments.mode, "torch's time over ours")
     machine = f"{torch.cuda.get_device_name()}, torch {torch.__version__}"
-    title = f"{machine}: {ratio}"
+    title = f"{machine}: {MODES[arguments.mode].ratio}"
     say(title)
 
     torch.manual_seed(arguments.seed)
@@ -167,56 +112,35 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _work(arguments: argparse.Namespace) -> tuple[Sequence[Subject], Measure]:
-    quick, conditions = arguments.quick, list(dict.fromkeys(arguments.conditions))
-    against_torch = partial(
-        speed.measure, peers=arguments.peers, conditions=conditions, quick=quick
-    )
-    draw = arguments.count, arguments.seed
-    modes: dict[str, tuple[Callable[[], Sequence[Subject]], Measure | None]] = {
-        "suite": (cases.suite, against_torch),
-        "random": (partial(cases.random_cases, *draw), against_torch),
-        "layers": (partial(cases.layer_cases, *draw), against_torch),
-        "routed": (
-            partial(routing.cases, *draw),
-            partial(routing.measure, conditions=conditions, quick=quick),
-        ),
-        "sweep": (cases.sweep_cases, against_torch),
-        "grouped": (groups.cases, against_torch),
-        "scaled-groups": (scaled_groups.cases, against_torch),
-        "scaled": (scaled.cases, against_torch),
-        "invariant": (invariant.cases, against_torch),
-        "gram": (symmetric.cases, against_torch),
-        "cliffs": (lambda: cliffs.CASES, partial(cliffs.measure, quick=quick)),
-        "selection": (partial(cases.random_cases, *draw), partial(selection.measure, quick=quick)),
-        "wmma": (lambda: instructions.CASES, partial(instructions.measure, quick=quick)),
-        "models": (
-            lambda: [*models.WORK, *layers.WORK],
-            partial(works.measure, peers=arguments.peers, quick=quick),
-        ),
-        "heads": (lambda: heads.WORK, partial(works.measure, peers=[], quick=quick)),
-        "trainers": (lambda: trainers.JOBS, trainers.measure),
-        "steps": (lambda: steps.RECIPES, None),
-        "host": (lambda: host.CASES, host.measure),
-    }
-    if arguments.peers and arguments.mode == "steps":
-        raise SystemExit("bench: --mode steps takes --stacks, not --peers")
-    for peer, own in (("liger", ["models"]), ("deepgemm", ["grouped", "scaled"])):
-        if peer in arguments.peers and arguments.mode not in own:
-            raise SystemExit(f"bench: {peer} is a peer only for --mode {' or '.join(own)}")
-    if arguments.peers and arguments.mode in _WITH_NO_PEERS:
-        common.say(f"bench: --mode {arguments.mode} times no peers", stream=sys.stderr)
-    own_subjects, measure = modes[arguments.mode]
+    mode, peers = MODES[arguments.mode], _peers(arguments)
     available: Sequence[Subject]
     if arguments.shapes:
-        if arguments.mode not in ("suite", "selection", "host"):
+        if not mode.takes_shapes:
             raise SystemExit(f"bench: --mode {arguments.mode} takes no shapes")
         available = given = common.cases_of(arguments)
         if arguments.mode == "host" and not all(map(host.is_addmm, given)):
             raise SystemExit("bench: --mode host times addmm: give --c, and no batch or --out")
     else:
-        available = own_subjects()
+        available = mode.subjects(*([arguments.count, arguments.seed] if mode.is_drawn else []))
     chosen: Any = _matching(available, arguments.only or ["*"])
-    return chosen, measure or steps.Runner(chosen, arguments.stacks, quick)
+    if mode.measure is None:
+        return chosen, steps.Runner(chosen, arguments.stacks, arguments.quick)
+    conditions = list(dict.fromkeys(arguments.conditions))
+    options = {"peers": peers, "conditions": conditions, "quick": arguments.quick}
+    return chosen, partial(mode.measure, **{name: options[name] for name in mode.options})
+
+
+def _peers(arguments: argparse.Namespace) -> list[str]:
+    """Those that the mode can time."""
+    if arguments.peers and arguments.mode == "steps":
+        raise SystemExit("bench: --mode steps takes --stacks, not --peers")
+    own = MODES[arguments.mode].peers
+    for peer in (peer for peer in arguments.peers if peer not in own):
+        others = [name for name, mode in MODES.items() if peer in mode.peers]
+        if "suite" not in others:
+            raise SystemExit(f"bench: {peer} is a peer only for --mode {' or '.join(others)}")
+        common.say(f"bench: --mode {arguments.mode} does not time {peer}", stream=sys.stderr)
+    return [peer for peer in arguments.peers if peer in own]
 
 
 def _matching(available: Sequence[Subject], patterns: Sequence[str]) -> list[Subject]:

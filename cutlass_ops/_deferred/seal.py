@@ -1,4 +1,4 @@
-"""Tells whether a weight is still as it was, by any kind of write, without a copy of it."""
+"""A weight's checksum, which also sees the writes that leave its version as it was."""
 
 import torch
 from torch import Tensor
@@ -7,15 +7,15 @@ _CHANGED = (
     "cutlass_ops: the frozen weight of a head changed between its call and the use of its logits. "
     "Read them first, or pass optimize() loss=False"
 )
-_WORD_BYTES = 8
+_WORD_BYTES, _ROWS_FOR_A_SAMPLE = 8, 256
 
 
 class Seal:
-    """The sums of each row's bits."""
+    """The sums of each row's bits, and a few whole rows, which show if columns have moved."""
 
     def __init__(self, weight: Tensor) -> None:
         self._words = weight.view(torch.int64)
-        self._sums = self._words.sum(1)
+        self._digest = self._digest_now()
 
     @staticmethod
     def suits(weight: Tensor) -> bool:
@@ -25,8 +25,11 @@ class Seal:
 
     def check(self, may_wait: bool) -> None:
         """One that may not wait for a GPU is an assertion there."""
-        holds = (self._words.sum(1) == self._sums).all()
+        holds = (self._digest_now() == self._digest).all()
         if holds.is_cuda and (not may_wait or torch.cuda.is_current_stream_capturing()):
             torch._assert_async(holds, _CHANGED)
         elif not holds:
             raise RuntimeError(_CHANGED)
+
+    def _digest_now(self) -> Tensor:
+        return torch.cat([self._words.sum(1), self._words[::_ROWS_FOR_A_SAMPLE].flatten()])

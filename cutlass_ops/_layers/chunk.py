@@ -12,7 +12,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._configure import BATCH_INVARIANT
-from .._ops import rows as _defines_summed  # noqa: F401
 from .._ops.call import ops
 from .._ops.prologue import wide
 

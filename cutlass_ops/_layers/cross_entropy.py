@@ -3,7 +3,6 @@
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.fx import Proxy
 
 from .._configure import BATCH_INVARIANT
 from .._native import native
@@ -56,7 +55,7 @@ def linear_cross_entropy(
         "softcap": softcap, "z_loss": z_loss, "chunk_size": chunk_size,
     }  # fmt: skip
     check_options(_NAME, **options)
-    if isinstance(x, Proxy) or isinstance(weight, Proxy) or isinstance(target, Proxy):
+    if prologue.has_proxy(x, weight, target, bias, class_weight):
         return prologue.recorded(
             linear_cross_entropy, x, weight, target, bias,
             ignore_index=ignore_index, class_weight=class_weight, kernel=kernel, **options,

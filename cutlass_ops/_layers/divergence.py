@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Proxy
 
 from .._ops import prologue, registry
 from .._ops.call import ops
@@ -59,7 +58,7 @@ def linear_divergence(
     check_options(_NAME, **options)
     given = {"x": x, "weight": weight, "teacher_x": teacher_x, "teacher_weight": teacher_weight}
     optional = {"bias": bias, "teacher_bias": teacher_bias, "mask": mask}
-    if isinstance(x, Proxy) or isinstance(weight, Proxy):
+    if prologue.has_proxy(*given.values(), *optional.values()):
         return prologue.recorded(
             linear_divergence, *given.values(), entropy=entropy, **optional, **options
         )

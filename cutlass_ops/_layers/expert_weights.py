@@ -10,9 +10,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._ops import blocks as _defines_in_blocks  # noqa: F401
-from .._ops import grouped_gemm as _defines_grouped  # noqa: F401
-from .._ops import scaled_gemm as _defines_scaled_gemm  # noqa: F401
 from .._ops.call import ops
 from .._ops.gate import Gate
 from .slots import Routing

@@ -6,7 +6,6 @@ from typing import Any, Literal
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.fx import Proxy
 
 from .._ops import prologue, registry
 from .._ops.activations import Activation, check_activation
@@ -61,7 +60,7 @@ def experts(
     gate = _gate_of(**form)
     tensors = x, gate_up, down, expert_ids, expert_weights
     biases = {"gate_up_bias": gate_up_bias, "down_bias": down_bias}
-    if any(isinstance(own, Proxy) for own in tensors):
+    if prologue.has_proxy(*tensors, *biases.values()):
         forced = {"kernel": kernel, "backward_kernel": backward_kernel}
         return prologue.recorded(experts, *tensors, fp8=fp8, **biases, **form, **forced)
     prologue.check_tensors(

@@ -61,7 +61,7 @@ def logit_terms(
     Float16 terms are `headroom` times the gradient, since they would underflow.
     """
     order = Order(counts, weight, kernel_name, by_torch)
-    _, terms, factors = empty = _fake_terms(x, weight, bias, counts, kind, *[None] * 5, 0, 0)
+    _, terms, factors = empty = _empty_kept(x, weight, kind, 0)
     parts = []
     for rows in [slice(0, kept_rows)] * bool(kept_rows) + _spans(kept_rows, len(x), most_rows):
         chunk, is_kept = order.chunk(rows), rows.start < kept_rows
@@ -76,9 +76,16 @@ def logit_terms(
 
 
 @registry.fake_of("_logit_terms", logit_terms)
-def _fake_terms(x: Tensor, weight: Tensor, *others: Any) -> tuple[Tensor, Tensor, Tensor]:
-    rows, kept = call_of(x, weight.T).result_shape()[0], others[8]
-    values = x.new_empty(_KINDS[others[2]].values, rows, dtype=wide(x))
+def _fake_terms(
+    x: Tensor, weight: Tensor, bias: Any, counts: Tensor, kind: str, *others: Any
+) -> tuple[Tensor, Tensor, Tensor]:
+    *_, kept_rows, _headroom = others
+    return _empty_kept(x, weight, kind, kept_rows)
+
+
+def _empty_kept(x: Tensor, weight: Tensor, kind: str, kept: int) -> tuple[Tensor, Tensor, Tensor]:
+    rows = call_of(x, weight.T).result_shape()[0]
+    values = x.new_empty(_KINDS[kind].values, rows, dtype=wide(x))
     return values, empty_terms(x[:kept], weight.size(0)), values.new_empty(kept)
 
 
@@ -160,8 +167,8 @@ def chunked_loss(
     tensor.
     """
     if not len(x):
-        given = x, weight, bias, counts, kind, *[None] * 6, wanted, dtype, terms
-        return tuple(own.zero_() for own in _fake_loss(*given))
+        empty = _empty_results(x, weight, kind, wanted, dtype, terms)
+        return tuple(own.zero_() for own in empty)  # type: ignore[return-value]
     order = Order(counts, weight, kernel_name, by_torch)
     dtypes = dtype and x.dtype, _dtype_of_sums(x, dtype, terms)
     gradients, parts = _Gradients(x, weight, counts, wanted, dtypes, into), []
@@ -186,13 +193,20 @@ def chunked_loss(
 
 
 @registry.fake_of("_chunked_loss", chunked_loss)
-def _fake_loss(x: Tensor, weight: Tensor, *others: Any) -> tuple[Tensor, ...]:
+def _fake_loss(
+    x: Tensor, weight: Tensor, bias: Any, counts: Tensor, kind: str, others: Any, objective: Any,
+    kernel_name: Any, by_torch: bool, most_rows: int, row_grads: Any, wanted: list[bool],
+    dtype: torch.dtype | None, terms: Tensor | None, *rest: Any,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    return _empty_results(x, weight, kind, wanted, dtype, terms)
+
+
+def _empty_results(
+    x: Tensor, weight: Tensor, kind: str, wanted: Sequence[bool], dtype: torch.dtype | None,
+    terms: Tensor | None,
+) -> tuple[Tensor, ...]:  # fmt: skip
     rows = call_of(x, weight.T).result_shape()[0]
-    wanted, dtype, terms = others[9:12]
-    shapes = (
-        (0,) if dtype else (_KINDS[others[2]].values, rows),
-        *_gradient_shapes(x, weight, wanted),
-    )
+    shapes = (0,) if dtype else (_KINDS[kind].values, rows), *_gradient_shapes(x, weight, wanted)
     dtypes = wide(x), x.dtype if dtype else wide(x), *[_dtype_of_sums(x, dtype, terms)] * 2
     return tuple(x.new_empty(own, dtype=it) for own, it in zip(shapes, dtypes, strict=True))
 

@@ -11,7 +11,8 @@ from .._ops.call import ops
 from .._ops.prologue import wide
 from . import gradients, head
 from .chunk import picked_rows, places_of
-from .logits import ENTROPY
+from .logits import ENTROPY, Objective
+from .teacher import Divergence
 
 _CHUNK_BYTES, _SMALL_CHUNK_BYTES = 1 << 31, 1 << 29
 """For each chunk, a head that trains adds to its whole gradient. A frozen one has none."""
@@ -120,7 +121,7 @@ class Settings(NamedTuple):
     ) -> list[Tensor | None]:  # fmt: skip
         """`grads` are those of the tokens' losses and entropies."""
         others = inputs.others[0], values, torch.where(inputs.counts, torch.stack(grads), 0)  # type: ignore[arg-type]
-        own = self._replace(kind="entropy", kernel=None)
+        own = self._replace(kind="entropy")
         return own._multiplied(inputs._replace(others=others), (), None, wanted, to)
 
     def _multiplied(
@@ -151,8 +152,12 @@ class Settings(NamedTuple):
 
     def _headroom(self) -> float:
         """The most that float16 terms can be of their gradient. Some objectives' can pass 1."""
-        is_divergence = self.kind == "divergence"
-        scale, is_unbounded = self.objective[not is_divergence], self.objective[-1] != 0
+        if self.kind == "divergence":
+            divergence = Divergence(*self.objective)
+            scale, is_unbounded = divergence.scale, divergence.beta != 0
+        else:
+            loss = Objective(*self.objective)
+            scale, is_unbounded = loss.scale, loss.z_loss != 0
         return (2.0**6 if is_unbounded else 2.0**14) / max(1, abs(scale))
 
     def _most_rows(self, inputs: Inputs, is_small: bool) -> int:

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .._ops import blocks, prologue  # noqa: F401
+from .._ops import prologue
 from .._ops.activations import Activation, check_activation
 from .._ops.call import ops, within_int64
 
@@ -37,7 +37,7 @@ def linear(
         "kernel": kernel,
         "split_k": split_k,
     }
-    result = prologue.diverted(linear, {"x": x, "weight": weight, "bias": bias}, options)
+    result = prologue.diverted(linear, {"x": x, "weight": weight, "bias": bias}, options, ("bias",))
     if result is not None:
         return result
     prologue.check_shapes("linear", x.shape, weight, bias, "weight", "bias")

@@ -3,7 +3,6 @@
 from typing import Any, NamedTuple
 
 from torch import Tensor
-from torch.fx import Proxy
 
 from .._ops import prologue, registry
 from . import head_passes
@@ -49,9 +48,9 @@ def token_logprobs(
         "ignore_index": ignore_index, "logit_scale": logit_scale, "softcap": softcap,
         "temperature": temperature, "chunk_size": chunk_size,
     }  # fmt: skip
-    if isinstance(x, Proxy) or isinstance(weight, Proxy) or isinstance(target, Proxy):
+    if prologue.has_proxy(x, weight, target, bias):
         given = x, weight, target, bias
-        return prologue.recorded(token_logprobs, *given, entropy=entropy, **options)
+        return prologue.recorded(token_logprobs, *given, entropy=entropy, **options)  # type: ignore[return-value]
     logprobs, entropies, is_top1, _ = token_statistics(x, weight, target, bias, **options)
     return TokenLogprobs(logprobs, entropies if entropy else None, is_top1)
 

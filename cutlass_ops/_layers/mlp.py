@@ -5,8 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .._ops import blocks, prologue  # noqa: F401
-from .._ops import gate as _defines_gate  # noqa: F401
+from .._ops import prologue
 from .._ops.activations import Activation, check_activation
 from .._ops.call import ops
 
@@ -36,7 +35,8 @@ def mlp(
         "kernel": kernel,
         "backward_kernel": backward_kernel,
     }
-    result = prologue.diverted(mlp, {"x": x, "w1": w1, "b1": b1, "w2": w2, "b2": b2}, options)
+    tensors = {"x": x, "w1": w1, "b1": b1, "w2": w2, "b2": b2}
+    result = prologue.diverted(mlp, tensors, options, ("b1", "b2"))
     if result is not None:
         return result
     prologue.check_shapes("mlp", x.shape, w1, b1, "w1", "b1")

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from .._native import native
 from .._ops import prologue, registry
-from .._ops import rows as _defines_summed  # noqa: F401
 from .._ops.call import ops
 
 

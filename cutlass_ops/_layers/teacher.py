@@ -25,7 +25,8 @@ class Divergence(NamedTuple):
 
     def in_steps(self, sums: Tensor, teacher_sums: Tensor) -> tuple[Tensor, Tensor]:
         """Each row's loss and entropy, which autograd can follow, and the gradient of its sums."""
-        student, teacher = Objective(0, *self[:2], 0), Objective(0, *self[2:4], 0)
+        student = Objective(0, self.scale, self.cap, 0)
+        teacher = Objective(0, self.teacher_scale, self.teacher_cap, 0)
         logits, beta = student.logits_of(sums.double()), self.beta
         log_s, log_t = (
             own.log_softmax(1).clamp_min(LEAST_LOG**3)

@@ -1,1 +1,1 @@
-"""`optimize`, and all that the library knows of transformers outside its benchmark."""
+"""`optimize`, and what the library knows of transformers' models, peft and TRL."""

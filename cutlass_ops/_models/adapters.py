@@ -11,6 +11,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from .._patterns.hardware import fault_of_weights
 from . import subclass
 from .site import SITE, Group, Site
+from .wrappers import is_wrapper
 
 _WATCHED: "weakref.WeakKeyDictionary[Module, tuple[Group, str]]" = weakref.WeakKeyDictionary()
 """The layers that peft may yet wrap, with their names."""
@@ -18,7 +19,7 @@ _WATCHED: "weakref.WeakKeyDictionary[Module, tuple[Group, str]]" = weakref.WeakK
 
 def is_lora(module: Module) -> bool:
     """Around a linear layer that is no head. A trace tells what it computes."""
-    if "lora_A" not in module._modules or "base_layer" not in module._modules:
+    if "lora_A" not in module._modules or not is_wrapper(module):
         return False
     site = getattr(module.base_layer, SITE, None)
     return _has_matrix(module.base_layer) and (site is None or site.kind in ("packed", "fp8"))

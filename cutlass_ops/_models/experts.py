@@ -11,7 +11,7 @@ from torch.nn import Module
 
 from . import expert_forms, expert_interface, llama4
 from .expert_forms import TracedGate, Verdict, Weights
-from .plans import Plan
+from .programs import Program
 from .site import Site
 
 
@@ -115,12 +115,12 @@ def run(site: Site | None, verdict: Verdict, module: Any, weights: Weights, tens
     return _code_of(site).run(verdict, module, weights, *tensors)
 
 
-def plan_for(site: Site, module: Any, arguments: Any, options: Any) -> tuple[Plan, Any]:
+def program_for(site: Site, module: Any, arguments: Any, options: Any) -> tuple[Program, Any]:
     """With its inputs. `arguments` begin with the stock class and the method's name."""
     verdict, weights = judge(site, module, arguments[0])
     tensors, reason = bound(site, verdict, weights, arguments[2:], options)
     if reason:
-        return Plan.of_stock(reason), None
+        return Program.of_stock(reason), None
 
     def read(module: Any, arguments: Any, options: Any) -> tuple[Any, ...] | None:
         weights = weights_of(site, module)[1]
@@ -131,7 +131,7 @@ def plan_for(site: Site, module: Any, arguments: Any, options: Any) -> tuple[Pla
         return run(site, verdict, module, weights, tensors)
 
     outcome = 0, "", module.training and torch.is_grad_enabled(), False
-    return Plan(read, read, run_read, "", "", (outcome,)), (site.token, module, weights, tensors)
+    return Program(read, read, run_read, "", "", (outcome,)), (site.token, module, weights, tensors)
 
 
 def _implementation(module: Any, *arguments: Tensor, **options: Tensor) -> Any:

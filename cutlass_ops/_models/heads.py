@@ -12,6 +12,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from ..nn import Linear
 from . import subclass
 from .site import SITE
+from .wrappers import is_wrapper
 
 _NAME = r"(\w+_)?heads?|classifier|score"
 _NAMED = re.compile(rf"(^|\.)({_NAME})(\.\d+)?$|^output$")
@@ -35,10 +36,7 @@ class Heads:
         declared = {inner for head in _declared_by(model) for inner in head.modules()}
         named = {own for name, own in layers.items() if _NAMED.search(name)}
         adapters = {
-            inner: own
-            for own in model.modules()
-            if "base_layer" in own._modules
-            for inner in own.modules()
+            inner: own for own in model.modules() if is_wrapper(own) for inner in own.modules()
         }
         last = [own for own in layers.values() if own not in adapters][-1:]
         if not declared.intersection(layers.values()):

@@ -19,6 +19,7 @@ from .._tracing.origin import is_from, is_torchs
 from . import expert_forms
 from .expert_forms import Verdict, Weights
 from .site import Site
+from .wrappers import is_wrapper
 
 _NAMED_BY = {
     "Llama4TextMoe.forward": "hidden_dim router repeat transpose experts shared_expert add_ sum",
@@ -109,7 +110,7 @@ def _adapted(module: Any, wrappers: list[Any]) -> Weights:
 def _layers_of(module: Any) -> list[Any]:
     """It, and what it wraps. peft has one wrapper for each parameter that it adapts."""
     layers = [module]
-    while "base_layer" in layers[-1]._modules:
+    while is_wrapper(layers[-1]):
         layers.append(layers[-1].base_layer)
     return layers
 
@@ -149,7 +150,7 @@ def _is_sharded(module: Module) -> bool:
 
 
 def _is_merged(module: Any) -> bool:
-    return "base_layer" in module._modules and bool(getattr(module, "merged", False))
+    return is_wrapper(module) and bool(getattr(module, "merged", False))
 
 
 def _torch_functions() -> dict[str, Any]:

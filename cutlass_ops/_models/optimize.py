@@ -15,9 +15,9 @@ from ..nn import MLP, GatedMLP
 from . import adapters, packed, probe, subclass, trainers
 from . import experts as mixture
 from . import heads as head_finder
-from .plans import fault_of_adapter
 from .report import Report
 from .site import SITE, Group, Site
+from .wrappers import fault_of_adapter, is_wrapper
 
 _OUR_MLPS = MLP, GatedMLP
 _LEAST_WORDS = 16384
@@ -163,7 +163,7 @@ class _Survey:
     def _shares_input_in_fp8(self, layer: Any) -> bool:
         """As a narrow k or v does with q, whose product it joins."""
         parent = self._parents.get(layer, layer)
-        parent = self._parents.get(parent, parent) if "base_layer" in parent._modules else parent
+        parent = self._parents.get(parent, parent) if is_wrapper(parent) else parent
         if layer.out_features % BLOCK or not probe.could_attend(parent):
             return False
         layers: Any = [getattr(own, "base_layer", own) for own in parent.children()]
@@ -285,12 +285,14 @@ class _Survey:
         """Gives it a site, or tells why not."""
         if reason := subclass.fault_of(module, method):
             return reason
-        plan = self._prober.plan(module, kind, method)
-        if plan is None or plan.run is None:
-            return plan.reason if plan else "it does not take one or two tensors"
+        program = self._prober.program(module, kind, method)
+        if program is None or program.run is None:
+            return program.reason if program else "it does not take one or two tensors"
         if kind not in ("norm", "head") and (reason := fault_of_weights(module, kind == "fp8")):
             return reason
-        self._install(module, method, Site(self._names[module], kind, plan.function, self._group))
+        self._install(
+            module, method, Site(self._names[module], kind, program.function, self._group)
+        )
         return ""
 
     def _install(self, module: Module, method: str, site: Site) -> None:

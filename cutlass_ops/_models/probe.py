@@ -12,8 +12,8 @@ import torch
 from torch.nn import Module
 
 from .._patterns.rewrite import Kind
-from . import calls
-from .plans import Plan, plan_of
+from . import tracing
+from .programs import Program, program_of
 from .shapes import shape_of
 from .site import SITE, Group, Site
 
@@ -28,31 +28,33 @@ _NAMES = {"mlp": r"MLP|Mlp|FeedForward|FFN|GLU$", "norm": r"RMS_?Norm|RmsNorm"}
 
 class Prober:
     def __init__(self) -> None:
-        self._plans: dict[Any, list[Plan]] = {}
+        self._programs: dict[Any, list[Program]] = {}
         self._group = Group()
 
-    def plan(self, module: Module, kind: Kind, method: str = "forward") -> Plan | None:
+    def program(self, module: Module, kind: Kind, method: str = "forward") -> Program | None:
         """For the first width of inputs that fuses, or else one that tells why none does."""
         count = _count_inputs(getattr(type(module), method))
-        plans = []
+        programs = []
         vars(module)[SITE] = Site("", kind, "", self._group)
         try:
             for width in _widths_of(module) if 1 <= count <= 2 else ():
                 inputs = [torch.empty(0, 0, width, device="cpu") for _ in range(count)]
-                plans.append(self._plan(module, (type(module), method, *inputs)))
-                if plans[-1].run:
-                    return plans[-1]
+                programs.append(self._program(module, (type(module), method, *inputs)))
+                if programs[-1].run:
+                    return programs[-1]
         finally:
             del vars(module)[SITE]
-        return min(plans, key=lambda own: "raised" in own.reason, default=None)
+        return min(programs, key=lambda own: "raised" in own.reason, default=None)
 
-    def _plan(self, module: Module, arguments: Any) -> Plan:
-        known = self._plans.setdefault(type(module), [])
-        for plan in known:
-            if plan.check(module, arguments, {}) is not None:
-                return plan
+    def _program(self, module: Module, arguments: Any) -> Program:
+        known = self._programs.setdefault(type(module), [])
+        for program in known:
+            if program.check(module, arguments, {}) is not None:
+                return program
         known.append(
-            plan_of(calls.trace_call(module, arguments, {}, by_shape=True), module, arguments, {})
+            program_of(
+                tracing.trace_call(module, arguments, {}, by_shape=True), module, arguments, {}
+            )
         )
         return known[-1]
 

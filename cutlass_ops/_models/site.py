@@ -27,7 +27,7 @@ _OPTIONS = {
 class Group:
     """What the sites of one `optimize` call share."""
 
-    plans: dict[Any, list[Any]] = field(default_factory=dict)
+    programs: dict[Any, list[Any]] = field(default_factory=dict)
     """By a module's class."""
     sites: "weakref.WeakSet[Site]" = field(default_factory=weakref.WeakSet)
     parameters: "weakref.WeakValueDictionary[int, Any]" = field(
@@ -84,7 +84,7 @@ class Site:
         """Why its last call in training was not fused, if so."""
         self.fault = ""
         """Why it must never be fused again, if so."""
-        self.plans: list[Any] = []
+        self.programs: list[Any] = []
         self.numbers: dict[bool, set[Any]] = {}
         """Those among its arguments that it was traced with, with gradients and without."""
         self.trains_entropy = False
@@ -101,7 +101,7 @@ class Site:
         group = memo.setdefault(
             id(own),
             Group(
-                own.plans,
+                own.programs,
                 head_calls=own.head_calls,
                 has_head=own.has_head,
                 adopts=own.adopts,

@@ -14,7 +14,7 @@ from typing import Any
 from torch.nn import Module
 from torch.nn.utils.parametrize import is_parametrized
 
-from . import calls
+from . import calls, tracing
 from .site import SITE, Site
 
 _STOCK = "_cutlass_ops_stock"
@@ -59,8 +59,8 @@ def _subclass(stock: Any, name: str) -> Any:
     def method(self: Module, /, *arguments: Any, **options: Any) -> Any:
         site = getattr(self, SITE)
         if site is not None and site.is_active:
-            if calls.is_traced():
-                return calls.traced(self, stock, name, arguments, options)
+            if tracing.is_traced():
+                return tracing.traced(self, stock, name, arguments, options)
             result = calls.fused(self, stock, name, arguments, options)
             if result is not calls.UNFUSED:
                 return result

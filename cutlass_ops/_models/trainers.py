@@ -159,7 +159,8 @@ class _Replacement:
         if site is None:
             return self._call(*arguments, **options)
         found = f"this TRL's {self.hook.name} has a form that is not known"
-        if site.module and site.method in vars(site.module() or site):
+        module = site.module and site.module()
+        if module is not None and site.method in vars(module):
             found = f"another tool has replaced its {site.method}"
         elif self._signature is not None:
             given = self._signature.bind(*self._context, *arguments, **options)

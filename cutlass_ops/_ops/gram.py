@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Proxy
 
 from . import prologue
 from .call import Precision, call_of, ops
@@ -27,7 +26,7 @@ def gram(
         c: Broadcasts to (..., M, M), and need not be symmetric.
         alpha: As in `gemm`, and so are the others.
     """
-    if isinstance(x, Proxy) or isinstance(c, Proxy):
+    if prologue.has_proxy(x, c):
         options: dict[str, Any] = {"out_dtype": out_dtype, "precision": precision, "kernel": kernel}
         return prologue.recorded(gram, x, c, alpha, beta, **options)
     prologue.check_tensors("gram", {"c": c}, x=x)

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Proxy
 
 from . import prologue
 from .call import call_of, ops
@@ -32,7 +31,7 @@ def grouped_gemm(
         out_dtype: As in `gemm`, and so is `kernel`.
     """
     options: dict[str, Any] = {"bias": bias, "out_dtype": out_dtype, "kernel": kernel}
-    if any(isinstance(own, Proxy) for own in (a, b, offsets)):
+    if prologue.has_proxy(a, b, offsets, bias):
         return prologue.recorded(grouped_gemm, a, b, offsets, **options)
     prologue.check_tensors("grouped_gemm", {"bias": bias}, a=a, b=b, offsets=offsets)
     a, b, bias = prologue.autocast(a, b, bias)

@@ -69,7 +69,8 @@ def wide(tensor: Tensor) -> torch.dtype:
 def autocast_dtype(x: Tensor) -> torch.dtype | None:
     """On the tensor's device, or None if autocast is off there."""
     device = x.device.type
-    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+    is_on = device in ("cuda", "cpu") and torch.is_autocast_enabled(device)
+    return torch.get_autocast_dtype(device) if is_on else None
 
 
 def autocast(*tensors: Any) -> tuple[Any, ...]:
@@ -77,16 +78,19 @@ def autocast(*tensors: Any) -> tuple[Any, ...]:
 
     Autocast keeps the cast of a weight for its region, but not that of a view. So cast first.
     """
-    device = tensors[0].device.type
-    if device not in ("cuda", "cpu") or not torch.is_autocast_enabled(device):
+    dtype = autocast_dtype(tensors[0])
+    if dtype is None:
         return tensors
     if not torch.compiler.is_compiling():
         return tuple(own if own is None else native.autocast_cast(own) for own in tensors)
-    dtype = torch.get_autocast_dtype(device)
     return tuple(
         t.to(dtype) if t is not None and t.is_floating_point() and t.dtype != torch.float64 else t
         for t in tensors
     )
+
+
+def has_proxy(*tensors: Any) -> bool:
+    return any(isinstance(own, Proxy) for own in tensors)
 
 
 def recorded(function: Callable[..., Any], *arguments: Any, **options: Any) -> Tensor:
@@ -95,16 +99,17 @@ def recorded(function: Callable[..., Any], *arguments: Any, **options: Any) -> T
 
 
 def diverted(
-    layer: Callable[..., Tensor], tensors: dict[str, Any], options: dict[str, Any]
-) -> Tensor | None:
+    layer: Callable[..., Tensor], tensors: dict[str, Any], options: dict[str, Any],
+    optional: tuple[str, ...] = (),
+) -> Tensor | None:  # fmt: skip
     """The result of a call on a proxy or on a nested tensor. That of any other is None, once its
-    types are checked. The `tensors` are the layer's positional arguments, and only a bias, whose
-    name starts with b, may be None."""
+    types are checked. The `tensors` are the layer's positional arguments, of which the `optional`
+    ones may be None."""
     x, *others = tensors.values()
-    if isinstance(x, Proxy) or isinstance(others[0], Proxy):
+    if has_proxy(x, *others):
         return recorded(layer, x, *others, **options)
     for name, own in tensors.items():
-        if not isinstance(own, Tensor) and (own is not None or name[0] != "b"):
+        if not isinstance(own, Tensor) and (own is not None or name not in optional):
             check_types(layer.__name__, **{name: own})
     return (
         _on_components(x, lambda dense: layer(dense, *others, **options)) if x.is_nested else None
@@ -174,9 +179,9 @@ def fp8_result_dtype(function: str, x: Tensor, *others: Tensor | None) -> torch.
             f"{function}: fp8=True takes plain tensors, outside torch.func and forward-mode AD"
         )
     dtypes = [own.dtype for own in (x, *others) if own is not None]
-    casts = x.device.type in ("cuda", "cpu") and torch.is_autocast_enabled(x.device.type)
-    if not all(own in FLOATS and (casts or own == x.dtype) for own in dtypes):
+    autocasts = autocast_dtype(x)
+    if not all(own in FLOATS and (autocasts or own == x.dtype) for own in dtypes):
         raise RuntimeError(
             f"{function}: fp8=True needs one dtype of float16, bfloat16 or float32, not {dtypes}"
         )
-    return torch.get_autocast_dtype(x.device.type) if casts else x.dtype
+    return autocasts or x.dtype

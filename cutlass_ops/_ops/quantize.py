@@ -6,7 +6,6 @@ from typing import Any, Literal, get_args
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.fx import Proxy
 
 from .._native import native
 from . import prologue, registry
@@ -43,7 +42,7 @@ def quantize(
             row, or a "128x128" square of a matrix.
         scale: For "tensor", one float32 value to use instead. What then does not fit saturates.
     """
-    if isinstance(x, Proxy):
+    if prologue.has_proxy(x, scale):
         both = prologue.recorded(quantize, x, dtype, scaling=scaling, scale=scale)
         return both[0], both[1]
     prologue.check_tensors("quantize", {"scale": scale}, x=x)

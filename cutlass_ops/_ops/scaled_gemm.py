@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Proxy
 
 from .._native import native
 from . import prologue
@@ -39,7 +38,7 @@ def scaled_gemm(
         offsets: Makes it a product of groups, with the shapes of `grouped_gemm` and `c` as its
             bias. If `b` has a matrix for each group, so has `b_scale`.
     """
-    if isinstance(a, Proxy) or isinstance(b, Proxy):
+    if prologue.has_proxy(a, b, a_scale, b_scale, c, offsets):
         options: dict[str, Any] = {"fast_sums": fast_sums, "kernel": kernel, "split_k": split_k}
         return prologue.recorded(
             scaled_gemm, a, b, a_scale, b_scale, c, out_dtype=out_dtype, offsets=offsets, **options

@@ -29,6 +29,7 @@ from .nodes import (
     replace,
     value_of,
 )
+from .operands import Layer
 
 
 def fuse_packed(nodes: Collection[Node]) -> None:
@@ -36,7 +37,8 @@ def fuse_packed(nodes: Collection[Node]) -> None:
     product: Any = next(own for own in nodes if own.target is ops._linear.attached)
     _, _, packing, _, cast, weight, bias, *_ = product.args
     tensors = [own for own in packing if own is not None]
-    operands = weight, bias, False, None, (value_of(product).dtype, *tensors), False
+    packed = value_of(product).dtype, *tensors
+    operands = tuple(Layer(weight, bias, is_transposed=False, packing=packed))
     replace([cast], product, fused.linear, cast.args[0], operands)
 
 

@@ -6,7 +6,7 @@ from torch.fx import Node
 
 from . import fused
 from .nodes import argument, is_tensor, name_of, value_of
-from .operands import Operands
+from .operands import Layer, Operands
 
 
 class Affine(NamedTuple):
@@ -27,7 +27,7 @@ class Affine(NamedTuple):
 
     @property
     def operands(self) -> Operands:
-        return self[2:]
+        return tuple(getattr(self, name) for name in Layer._fields)
 
 
 def affine_at(node: Node) -> Affine | None:

@@ -14,8 +14,17 @@ from torch import Tensor, fx
 from torch.fx import Node
 
 from .._ops.gate import Gate, Layout
-from .gate import CLAMPS, REFERENCES, Operand, agrees, evaluated, samples, sampling, steps_to
-from .nodes import Mismatch, argument, check_members, constant, is_tensor, name_of, value_of
+from .gate import CLAMPS, REFERENCES, Operand, agrees, evaluated, samples, steps_to
+from .nodes import (
+    Mismatch,
+    argument,
+    check_members,
+    constant,
+    is_tensor,
+    name_of,
+    sampling,
+    value_of,
+)
 
 _LARGEST = 1e30
 """Of a number that the kernels take, in float32."""

@@ -11,17 +11,17 @@ from .._ops import prologue
 from .._ops.call import ops
 from . import fp8_gain, products
 from .operands import Layer, Operands, halves_of
-from .products import Deferred
+from .products import DeferredNorm
 
 MOST_PARTS = 3
 """Of `projections` and of `heads`."""
 
 
-def linear(x: Tensor | Deferred, operands: Operands, residual: Tensor | None = None) -> Tensor:
+def linear(x: Tensor | DeferredNorm, operands: Operands, residual: Tensor | None = None) -> Tensor:
     return products.run("linear", x, [Layer(*operands)], None, residual)
 
 
-def projections(x: Tensor | Deferred, layers: Sequence[Operands]) -> Tensor:
+def projections(x: Tensor | DeferredNorm, layers: Sequence[Operands]) -> Tensor:
     """Their results side by side."""
     return products.run("projections", x, [Layer(*own) for own in layers])
 
@@ -39,7 +39,7 @@ def mlp(
 
 
 def gated_mlp(
-    x: Tensor | Deferred,
+    x: Tensor | DeferredNorm,
     operands: Sequence[Operands],
     activation: Any,
     as_rows: bool,
@@ -57,7 +57,7 @@ def gated_mlp(
 def norm(
     x: Tensor, gain: Tensor | None, eps: float, offset: float, centers: bool, dtype: torch.dtype,
     defers: bool = False,
-) -> Tensor | Deferred:  # fmt: skip
+) -> Tensor | DeferredNorm:  # fmt: skip
     def normalized(rows: Tensor) -> Tensor:
         result: Tensor = ops._norm.default(
             rows, gain, None, eps, offset, 1.0, centers, False, False, dtype
@@ -84,7 +84,7 @@ def norm_and_stream(
     if not (defers and fp8_gain.layer_surely_gains(x, gain, residual)):
         return ops._norm.default(x, gain, residual, *settings)
     y, stream, *factors = ops._norm.default(x, gain, residual, *settings, True)
-    return Deferred(y, stream, factors[0], gain, offset) if factors else y, stream
+    return DeferredNorm(y, stream, factors[0], gain, offset) if factors else y, stream
 
 
 def norm_plus(

@@ -4,8 +4,7 @@ The steps that it accepts are smooth, but for a ReLU of an input. Such a functio
 one of ours at every sample, from tiny to huge, and still differ from it in between.
 """
 
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection
 from itertools import permutations
 from typing import Any, NamedTuple
 
@@ -13,7 +12,6 @@ import torch
 from torch import Tensor, fx
 from torch.fx import Node
 
-from .._tracing.recorder import unobserved
 from .nodes import (
     Mismatch,
     argument,
@@ -24,6 +22,7 @@ from .nodes import (
     keeps_rows,
     keeps_values,
     name_of,
+    sampling,
     value_of,
 )
 
@@ -42,14 +41,14 @@ class Operand(NamedTuple):
     """Whether that half is every second column."""
 
 
-class Gate(NamedTuple):
+class GateMatch(NamedTuple):
     activation: str
     operands: tuple[Operand, ...]
     """The activation's input, and then the factor if there is one."""
     members: set[Node]
 
 
-def gate_at(result: Node, nodes: Collection[Node], is_source: Callable[[Node], bool]) -> Gate:
+def gate_at(result: Node, nodes: Collection[Node], is_source: Callable[[Node], bool]) -> GateMatch:
     """`result` as `activation(a)` or `activation(a) * b`, where a and b are sources or halves."""
     operands, members = steps_to(result, nodes, is_source)
     distinct = list(dict.fromkeys(operands.values()))
@@ -64,7 +63,7 @@ def gate_at(result: Node, nodes: Collection[Node], is_source: Callable[[Node], b
             factor = factors[0] if factors else 1
             for name, function in REFERENCES.items():
                 if agrees(found, function(inner) * factor, inner * factor):
-                    return Gate(name, order, members)
+                    return GateMatch(name, order, members)
     raise Mismatch
 
 
@@ -101,12 +100,6 @@ def steps_to(
     if len(set(operands.values())) > 2 or not is_pointwise:
         raise Mismatch
     return operands, members
-
-
-@contextmanager
-def sampling() -> Iterator[None]:
-    with unobserved(), torch._C.DisableTorchFunction(), torch.no_grad():
-        yield
 
 
 def agrees(found: Tensor, expected: Tensor, size: Tensor) -> bool:

@@ -8,7 +8,7 @@ from torch.fx import Node
 from .._ops.quantize import BLOCK
 from . import fused
 from .affine import Affine, affine_at
-from .gate import Gate, gate_at
+from .gate import GateMatch, gate_at
 from .hardware import fault_of
 from .nodes import (
     Mismatch,
@@ -66,7 +66,7 @@ def fuse_activation(last: Node, nodes: Collection[Node]) -> str:
     return "linear"
 
 
-def _first_half(hidden: Node, nodes: Collection[Node]) -> tuple[Gate, list[Affine]]:
+def _first_half(hidden: Node, nodes: Collection[Node]) -> tuple[GateMatch, list[Affine]]:
     """The layers are gate and up, or one."""
     gate = gate_at(hidden, nodes, lambda own: own in nodes and affine_at(own) is not None)
     sources = dict.fromkeys(own.source for own in gate.operands)

@@ -1,7 +1,8 @@
 """What a node of a graph does, whatever its spelling."""
 
 import operator
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -307,3 +308,10 @@ def spelled(nodes: Iterable[Node]) -> str:
     names = [name_of(own) for own in nodes if is_tensor(own) and own.op.startswith("call")]
     shown = [name or "another function" for name in names if name not in (*CASTS, *VIEWS)]
     return ", ".join(shown[:12] + ["..."] * (len(shown) > 12)) or "nothing"
+
+
+@contextmanager
+def sampling() -> Iterator[None]:
+    """For evaluating steps on samples, which no mode of the user's may see."""
+    with unobserved(), torch._C.DisableTorchFunction(), torch.no_grad():
+        yield

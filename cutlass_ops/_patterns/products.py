@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._layers import mlp as _defines_the_passes  # noqa: F401
 from .._ops import prologue, registry
 from .._ops.call import ops
 from .fp8_gain import layer_gains
@@ -17,7 +16,7 @@ _DROPOUT = 3
 """Its place in a `Layer`'s adapter."""
 
 
-class Deferred(NamedTuple):
+class DeferredNorm(NamedTuple):
     """A norm's result, which only the pass that quantizes it computes."""
 
     result: Tensor
@@ -40,7 +39,7 @@ def run(
     residual: Tensor | None = None, masks: Sequence[int] = (0, 1, 2), as_rows: bool = False,
 ) -> Tensor:  # fmt: skip
     """`name` is that of the op."""
-    norm = x if isinstance(x, Deferred) else None
+    norm = x if isinstance(x, DeferredNorm) else None
     x = norm.result if norm else x
     x, weights, biases, attached = unpacked(prologue.rows_of(x) if as_rows else x, layers, masks)
     given = name, x, weights, biases, activation, residual

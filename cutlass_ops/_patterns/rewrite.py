@@ -118,12 +118,10 @@ def _fuse_blocks(spans: Sequence[Span]) -> None:
         if span.mark.kind == "attention":
             try:
                 span.by_torch = fuse_attention([own for own in _steps_of(span) if own not in left])
-                span.function = "attention"
             except Mismatch as mismatch:
                 span.reason = str(mismatch) or "it has no plain linear layer, and no RoPE"
     for span in blocks:
         is_changed = fuse_residuals(_steps_of(span)) or span.function
-        span.function = "block"
         span.reason = "" if is_changed else "no residual add of its own is beside a fused layer"
 
 

@@ -13,7 +13,7 @@ from torch import Tensor, fx
 from torch.fx import Node
 
 from .._ops.call import ops
-from .._tracing.recorder import SPLITS, unobserved
+from .._tracing.recorder import SPLITS
 from .fused import Step
 from .nodes import (
     VIEWS,
@@ -24,6 +24,7 @@ from .nodes import (
     is_tensor,
     keeps_values,
     name_of,
+    sampling,
     value_of,
 )
 
@@ -103,7 +104,7 @@ def _rotation_in(x: Node, steps: list[Node]) -> Rotation | None:
             1, 1, 1, int(value_of(node).size(-1)), dtype=dtype, device="cpu", generator=generator
         )
 
-    with unobserved(), torch._C.DisableTorchFunction(), torch.no_grad():
+    with sampling():
         known = {own: sample(own) for own in (x, *tables)}
         known |= {own: known[first] for own, first in same.items()}
         known |= {own: -known[inner] for own, inner in negated.items()}

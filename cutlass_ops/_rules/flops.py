@@ -46,17 +46,23 @@ def _of_adapter_gradients(
     return sum(2 * dy[0][0] * own.numel() * count for own, count in uses)
 
 
-def _of_logits(x: torch.Size, weight: torch.Size, *others: Any, **options: Any) -> int:
+def _of_logits(
+    x: torch.Size, weight: torch.Size, bias: Any, counts: Any, kind: str, others: list[Any],
+    *rest: Any, **options: Any,
+) -> int:  # fmt: skip
     """As if every token counted, which only the device knows."""
-    teacher = others[3][1].numel() if others[2] == "divergence" else 0
+    teacher: int = others[1].numel() if kind == "divergence" else 0
     return 2 * x[0] * (weight.numel() + teacher)
 
 
-def _of_chunks(x: torch.Size, weight: torch.Size, *others: Any, **options: Any) -> int:
-    (wants_x, wants_weight, _), _, kept = others[9:12]
-    rows = x[0] - (0 if kept is None else kept[0])
-    products: int = wants_x + wants_weight
-    return 2 * x[0] * weight.numel() * products + _of_logits(torch.Size([rows]), weight, *others)
+def _of_chunks(
+    x: torch.Size, weight: torch.Size, bias: Any, counts: Any, kind: str, others: list[Any],
+    objective: Any, kernel_name: Any, by_torch: bool, most_rows: int, row_grads: Any,
+    wanted: list[bool], dtype: Any, terms: torch.Size | None, *rest: Any, **options: Any,
+) -> int:  # fmt: skip
+    anew = torch.Size([x[0] - (0 if terms is None else terms[0])])
+    gradients = 2 * x[0] * weight.numel() * sum(wanted[:2])
+    return gradients + _of_logits(anew, weight, bias, counts, kind, others)
 
 
 def _of_groups(a: torch.Size, b: torch.Size, *others: Any, **options: Any) -> int:

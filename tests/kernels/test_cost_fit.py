@@ -22,7 +22,7 @@ def test_the_timings_hold_none_of_the_benchmarks_shapes():
 
 def test_the_committed_prices_choose_plans_near_the_best():
     pytest.importorskip("scipy")
-    command = [sys.executable, ROOT / "tools/fit_costs.py", "--evaluations", "0"]
+    command = [sys.executable, ROOT / "tools/fit_costs.py", "--steps", "0"]
     output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     plans, mean = re.search(r"(\d+) plans; .*best: ([\d.]+),", output).groups()
     assert int(plans) > 7000

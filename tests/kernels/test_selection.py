@@ -118,7 +118,8 @@ def test_a_short_k_with_a_whole_c_takes_small_blocks():
 
 def test_only_an_aligned_bias_is_priced_as_fused():
     a, b, bias = meta(8192, 64), meta(64, 512), meta(513)
-    aligned, *others = (explain(a, b, c, arch=90) for c in (bias[:-1], bias[1:], bias[0]))
+    options = {"arch": 90, "kernel": "sm90_bf16_pingpong_64x128x64_rr"}
+    aligned, *others = (explain(a, b, c, **options) for c in (bias[:-1], bias[1:], bias[0]))
     assert all(plan.estimated_us > aligned.estimated_us for plan in others)
 
 

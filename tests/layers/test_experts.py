@@ -402,3 +402,10 @@ def test_float16_is_finite_under_a_loss_scale_wherever_torch_is(device, weight):
     exact = result_and_gradients(in_torch, inputs, grad, torch.float64)
     first = 0 if weight else -1
     assert_as_accurate(ours[first:], theirs[first:], exact[first:])
+
+
+@pytest.mark.parametrize("tokens", [1, 64])
+def test_meta_tensors_give_a_shape(tokens):
+    ids = meta(tokens, 2, dtype=torch.int64)
+    given = meta(tokens, 32), meta(16, 48, 32), meta(16, 40, 24), ids, meta(tokens, 2)
+    assert experts(*given).shape == (tokens, 40)

@@ -11,7 +11,7 @@ from torch.nn.utils import parametrizations, prune, spectral_norm
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-from cutlass_ops import nn
+from cutlass_ops import linear, nn
 from support import STORED, assert_exact, ops_run_by, relative_error
 
 
@@ -289,6 +289,12 @@ def test_symbolic_trace(layer):
     traced, x = torch.fx.symbolic_trace(model), torch.randn(2, 5, 8)
     assert_exact(results_of(model, x, traced), results_of(model, x))
     assert_exact(pickle.loads(pickle.dumps(traced))(x[0]), model(x[0]))
+
+
+def test_symbolic_trace_with_only_the_bias_traced():
+    x, weight, bias = torch.randn(5, 8), torch.randn(4, 8), torch.randn(4)
+    traced = torch.fx.symbolic_trace(lambda own: linear(x, weight, own))
+    assert_exact(traced(bias), linear(x, weight, bias))
 
 
 def test_a_pickled_graph_names_no_private_module():

@@ -331,12 +331,13 @@ def test_a_checkpoint_whose_passes_see_other_tensors():
     torch.testing.assert_close(*grads, atol=1e-3, rtol=1e-3)
 
 
-def test_a_frozen_head_is_not_copied_and_never_stale(device):
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_frozen_head_is_not_copied_and_never_stale(device, axis):
     stock, model, _ = adapted_pair(tiny_model("llama", **SIZES).bfloat16(), device)
     given, weight = batch(device), model.get_output_embeddings().weight
     first, second = model(**given).logits, model(**given).logits
     assert first._origin.now.weight.data_ptr() == weight.data_ptr()
     assert relative_error(first + 0, stock(**given).logits.double()) < 0.05
-    weight.data[[3, 4]] = weight.data[[4, 3]]
+    weight.data.copy_(weight.data.roll(4, axis))
     with pytest.raises(RuntimeError, match=r"frozen weight of a head changed.*loss=False"):
         second + 0

@@ -58,10 +58,17 @@ def test_a_plan_gives_way_within_its_kernel_where_it_would_need_another_wave(tmp
 
 
 @on_h100
+def test_routing_takes_a_kind_that_can_lose_once_it_has_won(tmp_path):
+    assert "a few waves" in plan_of(1000).kept_because
+    load_tuning(file_of(tmp_path, RANGED))
+    assert not plan_of(1000).kept_because and plan_of(2000).kept_because
+
+
+@on_h100
 def test_routing_leaves_a_range_that_torch_wins_but_gemm_keeps_its_plan(tmp_path):
     load_tuning(file_of(tmp_path, RANGED | {"torch_wins": True}))
     assert "torch was faster" in plan_of(1000).kept_because and plan_of(1000).tuned
-    assert not plan_of(2000).kept_because
+    assert "was faster" not in plan_of(2000).kept_because
     with no_split_k():
         assert not plan_of(1000).kept_because
 

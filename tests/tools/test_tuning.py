@@ -146,7 +146,7 @@ def test_any_row_could_leave_the_menu_for_one_like_it():
 
 @pytest.mark.filterwarnings("error")
 def test_an_entry_for_a_row_that_the_build_leaves_out_runs_the_nearest(h100, tmp_path, monkeypatch):
-    spare = {row.name for row in MENU if row.spare}
+    spare = {row.name for row in MENU if row.spare and not row.variant}
     built = [replace(row, built=row.name not in spare) for row in cutlass_ops.kernels()]
     monkeypatch.setattr(tuning, "kernels", lambda: built)
     for name in (own for own in spare if "_bf16_" in own):

@@ -10,9 +10,10 @@ from torch.nn import Module
 from .._patterns.rewrite import Span, rewrite
 from .._tracing.guards import Check
 from .._tracing.tracer import Trace
-from .site import SITE, Site
+from .site import Site
+from .wrappers import wrapper_in
 
-_OWN_PLANS, _SHARED_PLANS, _MOST_NUMBERS = 8, 64, 4
+_OWN_PROGRAMS, _SHARED_PROGRAMS, _MOST_NUMBERS = 8, 64, 4
 _FREE_TRACES, _CALLS_FOR_A_TRACE = 32, 1000
 """A trace takes some milliseconds, so a module that changes at every call gets only a few."""
 
@@ -21,7 +22,7 @@ def _never(*others: Any) -> None:
     return None
 
 
-class Plan(NamedTuple):
+class Program(NamedTuple):
     check: Check
     read: Check
     run: Callable[..., Any] | None
@@ -32,23 +33,23 @@ class Plan(NamedTuple):
     """For each site in it: its token's place among the inputs, and the arguments of its `count`."""
 
     @staticmethod
-    def of_stock(reason: str, check: Check = _never) -> "Plan":
-        return Plan(check, _never, None, reason)
+    def of_stock(reason: str, check: Check = _never) -> "Program":
+        return Program(check, _never, None, reason)
 
 
-_UNSETTLED = Plan.of_stock("what it reads changes from call to call")
+_UNSETTLED = Program.of_stock("what it reads changes from call to call")
 
 
-def plan_for(
+def program_for(
     site: Site, trace: Callable[..., Trace], module: Module, arguments: Any, options: Any
-) -> tuple[Plan, Any]:
+) -> tuple[Program, Any]:
     """With its inputs. `trace` takes the last three arguments."""
-    for plan in site.plans:
-        if (inputs := plan.check(module, arguments, options)) is not None:
-            return plan, inputs
-    shared = site.group.plans.setdefault(type(module), [])
-    for plan in shared:
-        if (inputs := plan.check(module, arguments, options)) is not None:
+    for program in site.programs:
+        if (inputs := program.check(module, arguments, options)) is not None:
+            return program, inputs
+    shared = site.group.programs.setdefault(type(module), [])
+    for program in shared:
+        if (inputs := program.check(module, arguments, options)) is not None:
             break
     else:
         if site.traces >= _FREE_TRACES + site.entered // _CALLS_FOR_A_TRACE or _counts_up(
@@ -56,13 +57,13 @@ def plan_for(
         ):
             return _UNSETTLED, None
         site.traces += 1
-        plan = plan_of(trace(module, arguments, options), module, arguments, options)
-        if (inputs := plan.check(module, arguments, options)) is None:
-            return (_UNSETTLED if plan.run else plan), None
+        program = program_of(trace(module, arguments, options), module, arguments, options)
+        if (inputs := program.check(module, arguments, options)) is None:
+            return (_UNSETTLED if program.run else program), None
         # New lists, since another thread may be reading the old ones.
-        site.group.plans[type(module)] = [plan, *shared][:_SHARED_PLANS]
-    site.plans = [plan, *site.plans][:_OWN_PLANS]
-    return plan, inputs
+        site.group.programs[type(module)] = [program, *shared][:_SHARED_PROGRAMS]
+    site.programs = [program, *site.programs][:_OWN_PROGRAMS]
+    return program, inputs
 
 
 def _counts_up(site: Site, module: Module, values: list[Any]) -> bool:
@@ -81,17 +82,17 @@ def _counts_up(site: Site, module: Module, values: list[Any]) -> bool:
     return False
 
 
-def plan_of(trace: Trace, module: Module, arguments: Any, options: Any) -> Plan:
+def program_of(trace: Trace, module: Module, arguments: Any, options: Any) -> Program:
     if trace.graph is None:
-        return Plan.of_stock(_wrapper_in(module) or trace.reason, trace.check)
+        return Program.of_stock(wrapper_in(module) or trace.reason, trace.check)
     try:
         spans = rewrite(trace.graph)
     except Exception as error:
-        return Plan.of_stock(f"matching its steps raised {error!r:.120}", trace.check)
+        return Program.of_stock(f"matching its steps raised {error!r:.120}", trace.check)
     own = spans[-1]
-    # A block's plan serves its parts, whatever it adds to them.
+    # A block's program serves its parts, whatever it adds to them.
     if own.reason and own.mark.kind != "block":
-        return Plan.of_stock(_wrapper_in(module) or own.reason, trace.check)
+        return Program.of_stock(wrapper_in(module) or own.reason, trace.check)
     inputs = trace.graph.find_nodes(op="placeholder")
     values = dict(zip(inputs, trace.read(module, arguments, options) or (), strict=False))
     # A head counts its call once it knows what became of the logits.
@@ -101,31 +102,9 @@ def plan_of(trace: Trace, module: Module, arguments: Any, options: Any) -> Plan:
         if span.reason or span.mark.kind != "head"
     )
     run = fx.GraphModule(Module(), trace.graph).forward
-    return Plan(trace.check, trace.read, run, "", own.function, outcomes)
+    return Program(trace.check, trace.read, run, "", own.function, outcomes)
 
 
 def _reason_of(span: Span, values: dict[fx.Node, Any]) -> str:
     module = values[span.token].site().module if span.reason and values else None
-    return (module and _wrapper_in(module())) or span.reason
-
-
-def _wrapper_in(module: Module) -> str:
-    """An adapter is a clearer reason than the first step of its code that did not suit."""
-    for name, child in module.named_children():
-        if "base_layer" not in child._modules:
-            continue
-        if reason := fault_of_adapter(child):
-            return f"in {name}, {reason}"
-        if getattr(child, SITE, None) is None:
-            return f"{name} is a {type(child).__module__}.{type(child).__name__}"
-    return fault_of_adapter(module)
-
-
-def fault_of_adapter(layer: Any) -> str:
-    """Of the ways in which peft's LoRA layer is known not to fuse."""
-    if "lora_A" not in layer._modules or not hasattr(layer, "active_adapters"):
-        return ""
-    active = [own for own in layer.active_adapters if own in layer.lora_A]
-    if any(getattr(layer, "use_dora", {}).get(own) for own in active):
-        return "its adapter is DoRA"
-    return "it has several active adapters" * (len(active) > 1)
+    return (module and wrapper_in(module())) or span.reason
