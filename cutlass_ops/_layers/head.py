@@ -61,8 +61,7 @@ def logit_terms(
     Float16 terms are `headroom` times the gradient, since they would underflow.
     """
     order = Order(counts, weight, kernel_name, by_torch)
-    _, terms, factors = empty = _empty_kept(x, weight, kind, 0)
-    parts = []
+    parts, kept = [], None
     for rows in [slice(0, kept_rows)] * bool(kept_rows) + _spans(kept_rows, len(x), most_rows):
         chunk, is_kept = order.chunk(rows), rows.start < kept_rows
         scales = is_kept and x.dtype == torch.float16
@@ -71,8 +70,10 @@ def logit_terms(
         found: Any = _KINDS[kind].terms_of(chunk, head, others, objective, early, is_kept)
         parts.append(found.values)
         if is_kept:
-            terms, factors = found.terms, found.factors / headroom if scales else found.factors
-    return _in_tokens_order(parts, counts) if parts else empty[0], terms, factors
+            kept = found.terms, found.factors / headroom if scales else found.factors
+    if not parts:
+        return _empty_kept(x, weight, kind, 0)
+    return _in_tokens_order(parts, counts), *(kept or _empty_kept(x, weight, kind, 0)[1:])
 
 
 @registry.fake_of("_logit_terms", logit_terms)

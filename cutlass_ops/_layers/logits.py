@@ -106,15 +106,18 @@ def loss_terms(
     suits = not (own.cap and own.smoothing) and own.smoothing <= _MOST_FUSED_SMOOTHING
     tries_to_fuse = suits and class_weight is None and _has_epilogues(chunk, x, own)
     if tries_to_fuse:
-        is_inside = (target.clamp(0, vocabulary - 1) == target).all()
-        torch._assert_async(is_inside, "cutlass_ops: a target is outside the vocabulary")
-        of_targets = _target_sums(x, weight, bias, target)
+        inside = target.clamp(0, vocabulary - 1)
+        of_targets = _target_sums(x, weight, bias, inside)
         call = logits_call(
-            x, weight.T, bias, target, of_targets, own.scale, own.cap, has_statistics,
+            x, weight.T, bias, inside, of_targets, own.scale, own.cap, has_statistics,
             kernel=chunk.kernel, bound=chunk.bound,
         )  # fmt: skip
         terms = padded if padded is None else padded[:, :vocabulary]
-        if fused := call.exponentiate(terms, row_grads, own.smoothing, own.z_loss):
+        fused = call.exponentiate(terms, row_grads, own.smoothing, own.z_loss)
+        # After the product's launch, for which the GPU may be waiting.
+        is_inside = (inside == target).all()
+        torch._assert_async(is_inside, "cutlass_ops: a target is outside the vocabulary")
+        if fused:
             values, factors = fused
             if own.smoothing:
                 values += own.smoothing * own.scale * (of_targets - _mean_sums(x, weight, bias))
