@@ -164,6 +164,12 @@ def _backward(
             values = routing.spread(grad, factors) if settings.fp8_result else incoming.rows
             found["down_bias"] = _sums_of_groups(values, routing)
             del values
+    elif wanted.down and 2 * inputs.down.size(2) <= inputs.down.size(1):
+        # Hidden values this narrow take the factors for less than a second sorted gradient costs.
+        incoming = down.read_tokens(grad, None, Uses(needs_inner, True))
+        hidden = Operand(columns=ops._scaled.default(hidden.columns, factors, grad.dtype))
+        found["down"] = down.wgrad(incoming, hidden, ctx.dtypes[1])
+        del hidden
     else:
         incoming = down.read_tokens(grad, None, Uses(True, False))
 
@@ -173,6 +179,8 @@ def _backward(
             incoming, preactivations, settings.gate, settings.backward_kernel,
             Uses(wanted.x, wanted.gate_up), dots_inner or wanted.gate_up_bias,
         )  # fmt: skip
+        if not weighs_first:
+            del incoming
         if dots_inner:
             # An expert's output is linear in `up`, so scaling the one is scaling the other.
             last = inputs.down.size(2)
@@ -190,7 +198,7 @@ def _backward(
             found["gate_up"] = gate_up.wgrad(inner, x, ctx.dtypes[0])
             del x
         del inner
-    if wanted.down:
+    if wanted.down and "down" not in found:
         if not weighs_first:
             incoming = down.read_tokens(grad, factors, Uses(False, True))
         found["down"] = down.wgrad(incoming, hidden, ctx.dtypes[1])

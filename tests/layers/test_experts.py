@@ -32,6 +32,8 @@ from support import (
 
 ops = torch.ops.cutlass_ops
 UNFUSED = ("aten::silu", "aten::silu_backward", "aten::gelu", "aten::relu", "aten::sum")
+# Narrow hidden values take the routing weights in the backward pass, and wide ones do not.
+each_width = pytest.mark.parametrize("h", [32, 88])
 
 
 def in_a_loop(x, gate_up, down, ids, weights, activation="silu"):
@@ -88,6 +90,7 @@ def test_result_and_gradients(device, dtype, activation):
         {"tokens": 3000, "d": 264, "h": 200},
         {"d": 33, "h": 7},
         {"d": 36, "h": 16},
+        {"tokens": 600, "d": 1296, "h": 648},
         {"count": 1},
         {"count": 256, "top": 9, "d": 8, "h": 8},
         {"count": 255, "tokens": 700, "d": 8, "h": 8},
@@ -115,9 +118,10 @@ def test_any_strides_leading_dimensions_and_dtypes_of_routing(device):
     assert_exact(batched, experts(*inputs).view(3, 50, -1))
 
 
+@each_width
 @pytest.mark.parametrize("outside", [5, 256, 2**40, -1, -256])
-def test_a_slot_with_no_expert_is_skipped(device, dtype, outside):
-    x, gate_up, down, ids, weights = inputs_of(device, dtype)
+def test_a_slot_with_no_expert_is_skipped(device, dtype, outside, h):
+    x, gate_up, down, ids, weights = inputs_of(device, dtype, h=h)
     ids[::2, 1], ids[7] = outside, outside
     weights[ids == outside], x[7] = math.nan, math.nan
     result, of_x, _, _, of_weights = check([x, gate_up, down, ids, weights])
@@ -126,8 +130,9 @@ def test_a_slot_with_no_expert_is_skipped(device, dtype, outside):
     assert not any(own.any() for own in nobody)
 
 
-def test_a_routing_weight_of_zero_has_a_gradient(device):
-    inputs = inputs_of(device)
+@each_width
+def test_a_routing_weight_of_zero_has_a_gradient(device, h):
+    inputs = inputs_of(device, h=h)
     inputs[4][:, 0] = 0
     assert check(inputs)[4][:, 0].all()
 
@@ -153,15 +158,16 @@ def test_the_same_bits_each_time_and_backward_twice(device):
         assert_exact(experts(*inputs), expected[0])
 
 
+@each_width
 @pytest.mark.parametrize(("place", "products"), [(0, 3), (1, 3), (2, 1), (4, 1)])
-def test_only_a_gradient_that_is_wanted_is_computed(device, place, products):
-    inputs = inputs_of(device)
+def test_only_a_gradient_that_is_wanted_is_computed(device, place, products, h):
+    inputs = inputs_of(device, h=h)
     expected = result_and_gradients(experts, inputs)[min(place + 1, 4)]
     inputs[place].requires_grad_()
     with FlopCounterMode(display=False) as counter:
         experts(*inputs).sum().backward()
     assert_exact(inputs[place].grad, expected)
-    assert counter.get_total_flops() == 2 * 450 * 88 * (3 + products) * 72
+    assert counter.get_total_flops() == 2 * 450 * h * (3 + products) * 72
 
 
 @pytest.mark.gpu
@@ -221,6 +227,16 @@ def test_every_fused_row(kernel, d, sms, copies):
     assert ("aten::unsqueeze" in ran) == (copies or not gathers(kernel)), (
         "only a copy of the rows views them"
     )
+
+
+@pytest.mark.gpu
+def test_few_tokens_are_gathered_and_many_copied_with_the_same_bits():
+    needs_hopper()
+    x, gate_up, down, ids, weights = inputs_of("cuda", tokens=600, h=384)
+    few, many = (partial(experts, x[:n], gate_up, down, ids[:n], weights[:n]) for n in (4, 600))
+    assert ops_run_by(many)["aten::unsqueeze"] > ops_run_by(few)["aten::unsqueeze"]
+    with cutlass_ops.configure(batch_invariant=True):
+        assert_exact(few(), many()[:4])
 
 
 @pytest.mark.gpu
@@ -287,12 +303,13 @@ def test_a_graph_of_both_passes_follows_new_routing(dtype):
         assert_exact(results, result_and_gradients(experts, inputs))
 
 
-def test_one_compiled_graph_serves_every_number_of_tokens(device):
+@each_width
+def test_one_compiled_graph_serves_every_number_of_tokens(device, h):
     torch.compiler.reset()
     counter = CompileCounterWithBackend("inductor")
     compiled = torch.compile(experts, fullgraph=True, dynamic=True, backend=counter)
     for tokens in (150, 2, 3000):
-        inputs = inputs_of(device, tokens=tokens)
+        inputs = inputs_of(device, tokens=tokens, h=h)
         assert_exact(result_and_gradients(compiled, inputs), result_and_gradients(experts, inputs))
     assert counter.frame_count == 1
 

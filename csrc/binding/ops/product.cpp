@@ -16,7 +16,8 @@ namespace cutlass_ops {
 namespace {
 
 // Each tile of columns gathers its rows anew, with no multicast, so wider products take a copy.
-constexpr int64_t kMostColumnsToGather = 2047;
+// With as few rows as in decoding, the host binds the call, and the copy's launch counts for more.
+int64_t most_columns_to_gather(int64_t rows) { return rows <= 128 ? 2047 : 640; }
 
 // With `side_by_side`, all outputs are one tensor.
 Tensors new_outputs(const Arguments& arguments, c10::SymDimVector shape, bool side_by_side) {
@@ -53,7 +54,8 @@ Tensors outputs_on_device(const Arguments& arguments, const c10::SymDimVector& s
   if (!on_gpu(a) || a.numel() == 0 || arguments.b.numel() == 0)
     return unfused_outputs(arguments, shape, side_by_side);
   const Tensor* const rows = arguments.rows_of_a;
-  if (!rows || shape.back() * fusion.epilogue.accumulators() <= kMostColumnsToGather) {
+  if (!rows ||
+      shape.back() * fusion.epilogue.accumulators() <= most_columns_to_gather(rows->size(0))) {
     const Tensor whole = side_by_side ? new_outputs(arguments, shape, true)[0]
                                       : a.new_empty_symint(shape, arguments.result_dtype());
     auto [plan, outputs] =
