@@ -1,8 +1,12 @@
 """torch.compile and the op's registration."""
 
+import shutil
+from pathlib import Path
+
 import pytest
 import torch
 
+import cutlass_ops
 from cutlass_ops import explain, gemm
 from support import assert_exact, integers, reference, run_python
 
@@ -63,6 +67,28 @@ def test_import_after_an_earlier_compilation():
         import cutlass_ops
         assert torch.equal(torch.compile(lambda: cutlass_ops.gemm(a, a), fullgraph=True)(), 8 * a)
     """)
+
+
+def test_a_cached_graph_serves_only_the_build_that_made_it(tmp_path):
+    package = Path(cutlass_ops.__file__).parent
+    shutil.copytree(package, tmp_path / package.name, ignore=shutil.ignore_patterns("_cutlass"))
+    source = f"""
+        import sys, torch
+        sys.path.insert(0, {str(tmp_path)!r})
+        import cutlass_ops
+        from torch._dynamo.utils import counters
+        x = torch.ones(8, 8)
+        torch.compile(lambda: cutlass_ops.linear(x, x), fullgraph=True)()
+        print(counters["aot_autograd"]["autograd_cache_hit"])
+    """
+
+    def hits():
+        return int(run_python(source, TORCHINDUCTOR_CACHE_DIR=str(tmp_path / "cache")).stdout)
+
+    assert [hits(), hits()] == [0, 1]
+    with (tmp_path / package.name / "nn.py").open("a") as file:
+        file.write("# Another release.\n")
+    assert hits() == 0
 
 
 def test_meta_tensors_are_checked_and_shaped():
