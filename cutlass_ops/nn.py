@@ -104,7 +104,8 @@ def _watch_parents() -> None:
     """Two of torch's modules multiply by a child's weight in place of calling the child."""
 
     def adopt(parent: Any, name: str, child: torch.nn.Module | None) -> None:
-        if not isinstance(child, Linear):
+        # Compiled autograd wraps a module under Dynamo, which cannot look at a half-made wrapper.
+        if torch.compiler.is_compiling() or not isinstance(child, Linear):
             return
         if isinstance(parent, torch.nn.TransformerEncoderLayer):
             # Its mark for a layer that its fused inference cannot run.

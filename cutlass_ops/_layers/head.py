@@ -73,7 +73,8 @@ def logit_terms(
             kept = found.terms, found.factors / headroom if scales else found.factors
     if not parts:
         return _empty_kept(x, weight, kind, 0)
-    return _in_tokens_order(parts, counts), *(kept or _empty_kept(x, weight, kind, 0)[1:])
+    terms, factors = kept or _empty_kept(x, weight, kind, 0)[1:]
+    return _in_tokens_order(parts, counts), terms, factors
 
 
 @registry.fake_of("_logit_terms", logit_terms)

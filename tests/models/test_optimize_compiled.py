@@ -9,6 +9,7 @@ from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from cutlass_ops import optimize
+from cutlass_ops.nn import Linear
 from optimized import (
     assert_alike,
     batch,
@@ -185,6 +186,7 @@ def test_the_head_fuses_across_a_graph_break_of_the_models_own():
 @expects_bypass
 @torch._dynamo.config.patch(compiled_autograd=True)
 def test_compiled_autograd():
+    Linear(2, 2)  # from here on, a hook sees every module that gets a child
     stock, tokens = Small(), torch.randint(100, (3, 7))
     optimize(model := copy.deepcopy(stock))
     for own in (stock, model):
