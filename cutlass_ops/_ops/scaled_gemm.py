@@ -9,6 +9,7 @@ from .._native import native
 from . import prologue
 from .call import call_of, ops, within_int64
 from .prologue import FLOATS
+from .underived import underived
 
 
 def scaled_gemm(
@@ -24,7 +25,7 @@ def scaled_gemm(
     split_k: int | None = None,
     offsets: Tensor | None = None,
 ) -> Tensor:
-    """Computes `(a * a_scale) @ (b * b_scale) + c`. It has no derivative.
+    """Computes `(a * a_scale) @ (b * b_scale) + c`. It has no derivative: backward is an error.
 
     Args:
         a: Shape (M, K), of float8_e4m3fn, float8_e5m2 or int8. Fastest if it is row-major.
@@ -45,15 +46,15 @@ def scaled_gemm(
         )
     given = {"a_scale": a_scale, "b_scale": b_scale, "c": c}
     prologue.check_tensors("scaled_gemm", given | {"offsets": offsets}, a=a, b=b)
-    a, b = _detached(a), _detached(b)
-    a_scale, b_scale, c = map(_detached, given.values())
+    inputs = a, b, a_scale, b_scale, c
+    a, b, a_scale, b_scale, c = map(_detached, inputs)
     dtype = out_dtype
     if c is not None and c.dtype != out_dtype and c.dtype in FLOATS and out_dtype in FLOATS:
         c, dtype = c.float(), torch.float32
     result: Tensor = ops._scaled_gemm.default(
         a, b, a_scale, b_scale, c, dtype, fast_sums, kernel, within_int64(split_k), offsets
     )
-    return result.to(out_dtype)
+    return underived("scaled_gemm", result.to(out_dtype), *inputs)
 
 
 def _detached(tensor: Any) -> Any:

@@ -268,6 +268,24 @@ def test_compile_and_the_count_of_flops(device):
         assert relative_error(result, x.double() @ weight.double().T) < 0.045
 
 
+@pytest.mark.parametrize("way", ["eager", "compiled", "func"])
+@pytest.mark.parametrize("place", range(3), ids=["a", "scale", "bias"])
+def test_a_gradient_is_refused_and_not_lost(device, place, way):
+    values, scale = quantize(torch.randn(16, 32, device=device), scaling="tensor")
+    given = [values.clone(), scale, torch.ones(16, device=device)]
+
+    def total(a, scale, bias):
+        return scaled_gemm(a, values.T, scale, scale, bias).mul_(2).sum()
+
+    expected = total(*given)
+    torch.compiler.reset()
+    run = torch.compile(total, fullgraph=True, backend="aot_eager") if way == "compiled" else total
+    given[place].requires_grad_()
+    assert_exact(result := run(*given), expected)
+    with pytest.raises(RuntimeError, match=r"scaled_gemm has no derivative.*detach"):
+        torch.func.grad(total, place)(*given) if way == "func" else result.backward()
+
+
 @pytest.mark.parametrize(
     ("change", "words"),
     [
