@@ -154,6 +154,8 @@ def _backward(
     outputs, hidden, preactivations = saved[0], Operand(None, None, *saved[1:3]), saved[3:]
     saved.clear()
     needs_inner = _needs_preactivations(wanted, weighs_first)
+    # Narrow hidden values take the slots' weights for less than a second sorted gradient costs.
+    weighs_hidden = not weighs_first and 2 * inputs.down.size(2) <= inputs.down.size(1)
     factors = routing.in_places(inputs.weights)
     if weighs_first:
         if wanted.weights:
@@ -164,8 +166,7 @@ def _backward(
             values = routing.spread(grad, factors) if settings.fp8_result else incoming.rows
             found["down_bias"] = _sums_of_groups(values, routing)
             del values
-    elif wanted.down and 2 * inputs.down.size(2) <= inputs.down.size(1):
-        # Hidden values this narrow take the factors for less than a second sorted gradient costs.
+    elif wanted.down and weighs_hidden:
         incoming = down.read_tokens(grad, None, Uses(needs_inner, True))
         hidden = Operand(columns=ops._scaled.default(hidden.columns, factors, grad.dtype))
         found["down"] = down.wgrad(incoming, hidden, ctx.dtypes[1])
@@ -198,7 +199,7 @@ def _backward(
             found["gate_up"] = gate_up.wgrad(inner, x, ctx.dtypes[0])
             del x
         del inner
-    if wanted.down and "down" not in found:
+    if wanted.down and not weighs_hidden:
         if not weighs_first:
             incoming = down.read_tokens(grad, factors, Uses(False, True))
         found["down"] = down.wgrad(incoming, hidden, ctx.dtypes[1])

@@ -71,10 +71,10 @@ def logit_terms(
         parts.append(found.values)
         if is_kept:
             kept = found.terms, found.factors / headroom if scales else found.factors
-    if not parts:
-        return _empty_kept(x, weight, kind, 0)
-    terms, factors = kept or _empty_kept(x, weight, kind, 0)[1:]
-    return _in_tokens_order(parts, counts), terms, factors
+    if kept:
+        return _in_tokens_order(parts, counts), *kept
+    values, terms, factors = _empty_kept(x, weight, kind, 0)
+    return _in_tokens_order(parts, counts) if parts else values, terms, factors
 
 
 @registry.fake_of("_logit_terms", logit_terms)
