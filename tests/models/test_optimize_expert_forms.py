@@ -1,4 +1,4 @@
-"""`optimize` on experts with biases, other layouts and other gates, with adapters, and in FP8."""
+"""`optimize` on experts with biases, other layouts and other gates, and with adapters."""
 
 import copy
 import math
@@ -6,14 +6,22 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from tiny_families import tiny
-from torch._dynamo.testing import CompileCounterWithBackend
+from tiny_experts import (
+    OURS,
+    assert_same_step,
+    beside,
+    calls_of,
+    compiled,
+    experts_of,
+    model_of,
+    part_of,
+    routed,
+    step,
+)
 from torch.nn.utils import parametrize
 
-from cutlass_ops import configure, optimize
-from cutlass_ops._bench.accuracy import fp8_tolerance
+from cutlass_ops import optimize
 from cutlass_ops._models import expert_forms
-from cutlass_ops._patterns import fp8_gain
 from optimized import assert_alike, expects_bypass, trained
 from support import needs_hopper, ops_run_by, relative_error
 
@@ -21,69 +29,7 @@ peft = pytest.importorskip("peft")
 pytest.importorskip("transformers.integrations.moe")
 pytestmark = expects_bypass
 
-SETTINGS = {"nemotron_h": {"layers_block_type": ["moe", "full_attention"]}}
 FORMS = "gpt_oss", "deepseek_v4", "nemotron_h", "minimax_m3_vl_text"
-OURS, FP8 = "_Experts", "cutlass_ops::_in_blocks"
-
-
-@pytest.fixture(autouse=True)
-def _no_compiled_code_is_left():
-    torch.compiler.reset()
-
-
-def model_of(family, **changes):
-    """Its experts have biases that matter, and values on both sides of their limits."""
-    model = tiny(family, **SETTINGS.get(family, {}) | changes)
-    for name, weight in model.named_parameters():
-        if ".experts." in name or ".router." in name:
-            weight.data.normal_(std=weight.size(-1) ** -0.5)
-    for module in model.modules():
-        for name in vars(module).keys() & {"limit", "swiglu_limit"}:
-            setattr(module, name, 0.75)
-    return model
-
-
-def part_of(model, suffix="Experts"):
-    return next(own for own in model.modules() if type(own).__name__.endswith(suffix))
-
-
-def beside(stock, **options):
-    ours = copy.deepcopy(stock)
-    return stock, ours, optimize(ours, **options)
-
-
-def experts_of(family, implementation="grouped_mm", **changes):
-    model = model_of(family, **changes)
-    model.set_experts_implementation(implementation)
-    return part_of(model)
-
-
-def routed(tokens=9, width=32, dtype=torch.float32, device="cpu"):
-    weights, ids = torch.randn(tokens, 4, device=device).softmax(1).topk(2)
-    return torch.randn(tokens, width, device=device).to(dtype), ids, weights
-
-
-def step(layer, *inputs, run=None):
-    """Its results, and all gradients."""
-    inputs = [own.clone().requires_grad_(own.is_floating_point()) for own in inputs]
-    results = (layer if run is None else run)(*inputs)
-    results = list(results) if isinstance(results, tuple) else [results]
-    leaves = [own for own in (*inputs, *layer.parameters()) if own.requires_grad]
-    loss = sum(own.float().square().sum() for own in results)
-    return [*results, *torch.autograd.grad(loss, leaves, allow_unused=True)]
-
-
-def calls_of(name, layer, *inputs, run=None):
-    return ops_run_by(lambda: step(layer, *inputs, run=run))[name]
-
-
-def assert_same_step(ours, stock, *inputs, run=None):
-    found, expected = step(ours, *inputs, run=run), step(stock, *inputs)
-    torch.testing.assert_close(found, expected, atol=2e-5, rtol=1e-4)
-
-
-def compiled(layer, **options):
-    return torch.compile(layer, fullgraph=True, **{"backend": "aot_eager"} | options)
 
 
 @pytest.mark.parametrize("implementation", ["eager", "grouped_mm", "batched_mm"])
@@ -290,7 +236,7 @@ def test_lora_on_the_experts_weights(family, is_first, monkeypatch):
 def test_lora_under_compile(family):
     model = adapted(model_of(family))
     stock, ours, _ = beside(part_of(model, "Moe" if "llama" in family else "ParamWrapper"))
-    run = torch.compile(ours, backend="aot_eager")
+    run = compiled(ours, fullgraph=False)
     for _ in range(2):
         assert_same_step(ours, stock, *routed()[: 1 if "llama" in family else 3], run=run)
 
@@ -304,127 +250,3 @@ def test_a_parametrized_weight_is_read_once():
     for count in (1, 2):
         assert_same_step(ours, stock, *routed())
         assert len(reads) == report.calls[""].fused == count
-
-
-def llama4():
-    return beside(part_of(model_of("llama4_text"), "Moe"))
-
-
-@pytest.mark.parametrize("top", [1, 3])
-@pytest.mark.parametrize("compiles", [False, True])
-def test_llama_4_runs_only_the_chosen_experts(top, compiles):
-    stock, ours, report = llama4()
-    run, x = compiled(ours) if compiles else ours, torch.randn(2, 5, 32)
-    run(x)
-    stock.router.top_k = ours.router.top_k = top
-    assert_same_step(ours, stock, x, run=run)
-    assert report.changed == {"": "experts", "shared_expert": "gated_mlp"} and not report.skipped
-    assert report.calls[""] == report.calls["shared_expert"] == (2, {}, 0)
-    ran = ops_run_by(lambda: step(ours, x, run=run))
-    assert not ran["aten::repeat"] and (compiles or ran[OURS] == 1)
-    with torch.autocast("cpu", torch.bfloat16):
-        assert [own.dtype for own in run(x)] == [own.dtype for own in stock(x)]
-
-
-def dense_router(self, x):
-    return (logits := F.linear(x, self.weight)).sigmoid(), logits
-
-
-LLAMA_CHANGES = {
-    "hook, or are": lambda own, patch: own.experts.register_forward_hook(lambda *it: 2 * it[2]),
-    "wrapped": lambda own, patch: setattr(own, "experts", Doubled(own.experts)),
-    "router is changed": lambda own, patch: patch(type(own.router), "forward", dense_router),
-    "or hooked": lambda own, patch: own.router.register_forward_hook(
-        lambda *it: (it[2][0] + 0.5, it[2][1])
-    ),
-    "a function that it calls": lambda own, patch: patch(F, "sigmoid", torch.tanh),
-    "activation": lambda own, patch: setattr(own.experts, "act_fn", torch.nn.Tanh()),
-}
-
-
-class Doubled(torch.nn.Module):
-    def __init__(self, inner):
-        super().__init__()
-        self.base_layer = inner
-
-    def forward(self, x):
-        return 2 * self.base_layer(x)
-
-
-# By default Dynamo misses a hook that comes later, on any model.
-@torch._dynamo.config.patch(skip_nnmodule_hook_guards=False)
-@pytest.mark.parametrize("compiles", [False, True])
-@pytest.mark.parametrize("reason", LLAMA_CHANGES)
-def test_llama_4_runs_its_own_code_after_a_change(reason, compiles, monkeypatch):
-    stock, ours, report = llama4()
-    run, x = compiled(ours) if compiles else ours, torch.randn(2, 5, 32)
-    step(ours, x, run=run)
-    for own in (stock, ours):
-        LLAMA_CHANGES[reason](own, monkeypatch.setattr)
-    assert_same_step(ours, stock, x, run=run)
-    assert report.calls[""].fused == 1 and reason in report.skipped[""]
-
-
-def test_llama_4_fuses_beside_hooks_that_cannot_change_the_choice():
-    stock, model, report = beside(model_of("llama4_text"))
-    for own in (stock, model):
-        layer = part_of(own, "Moe")
-        layer.router.register_forward_pre_hook(lambda _, given: -given[0])
-        layer.shared_expert.register_forward_hook(lambda *given: 3 * given[2])
-    assert_alike(model, stock, output_hidden_states=True, output_router_logits=True)
-    assert report.calls["model.layers.0.feed_forward"] == (1, {}, 0)
-
-
-@pytest.fixture
-def small_fp8(monkeypatch, device):
-    """From 20 tokens on, which have two slots each among four experts."""
-    if device == "cuda":
-        needs_hopper()
-    monkeypatch.setattr(fp8_gain, "LEAST_USES_OF_EXPERTS", 64)
-    monkeypatch.setattr(fp8_gain, "LEAST_SLOTS", 10)
-    layer = experts_of("mixtral", hidden_size=128, intermediate_size=128)
-    triple = beside(layer.to(device, torch.bfloat16), fp8=True)
-    return *triple, lambda tokens: routed(tokens, 128, torch.bfloat16, device)
-
-
-def test_fp8_takes_the_calls_with_enough_tokens(small_fp8):
-    stock, ours, report, inputs = small_fp8
-    assert report.changed == {"": "experts in FP8"}
-    assert calls_of(FP8, ours, *inputs(20)) and not calls_of(FP8, ours, *inputs(19))
-    given = inputs(200)
-    for found, expected in zip(step(ours, *given), step(stock, *given), strict=True):
-        assert relative_error(found, expected.double()) < fp8_tolerance(6)
-    with configure(batch_invariant=True), torch.no_grad():
-        assert torch.equal(ours(*(own[:1] for own in given)), ours(*given)[:1])
-    assert calls_of(FP8, copy.deepcopy(ours), *given)
-    ran = ops_run_by(lambda: torch.func.grad(lambda x: ours(x, *given[1:]).sum())(given[0]))
-    assert not ran[FP8] and not report.calls[""].unfused
-    report.undo()
-    assert not calls_of(FP8, ours, *given)
-
-
-@pytest.mark.parametrize("trains", [False, True])
-def test_fp8_with_a_dynamic_number_of_tokens(trains, small_fp8):
-    _, ours, _, inputs = small_fp8
-    run = compiled(ours, backend=(counter := CompileCounterWithBackend("aot_eager")), dynamic=True)
-    with torch.set_grad_enabled(trains):
-        for tokens in (5, 50):
-            run(*(given := inputs(tokens)))
-            assert bool(ops_run_by(lambda: run(*given))[FP8]) == trains
-    assert counter.frame_count == 1
-
-
-@pytest.mark.parametrize(
-    ("family", "width", "reason"),
-    [
-        ("mixtral", 48, "too small"),
-        ("mixtral", 192, "multiples of 128"),
-        ("gpt_oss", 128, "interl"),
-    ],
-)
-def test_the_report_tells_why_experts_are_not_in_fp8(family, width, reason, monkeypatch):
-    monkeypatch.setattr(fp8_gain, "LEAST_USES_OF_EXPERTS", 64)
-    monkeypatch.setattr(fp8_gain, "LEAST_SLOTS", 1)
-    _, ours, report = beside(experts_of(family, hidden_size=128, intermediate_size=width), fp8=True)
-    assert report.changed[""].startswith("experts (not in FP8") and reason in report.changed[""]
-    assert not calls_of(FP8, ours, *routed(9, 128))
