@@ -94,6 +94,12 @@ def wide_cases(count: int, seed: int) -> list[Case]:
     return [case for case in cases.random_cases(9 * count, seed) if case.out[-2:] != "16"][:count]
 
 
+def short_cases(count: int, seed: int) -> list[Case]:
+    """16-bit products with a short K, where the most families of kernels compete."""
+    drawn = (case for case in cases.random_cases(20 * count, seed) if case.out[-2:] == "16")
+    return [case for case in drawn if case.k <= 256 and case.group in ("medium", "shallow")][:count]
+
+
 def float64_cases(count: int, seed: int) -> Iterator[Case]:
     """Large ones, of up to a millisecond."""
     rng = random.Random(seed)
@@ -110,6 +116,7 @@ DRAWS = {
     "heads": head_cases,
     "models": model_cases,
     "wide": wide_cases,
+    "short": short_cases,
     "float64": float64_cases,
     "awkward": awkward_cases,
     "layers": cases.layer_cases,

@@ -6,7 +6,8 @@ namespace {
 
 using namespace cost;
 
-constexpr int kMmaK = 16;  // of a 16-bit instruction
+constexpr int kMmaK = 16;             // of a 16-bit instruction
+constexpr int kElementsPerTrip = 16;  // that a thread reads at once, of unaligned 16-bit rows
 
 // What tells their costs apart. A cost is relative to that of the plain case.
 struct Prices {
@@ -14,6 +15,9 @@ struct Prices {
   double lone_math_cost = 1, element_load_cost = 1, store_cost = 1;
   bool pipelined = true;
   bool stores_from_registers = false;  // where the result is aligned, and c is at most a bias
+  double unaligned_store_cost = kUnalignedStoreCost;
+  // Of a result that is written by columns, where each element is a request of its own.
+  double scatter_cost = kScatterCost, scatter_bytes = kSectorBytes;
 };
 
 Times tiled_times(const Work& w, const Prices& prices) {
@@ -26,10 +30,13 @@ Times tiled_times(const Work& w, const Prices& prices) {
   const double step =
       prices.main_loop_cycles * w.shared_traffic(k) / kCacheLineBytes +
       kElementLoadCycles * prices.element_load_cost * by_elements * w.tile.k / kWarp;
-  const double way = w.out.col_stride != 1                  ? kScatterCost
+  const double element_trips =
+      prices.pipelined ? 0 : by_elements * w.tile.k / (warps * kWarp * kElementsPerTrip);
+  const double trips =
+      2 + w.steps * (1.0 / std::max(1, w.kernel.stages - 1) + kElementTripCost * element_trips);
+  const double way = w.out.col_stride != 1                  ? prices.scatter_cost
                      : strides_aligned(w.out, kVectorBytes) ? 1
-                     : prices.pipelined                     ? kUnalignedStoreCost
-                                                            : kShallowUnalignedStoreCost;
+                                                            : prices.unaligned_store_cost;
   const bool from_registers = prices.stores_from_registers && warp.k == w.tile.k &&
                               w.out.col_stride == 1 && strides_aligned(w.out, kVectorBytes) &&
                               w.problem.n >= n && (!w.has_c || w.problem.c.row_stride == 0);
@@ -38,13 +45,10 @@ Times tiled_times(const Work& w, const Prices& prices) {
                                        : m * n * w.tile.k / warp.k +
                                              w.rows * w.cols * way * (1 + kAddedByC * w.has_c));
   const double instructions = warps * kSetupCycles + w.steps * step + store;
-  // Each element of a result that is written by columns is a request of its own.
-  const double scattered =
-      w.out.col_stride == 1 || !prices.pipelined ? 0 : kSectorBytes * w.rows * w.cols;
+  const double scattered = w.out.col_stride == 1 ? 0 : prices.scatter_bytes * w.rows * w.cols;
   const double resident =
       std::min(w.device.shared_bytes / w.kernel.shared_bytes, w.kernel.blocks_per_sm);
-  Times times = w.times_of({w.steps * m * n * k / w.rate, instructions, instructions / warps,
-                            2 + w.steps / std::max(1, w.kernel.stages - 1),
+  Times times = w.times_of({w.steps * m * n * k / w.rate, instructions, instructions / warps, trips,
                             w.steps * (w.a_bytes + w.b_bytes) + scattered, resident,
                             std::ceil(w.turns / resident), prices.lone_math_cost});
   times.dram *= w.tiled_dram_cost();
@@ -106,7 +110,9 @@ struct MmaSync : Family {
 struct Shallow : MmaSync {
   int64_t most_k() const override { return kMaxUnpipelinedK; }
   Times times(const Work& w) const override {
-    return tiled_times(w, {kShallowCycles, 1, kShallowElementLoadCost, kShallowStoreCost, false});
+    return tiled_times(w,
+                       {kShallowCycles, 1, kShallowElementLoadCost, kShallowStoreCost, false, false,
+                        kShallowUnalignedStoreCost, kShallowScatterCost, kShallowScatterBytes});
   }
 };
 

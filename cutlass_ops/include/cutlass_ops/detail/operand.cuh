@@ -59,10 +59,12 @@ class Operand {
       for_each_piece<kVector>(stage, [&](T* target, const T* source, int row, int place, int) {
         copy_vector(target, source, row < rows && place < length ? 16 : 0);
       });
-    } else {
+    } else if constexpr (sizeof(T) > 2) {
       for_each_piece<1>(stage, [&](T* target, const T* source, int row, int place, int) {
         copy_element(target, source, row < rows && place < length);
       });
+    } else {
+      load_through_registers(stage, rows, length);
     }
     advance();
   }
@@ -81,19 +83,41 @@ class Operand {
  private:
   __device__ void advance() { next_ += kMajorK ? kTileK : kTileK * ld_; }
 
-  template <int kPiece, class Copy>
-  __device__ __forceinline__ void for_each_piece(T* stage, Copy copy) const {
+  // No asynchronous copy is as small as 16 bits. So several passes are read before any is written,
+  // and share one wait for memory.
+  __device__ __forceinline__ void load_through_registers(T* stage, int rows, int length) const {
+    constexpr int kPasses = kRows % (2 * kRowsPerPass) == 0 ? 2 : 1;
+    constexpr int kBatch = kPasses * kRowsPerPass;
+#pragma unroll 1
+    for (int top = 0; top < kRows; top += kBatch) {
+      T values[kPasses][(kLength + kThreadsPerRow - 1) / kThreadsPerRow];
+      const auto read = [&](T*, const T* source, int row, int place, int pass) {
+        values[pass][(place - slot_) / kThreadsPerRow] =
+            row < rows && place < length ? *source : T(0.0f);
+      };
+      const auto write = [&](T* target, const T*, int, int place, int pass) {
+        *target = values[pass][(place - slot_) / kThreadsPerRow];
+      };
+      for_each_piece<1, kBatch>(stage, read, top);
+      for_each_piece<1, kBatch>(stage, write, top);
+    }
+  }
+
+  // Of kCount rows from `top` on.
+  template <int kPiece, int kCount = kRows, class Copy>
+  __device__ __forceinline__ void for_each_piece(T* stage, Copy copy, int top = 0) const {
     constexpr bool kEven = kThreads % kThreadsPerRow == 0 && kRows % kRowsPerPass == 0 &&
                            kLength % (kThreadsPerRow * kVector) == 0;
     const int first = slot_ * kPiece;
     const T* const source = next_ + slot_ * (kPiece - kVector);
-#pragma unroll(kPiece == kVector || sizeof(T) > 2 ? kRows : 1)
-    for (int row = 0; row < kRows; row += kRowsPerPass) {
+#pragma unroll
+    for (int pass = 0; pass * kRowsPerPass < kCount; ++pass) {
+      const int row = top + pass * kRowsPerPass;
 #pragma unroll
       for (int place = 0; place < kLength; place += kThreadsPerRow * kPiece) {
         if (kEven || (row_ + row < kRows && first + place < kLength)) {
           copy(stage + stored_offset(row_ + row, first + place), source + row * ld_ + place,
-               row_ + row, first + place, row / kRowsPerPass);
+               row_ + row, first + place, pass);
         }
       }
     }
