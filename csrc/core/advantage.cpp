@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/cost.h"
+#include "core/work.h"
 
 namespace cutlass_ops {
 namespace {
@@ -11,9 +12,10 @@ namespace {
 constexpr int kFastAlignment = 8;
 // Below this one, it loads 16-bit rows one element at a time.
 constexpr int kPairAlignment = 4;
-constexpr double kMostTinyProducts = 64 * 64 * 64;
-constexpr int kMostSmallSide = 32;
-constexpr int kMostLongKSide = 64, kLeastLongK = 8192;
+constexpr double kMostTinyProducts = 64 * 64 * 64, kLeastUnalignedProducts = 1 << 27;
+constexpr int kMostSmallSide = 32, kLeastLargeExtent = 256, kLeastLongK = 8192;
+
+double products_of(const Problem& p) { return double(p.batch) * p.m * p.n * p.k; }
 
 bool starts_off(const Matrix& matrix, int bytes) {
   // A broadcast matrix has no pitch, and torch copies it to an aligned one.
@@ -23,14 +25,36 @@ bool starts_off(const Matrix& matrix, int bytes) {
 }
 
 bool is_unaligned(const Problem& p) {
-  const auto copy_is_hidden = [](const Matrix& operand, int64_t uses) {
-    return strides_aligned(operand, kVectorBytes) || uses >= kUsesThatHideALoad;
-  };
   const auto slows_cublas = [](const Matrix& own) { return starts_off(own, kFastAlignment); };
+  const bool copies = !strides_aligned(p.a, kVectorBytes) || !strides_aligned(p.b, kVectorBytes);
   // cuBLAS has other kernels for vectors.
-  return size_of(p.dtype()) == 2 && std::min({p.m, p.n, p.k}) > 1 &&
-         (slows_cublas(p.a) || slows_cublas(p.b) || slows_cublas(p.d)) &&
-         copy_is_hidden(p.a, p.n) && copy_is_hidden(p.b, p.m);
+  const int64_t least_side = copies ? kUsesThatHideALoad : 2;
+  return size_of(p.dtype()) == 2 && (slows_cublas(p.a) || slows_cublas(p.b) || slows_cublas(p.d)) &&
+         std::min(p.m, p.n) >= least_side && p.k >= kLeastLargeExtent &&
+         products_of(p) >= kLeastUnalignedProducts;
+}
+
+bool is_winning_batch(const Problem& p, const Device& device) {
+  constexpr int kMostSide = 63;
+  constexpr double kLeastOddMicroseconds = 4;
+  const bool is_odd = size_of(p.dtype()) == 2 &&
+                      (starts_off(p.a, kPairAlignment) || starts_off(p.b, kPairAlignment)) &&
+                      floor_of(p, device).longer() >= kLeastOddMicroseconds;
+  return !p.has_whole_c() && (std::max({p.m, p.n, p.k}) <= kMostSide || is_odd);
+}
+
+// cuBLAS is at its best on aligned 16-bit operands, where only many waves make up for our start.
+bool is_winning_large(const Problem& p, const Device& device) {
+  constexpr double kLeastMicroseconds = 5, kLeastAlignedMicroseconds = 128;
+  const double microseconds = floor_of(p, device).longer();
+  if (std::min({p.m, p.n, p.k}) < kLeastLargeExtent || microseconds < kLeastMicroseconds)
+    return false;
+  if (size_of(p.dtype()) > 2 || !p.is_aligned() || p.has_whole_c()) return true;
+  const auto fills_sectors = [](const Matrix& own) {
+    return strides_aligned(own, cost::kSectorBytes);
+  };
+  return microseconds >= kLeastAlignedMicroseconds && fills_sectors(p.a) && fills_sectors(p.b) &&
+         fills_sectors(p.d);
 }
 
 }  // namespace
@@ -43,39 +67,30 @@ bool has_timed_kernels(const Menu& menu, const Device& device, DType dtype, Prec
 }
 
 bool wins_by_construction(const Problem& p) {
-  const bool tiny = double(p.batch) * p.m * p.n * p.k <= kMostTinyProducts;
-  const bool small_batch = std::max({p.m, p.n, p.k}) <= kMostSmallSide;
-  const bool long_k = std::max(p.m, p.n) <= kMostLongKSide && p.k / kLeastLongK >= p.batch;
+  const bool tiny = products_of(p) <= kMostTinyProducts;
+  const bool small_batch = std::max({p.m, p.n, p.k}) <= kMostSmallSide && !p.has_whole_c();
+  const bool long_k = std::max(p.m, p.n) <= kMostSmallSide && p.k / kLeastLongK >= p.batch;
   return tiny || small_batch || long_k || is_unaligned(p) || p.gains_by_symmetry();
 }
 
-// The limits come from the times of a thousand random shapes on an H200. Beyond them, hardly any
-// product is over 3% slower than cuBLAS's.
-const char* kind_that_can_lose(const Problem& p, const Device& device) {
-  constexpr double kLeastOfWide = 1.5, kLeastOfNarrow = 8, kMostMicroseconds = 128;
-  constexpr double kLeastOfFloat64 = 20;
-  constexpr int kLeastNarrowSide = 64, kMostNarrowSide = 128;
-  if (wins_by_construction(p)) return nullptr;
-  const Floor floor = floor_of(p, device);
-  if (p.dtype() == DType::f64) {
-    const bool is_large = floor.math >= std::max(floor.memory, kLeastOfFloat64);
-    return is_large ? "torch can be faster on large float64 products" : nullptr;
-  }
-  // torch copies a whole c to the result first, and has no tensor cores for IEEE float32.
-  if (p.has_whole_c() || (p.dtype() == DType::f32 && p.precision == Precision::ieee))
-    return nullptr;
-  if (p.batch > 1) {
-    const bool is_odd = size_of(p.dtype()) == 2 &&
-                        (starts_off(p.a, kPairAlignment) || starts_off(p.b, kPairAlignment));
-    const bool gains = std::max({p.m, p.n, p.k}) < kLeastNarrowSide || is_odd;
-    return gains ? nullptr : "torch can be faster on batches of all but small or odd matrices";
-  }
+// The limits come from the times of 1,300 random shapes on an H200.
+bool wins_where_timed(const Problem& p, const Device& device) {
+  constexpr int kMostDecodingRows = 64, kLeastDecodingK = 512;
+  constexpr int kMostKUnderC = 1024, kLeastFloat32K = 129;
+  if (wins_by_construction(p)) return true;
+  if (p.batch > 1) return is_winning_batch(p, device);
   const int64_t side = std::min(p.m, p.n);
-  const double least = side > kMostNarrowSide ? kLeastOfWide : kLeastOfNarrow;
-  const double microseconds = floor.longer();
-  const bool ties = size_of(p.dtype()) == 2 && p.is_aligned() && side >= kLeastNarrowSide &&
-                    microseconds >= least && microseconds < kMostMicroseconds;
-  return ties ? "torch can be faster on aligned 16-bit products of a few waves" : nullptr;
+  // torch has no tensor cores for IEEE float32.
+  if (p.dtype() == DType::f32 && p.precision == Precision::ieee)
+    return side > 1 && p.k >= kLeastFloat32K;
+  if (p.dtype() == DType::f64) return false;
+  if (size_of(p.dtype()) == 2 && p.is_aligned()) {
+    const bool is_along_k = p.a.col_stride == 1 && p.b.row_stride == 1;
+    if (is_along_k && side <= kMostDecodingRows && p.k >= kLeastDecodingK) return true;
+    // torch copies a whole c to the result first.
+    if (p.has_whole_c() && p.k <= kMostKUnderC) return true;
+  }
+  return is_winning_large(p, device);
 }
 
 }  // namespace cutlass_ops

@@ -11,8 +11,8 @@ bool has_timed_kernels(const Menu& menu, const Device& device, DType dtype, Prec
 // Whether cuBLAS's kernels fit the problem so badly that ours win on any GPU.
 bool wins_by_construction(const Problem& problem);
 
-// Of timed kernels: a reason if the problem is of a kind on which some shapes lose to cuBLAS by
-// over 3%, though others win. No estimate is fine enough to tell those apart.
-const char* kind_that_can_lose(const Problem& problem, const Device& device);
+// Of timed kernels: whether the problem is of a kind whose shapes do not lose to cuBLAS. In the
+// other kinds most shapes win too, but no estimate is fine enough to tell which.
+bool wins_where_timed(const Problem& problem, const Device& device);
 
 }  // namespace cutlass_ops

@@ -335,32 +335,35 @@ def test_off_hopper_only_what_wins_by_construction_is_routed(arch, shape, taken)
 
 
 @pytest.mark.parametrize(
-    ("shape", "dtype", "kept"),
+    ("shape", "dtype", "taken", "taken_with_c"),
     [
-        ((1, 4096, 4096, 4096), torch.half, ""),
-        ((1, 1500, 1280, 2048), torch.half, "a few waves"),
-        ((1, 96, 8192, 8192), torch.half, "a few waves"),
-        ((1, 96, 2048, 2048), torch.half, ""),
-        ((1, 16, 8192, 8192), torch.half, ""),
-        ((1, 256, 256, 256), torch.half, ""),
-        ((1, 1500, 1281, 2048), torch.half, ""),
-        ((1, 1500, 1280, 2048), torch.float32, ""),
-        ((1, 1500, 1280, 2048), torch.float64, "float64"),
-        ((1, 8, 8192, 8192), torch.float64, ""),
-        ((100, 256, 256, 64), torch.half, "batches"),
-        ((100, 1, 2048, 128), torch.half, "batches"),
-        ((100, 48, 48, 48), torch.half, ""),
-        ((100, 200, 200, 65), torch.half, ""),
+        ((1, 4096, 4096, 4096), torch.half, True, True),
+        ((1, 4096, 4104, 4096), torch.half, False, True),
+        ((1, 1500, 1280, 2048), torch.half, False, True),
+        ((1, 1500, 1284, 2048), torch.half, True, True),
+        ((1, 96, 8192, 8192), torch.half, False, False),
+        ((1, 16, 8192, 8192), torch.half, True, True),
+        ((1, 256, 256, 256), torch.half, False, True),
+        ((1, 65536, 64, 56), torch.half, False, True),
+        ((1, 443, 798, 61), torch.half, False, False),
+        ((1, 1500, 1280, 2048), torch.float32, True, True),
+        ((1, 65536, 1280, 16), torch.float32, False, False),
+        ((1, 1500, 1280, 2048), torch.float64, False, False),
+        ((1, 8, 8, 8192), torch.float64, True, True),
+        ((100, 256, 256, 64), torch.half, False, False),
+        ((100, 1, 2048, 128), torch.half, False, False),
+        ((100, 48, 48, 48), torch.half, True, False),
+        ((1000, 200, 200, 65), torch.half, True, False),
+        ((10, 200, 200, 65), torch.half, False, False),
     ],
     ids=str,
 )
-def test_on_hopper_the_kinds_that_can_lose_stay_with_torch(shape, dtype, kept):
+def test_on_hopper_the_kinds_that_can_lose_stay_with_torch(shape, dtype, taken, taken_with_c):
     batch, m, n, k = shape
     a, b = meta(batch, m, k, dtype=dtype), meta(batch, n, k, dtype=dtype).mT
-    reason = explain(a, b, arch=90).kept_because
-    assert kept in reason and bool(reason) == bool(kept)
-    if dtype == torch.half and m > 1:
-        assert not explain(a, b, meta(batch, m, n, dtype=dtype), arch=90).kept_because
+    for c, expected in ((None, taken), (meta(batch, m, n, dtype=dtype), taken_with_c)):
+        reason = explain(a, b, c, arch=90).kept_because
+        assert not reason if expected else "this kind of product" in reason
     for setting in ({"batch_invariant": True}, {"reserved_sms": 8}):
         with configure(**setting):
             assert not explain(a, b, arch=90).kept_because
@@ -387,7 +390,7 @@ def test_inductor_times_and_caches_torchs_kernels_whatever_is_routed(mode, tmp_p
         torch._inductor.config.max_autotune_gemm_backends = "ATEN"
         torch._inductor.config.compile_threads = 1
         x, w = (torch.randn(n, 768, device="cuda").bfloat16() for n in (4096, 50257))
-        with cutlass_ops.enabled():
+        with cutlass_ops.enabled(everything=True):
             _, (code,) = run_and_get_code(torch.compile(lambda: x @ w.T, mode="{mode}"))
         assert "50264" in code, "Inductor did not pad"
         assert [(route.n, route.calls) for route in cutlass_ops.routed()] == [(50264, 1)]

@@ -59,7 +59,7 @@ def test_a_plan_gives_way_within_its_kernel_where_it_would_need_another_wave(tmp
 
 @on_h100
 def test_routing_takes_a_kind_that_can_lose_once_it_has_won(tmp_path):
-    assert "a few waves" in plan_of(1000).kept_because
+    assert "this kind of product" in plan_of(1000).kept_because
     load_tuning(file_of(tmp_path, RANGED))
     assert not plan_of(1000).kept_because and plan_of(2000).kept_because
 

@@ -71,8 +71,11 @@ const char* reason_to_keep(const Arguments& arguments, const Problem& problem, c
   if (const auto entry = tuning ? tuning->find(problem) : std::nullopt) {
     return entry->torch_wins ? "torch was faster when this shape was tuned" : nullptr;
   }
-  // torch would not keep off the reserved SMs.
-  if (timed) return settings::sms_to_leave_free() ? nullptr : kind_that_can_lose(problem, device);
+  if (timed) {
+    // torch would not keep off the reserved SMs.
+    if (settings::sms_to_leave_free() || wins_where_timed(problem, device)) return nullptr;
+    return "torch can be faster on this kind of product, and the shape is not tuned";
+  }
   if (wins_by_construction(problem)) return nullptr;
   return "torch is likely faster on this GPU, and the shape is not tuned";
 }

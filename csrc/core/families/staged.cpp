@@ -2,6 +2,8 @@
 // The kernel's own tile is a unit: what a thread computes or, on tensor cores, a warp.
 #include <tuple>
 
+#include <utility>
+
 #include "core/families/family.h"
 #include "core/smem_layout.h"
 
@@ -94,6 +96,20 @@ std::optional<Tile> streaming_tile(const Plan& plan, const Problem& problem, int
   return std::nullopt;
 }
 
+// How many turns the busiest bank takes when a warp reads 8 rows of a, or columns of b, at 4 places
+// of K.
+int bank_turns(const SmemLayout& layout, bool along_k, int size) {
+  constexpr int kBanks = 32, kWordBytes = 4;
+  const int row_step = along_k ? layout.row_pitch : size,
+            k_step = along_k ? size : layout.row_pitch;
+  int turns[kBanks] = {}, last_word[kBanks] = {};
+  for (int lane = 0; lane < kWarp; ++lane) {
+    const int word = 1 + (lane / 4 * row_step + lane % 4 * 2 * k_step) / kWordBytes;
+    turns[word % kBanks] += std::exchange(last_word[word % kBanks], word) != word;
+  }
+  return *std::max_element(turns, turns + kBanks);
+}
+
 class Staged : public Family {
  protected:
   explicit Staged(bool packed) : packed(packed) {}
@@ -125,7 +141,13 @@ class Staged : public Family {
     const double groups = packed ? 1 : std::floor(threads / lanes / units);
     const double busy_warps = std::ceil(units * groups * lanes / kWarp);
     const double unit_steps = w.steps * std::ceil(w.step_k / unit.k / groups);
-    const double reads = (unit.m + unit.n) * (tensor ? 0.5 : std::max(1.0, w.size / 4));
+    const double conflicts = !tensor ? 0
+                                     : (bank_turns(staging.a, !staging.a.by_column, w.size) +
+                                        bank_turns(staging.b, staging.b.by_column, w.size)) /
+                                               2.0 -
+                                           1;
+    const double reads = (unit.m + unit.n) * (tensor ? 0.5 * (1 + kAddedByConflict * conflicts)
+                                                     : std::max(1.0, w.size / 4));
     const double sums = unit.m * unit.n / lanes *
                         (1 + kAddedByPackedC * (packed && w.has_c) +
                          kAddedByOddRows * (packed && tensor && !strides_aligned(w.out, 4)));
@@ -138,7 +160,10 @@ class Staged : public Family {
       vectors += w.steps * layout->runs * layout->vectors_per_run;
       runs += w.steps * layout->runs;
     }
-    const double copies = kCopyCycles * (vectors + kVectorsToStartRun * runs) / kWarp;
+    const bool splits_vectors =
+        staging.d.runs > 1 && !staging.d.rows_join && !strides_aligned(w.out, kVectorBytes);
+    const double ends = splits_vectors * kVectorsToEndUnalignedRun * staging.d.runs;
+    const double copies = kCopyCycles * (vectors + kVectorsToStartRun * runs + ends) / kWarp;
     const double warps = threads / kWarp, setup = warps * kSetupCycles;
     // A streaming block works out its addresses once, which lengthens its setup and shortens
     // copies.
@@ -148,11 +173,13 @@ class Staged : public Family {
 
     const int bytes = packed ? staging.bytes() + 1024 : kStagedBytes;
     const double resident = std::clamp(w.device.shared_bytes / bytes, 1, w.kernel.blocks_per_sm);
-    return w.times_of({math, shared + busy_warps * each_unit,
-                       shared / warps + std::ceil(units * lanes / threads) * each_unit,
-                       2 + w.steps / (packed ? 1 : kStreamingStages - 1), vectors * kVectorBytes,
-                       resident,
-                       packed ? std::max(1.0, w.turns / resident) : std::ceil(w.turns / resident)});
+    Times times = w.times_of(
+        {math, shared + busy_warps * each_unit,
+         shared / warps + std::ceil(units * lanes / threads) * each_unit,
+         packed ? kPackedTrips : 2 + w.steps / (kStreamingStages - 1), vectors * kVectorBytes,
+         resident, packed ? std::max(1.0, w.turns / resident) : std::ceil(w.turns / resident)});
+    if (packed) times.dram *= kPackedDramCost + kAddedByPackedUnalignedResult * splits_vectors;
+    return times;
   }
 
   const bool packed;

@@ -33,7 +33,8 @@ Times tiled_times(const Work& w, const Prices& prices) {
   const double element_trips =
       prices.pipelined ? 0 : by_elements * w.tile.k / (warps * kWarp * kElementsPerTrip);
   const double trips =
-      2 + w.steps * (1.0 / std::max(1, w.kernel.stages - 1) + kElementTripCost * element_trips);
+      (prices.pipelined ? 2 : kShallowTrips) +
+      w.steps * (1.0 / std::max(1, w.kernel.stages - 1) + kElementTripCost * element_trips);
   const double way = w.out.col_stride != 1                  ? prices.scatter_cost
                      : strides_aligned(w.out, kVectorBytes) ? 1
                                                             : prices.unaligned_store_cost;
@@ -44,7 +45,10 @@ Times tiled_times(const Work& w, const Prices& prices) {
                        (from_registers ? kRegisterStoreCost * w.rows * w.cols
                                        : m * n * w.tile.k / warp.k +
                                              w.rows * w.cols * way * (1 + kAddedByC * w.has_c));
-  const double instructions = warps * kSetupCycles + w.steps * step + store;
+  const double inside = std::floor(w.problem.m / m) * std::floor(w.problem.n / n) /
+                        (std::ceil(w.problem.m / m) * std::ceil(w.problem.n / n));
+  const double setup = kSetupCycles + !prices.pipelined * kShallowEdgeCycles * (1 - inside);
+  const double instructions = warps * setup + w.steps * step + store;
   const double scattered = w.out.col_stride == 1 ? 0 : prices.scatter_bytes * w.rows * w.cols;
   const double resident =
       std::min(w.device.shared_bytes / w.kernel.shared_bytes, w.kernel.blocks_per_sm);

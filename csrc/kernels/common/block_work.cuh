@@ -19,13 +19,15 @@ struct TiledProblem {
         slices(launch.slices),
         slice_k(launch.slice_k),
         a_aligned(aligned(a, layout_a)),
-        b_aligned(aligned(b, layout_b)) {}
+        b_aligned(aligned(b, layout_b)),
+        a_cached(suits_l1(a, launch.batch, m, k)),
+        b_cached(suits_l1(b, launch.batch, k, n)) {}
 
   View a, b;
   Output out;
   TileOrder order;
   int m, n, k, slices, slice_k;
-  bool a_aligned, b_aligned;
+  bool a_aligned, b_aligned, a_cached, b_cached;
 
  private:
   static bool aligned(const View& view, Layout layout) {
@@ -37,10 +39,11 @@ struct TiledProblem {
 template <class Row, bool kForDmma = false>
 struct BlockWork {
   using T = typename Row::Element;
+  static constexpr bool kHasSmallTiles = Row::kBlocksPerSm >= 4;
   using A = detail::Operand<T, Row::kTileM, Row::kTileK, Row::kLayoutA == Layout::row,
-                            Row::kThreads, kForDmma>;
+                            Row::kThreads, kForDmma, kHasSmallTiles>;
   using B = detail::Operand<T, Row::kTileN, Row::kTileK, Row::kLayoutB == Layout::col,
-                            Row::kThreads, kForDmma>;
+                            Row::kThreads, kForDmma, kHasSmallTiles>;
 
   const TiledProblem& p;
   const TileIndex tile = p.order[blockIdx.x];
@@ -48,11 +51,17 @@ struct BlockWork {
   const int top = tile.m * Row::kTileM, left = tile.n * Row::kTileN;
   const int k_extent = min(p.slice_k, p.k - start);
   A a{address_of<T>(p.a, matrix, top - rows_before(), start),
-      A::kMajorK ? p.a.row_stride : p.a.col_stride, p.m - top + rows_before(),
-      Row::kAlignment > 1 || p.a_aligned, int(threadIdx.x)};
+      A::kMajorK ? p.a.row_stride : p.a.col_stride,
+      p.m - top + rows_before(),
+      Row::kAlignment > 1 || p.a_aligned,
+      int(threadIdx.x),
+      p.a_cached};
   B b{address_of<T>(p.b, matrix, start, left - cols_before()),
-      B::kMajorK ? p.b.col_stride : p.b.row_stride, p.n - left + cols_before(),
-      Row::kAlignment > 1 || p.b_aligned, int(threadIdx.x)};
+      B::kMajorK ? p.b.col_stride : p.b.row_stride,
+      p.n - left + cols_before(),
+      Row::kAlignment > 1 || p.b_aligned,
+      int(threadIdx.x),
+      p.b_cached};
 
   // Copies that check their bounds are slow, and a wave waits for its slowest tile. So one that
   // would pass the matrix's end starts sooner, and drops the sums that its neighbour has too.

@@ -64,4 +64,10 @@ inline bool rows_aligned(const View& view, int elements) {
          reinterpret_cast<uintptr_t>(view.data) % (elements * size_of(view.dtype)) == 0;
 }
 
+// Whether an operand is one matrix, so small that each SM may keep it for all of its blocks.
+inline bool suits_l1(const View& view, int64_t batch, int64_t rows, int64_t cols) {
+  constexpr int kMostBytes = 32 << 10;
+  return (batch == 1 || view.batch_stride == 0) && rows * cols <= kMostBytes / size_of(view.dtype);
+}
+
 }  // namespace cutlass_ops

@@ -55,29 +55,7 @@ class Kernel {
     WorkQueue queue(shared.queue, Scheduler(params.scheduler).draws());
     // A short product waits for one warp's chain of instructions. So the warps part at once, and
     // each meets the others as late as it can.
-    if (group < 0) {
-      cutlass::arch::warpgroup_reg_dealloc<kLoadRegisters>();
-      // A chain of equalities would become a table of jumps, which is slow to fetch.
-      if (warp < kPrefetchingWarp) {
-        warp == kLoadingWarp ? load(params, ring(), queue) : schedule(params, queue);
-      } else {
-        set_up([&] {
-          if (warp == kPrefetchingWarp) {
-            Mainloop::prefetch_descriptors(params.mainloop);
-            Store::prefetch_descriptors(params.store);
-          } else {
-            shared.queue.wanted.init(1);
-            if (kPingpong) shared.stored.init(128);
-            shared.join.init();
-          }
-        });
-        if (params.mainloop.copier.in_use()) {
-          copy(params, shared, ring(), queue, warp - kPrefetchingWarp);
-        } else if (warp == kPrefetchingWarp && params.store.c_prefetched) {
-          prefetch(params, queue);
-        }
-      }
-    } else {
+    if (group >= 0) {
       // The lanes of one warp would take turns at barriers.
       set_up([&] {
         static_assert(WorkQueue::kSlots == kMathWarps);
@@ -86,16 +64,36 @@ class Kernel {
         Mainloop::template init<kMathWarps>(params.mainloop, shared.barriers, warp - 4);
         shared.queue.init(warp - 4, 1 + kMathWarps + helpers, Scheduler(params.scheduler).blocks());
       });
+    }
+    // A launch prefetches only the start of a kernel's code, and the compiler puts an `else` first.
+    // So here and in the stores, each `else` is what a cold start needs sooner.
+    if (unforeseen(group) >= 0) {
       cutlass::arch::warpgroup_reg_alloc<kMathRegisters>();
-      if constexpr (Store::kFuses) {
-        if (params.store.fused) return compute<true>(params, shared, ring(), queue, group);
+      if (Store::kFuses && unforeseen(params.store.fused != Store::kMostlyFuses) > 0) {
+        compute<Store::kFuses && !Store::kMostlyFuses>(params, shared, ring(), queue, group);
+      } else {
+        compute<Store::kMostlyFuses>(params, shared, ring(), queue, group);
       }
-      compute<false>(params, shared, ring(), queue, group);
+    } else {
+      cutlass::arch::warpgroup_reg_dealloc<kLoadRegisters>();
+      // A chain of equalities would become a table of jumps, which is slow to fetch.
+      if (warp > kLoadingWarp) {
+        warp < kPrefetchingWarp ? schedule(params, queue)
+                                : help(params, shared, ring(), queue, warp);
+      } else {
+        load(params, ring(), queue);
+      }
     }
   }
 
  private:
   using Barrier = cutlass::arch::NamedBarrier;
+
+  // Keeps the compiler from merging a branch with another, and from turning it round.
+  __device__ __forceinline__ static int unforeseen(int value) {
+    asm volatile("" : "+r"(value));
+    return value;
+  }
 
   // Runs this warp's part on one lane, and waits for all other parts in the cluster.
   template <class Part>
@@ -141,6 +139,25 @@ class Kernel {
       if (queue.count() == 1 && params.store.c_prefetched) Barrier::arrive(64, kFirstTileLoaded);
     }
     ring.drain();
+  }
+
+  __device__ __forceinline__ static void help(const Params& params, SharedStorage& shared,
+                                              Ring ring, WorkQueue& queue, int warp) {
+    set_up([&] {
+      if (warp == kPrefetchingWarp) {
+        Mainloop::prefetch_descriptors(params.mainloop);
+        Store::prefetch_descriptors(params.store);
+      } else {
+        shared.queue.wanted.init(1);
+        if (kPingpong) shared.stored.init(128);
+        shared.join.init();
+      }
+    });
+    if (params.mainloop.copier.in_use()) {
+      copy(params, shared, ring, queue, warp - kPrefetchingWarp);
+    } else if (warp == kPrefetchingWarp && params.store.c_prefetched) {
+      prefetch(params, queue);
+    }
   }
 
   __device__ __forceinline__ static void copy(const Params& params, SharedStorage& shared,

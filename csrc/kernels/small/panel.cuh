@@ -40,7 +40,8 @@ struct PanelLayout {
         row_pitch(smem.by_column ? size : smem.row_pitch),
         col_pitch(smem.by_column ? smem.row_pitch : size),
         vectors_per_run(smem.vectors_per_run),
-        runs_per_matrix(smem.runs_per_matrix) {}
+        runs_per_matrix(smem.runs_per_matrix),
+        cached(suits_l1(view, batch, rows, cols)) {}
 
   bool ends_inside_a_vector() const { return reinterpret_cast<uintptr_t>(end) % kVectorBytes; }
 
@@ -50,6 +51,7 @@ struct PanelLayout {
   int64_t ld, batch_stride;  // these and the pitches are in bytes
   int size, row_pitch, col_pitch;
   SmallDivisor vectors_per_run, runs_per_matrix;
+  bool cached;
 };
 
 // One matrix in shared memory. Pitches are in bytes.
@@ -81,9 +83,9 @@ class Panel {
   template <int kThreads>
   __device__ void load_async(const Extent& extent) const {
     for_each_piece<kThreads>(extent, [&](const Piece& piece) {
-      piece.global + kVectorBytes <= layout_.end
-          ? detail::copy_vector(piece.shared, piece.global, piece.end)
-          : load_last_vector(piece);
+      if (piece.global + kVectorBytes > layout_.end) return load_last_vector(piece);
+      layout_.cached ? detail::copy_cached_vector(piece.shared, piece.global, piece.end)
+                     : detail::copy_vector(piece.shared, piece.global, piece.end);
     });
   }
 

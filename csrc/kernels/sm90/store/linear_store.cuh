@@ -69,10 +69,10 @@ class LinearStore {
       if (kScaled || !p_.d_by_tma) return;
       Tile::template wait_for_stores<0>();
     }
-    if (p_.d_by_tma && !p_.c.data && p_.alpha == 1) {
-      store_plain<Out>(sums, leftover);
-    } else {
+    if (!p_.d_by_tma || p_.c.data || p_.alpha != 1) {
       store_any<Out>(sums);
+    } else {
+      store_plain<Out>(sums, leftover);
     }
   }
 

@@ -17,6 +17,7 @@ class Store {
 
  public:
   static constexpr bool kFuses = !std::is_same_v<Spec, spec::Linear>;
+  static constexpr bool kMostlyFuses = Row::kVariant;
   using Params = typename Tile::Params;
   using Storage = typename Tile::Storage;
   using Leftover = typename LinearStore<Row>::Leftover;

@@ -33,6 +33,18 @@ __device__ __forceinline__ void copy_vector(void* shared, const void* global, in
 #endif
 }
 
+// The same through L1, for what every block reads: they would queue for its few lines of L2.
+__device__ __forceinline__ void copy_cached_vector(void* shared, const void* global, int bytes) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;" ::"r"(
+                   uint32_t(__cvta_generic_to_shared(shared))),
+               "l"(global), "r"(bytes)
+               : "memory");
+#else
+  copy_vector(shared, global, bytes);
+#endif
+}
+
 // An element, or a zero if it is not `inside`. Asynchronous copies start at 4 bytes.
 template <class T>
 __device__ __forceinline__ void copy_element(T* shared, const T* global, bool inside) {

@@ -6,7 +6,8 @@
 
 namespace cutlass_ops::detail {
 
-template <class T, int kExtent_, int kTileK_, bool kMajorK_, int kThreads, bool kForDmma = false>
+template <class T, int kExtent_, int kTileK_, bool kMajorK_, int kThreads, bool kForDmma = false,
+          bool kCachesWhole = false>
 class Operand {
   static constexpr int kVector = 16 / sizeof(T);
   static constexpr int kRows = kMajorK_ ? kExtent_ : kTileK_;
@@ -42,8 +43,12 @@ class Operand {
   }
 
   // Rows that are not `aligned` to 16 bytes, or that end inside a vector, are copied by elements.
-  __device__ Operand(const T* corner, int64_t ld, int extent, bool aligned, int thread)
+  // A `cached` operand is read through L1. In whole stages that costs the main loop some
+  // instructions, and so it takes kCachesWhole.
+  __device__ Operand(const T* corner, int64_t ld, int extent, bool aligned, int thread,
+                     bool cached = false)
       : aligned_(aligned),
+        cached_(cached),
         row_(kThreads % kThreadsPerRow && thread >= kRowsPerPass * kThreadsPerRow
                  ? kRows
                  : thread / kThreadsPerRow),
@@ -57,7 +62,8 @@ class Operand {
     const int length = kMajorK ? k_left : extent_, rows = kMajorK ? extent_ : k_left;
     if (aligned_ && (length >= kLength || length % kVector == 0)) {
       for_each_piece<kVector>(stage, [&](T* target, const T* source, int row, int place, int) {
-        copy_vector(target, source, row < rows && place < length ? 16 : 0);
+        const int bytes = row < rows && place < length ? 16 : 0;
+        cached_ ? copy_cached_vector(target, source, bytes) : copy_vector(target, source, bytes);
       });
     } else if constexpr (sizeof(T) > 2) {
       for_each_piece<1>(stage, [&](T* target, const T* source, int row, int place, int) {
@@ -75,7 +81,8 @@ class Operand {
   // One of several parts of such a stage. The last moves on to the next stage.
   __device__ __forceinline__ void load_whole_async(T* stage, int part, int parts) {
     for_each_piece<kVector>(stage, [&](T* target, const T* source, int, int, int pass) {
-      if (pass % parts == part) copy_vector(target, source);
+      if (pass % parts != part) return;
+      kCachesWhole&& cached_ ? copy_cached_vector(target, source, 16) : copy_vector(target, source);
     });
     if (part == parts - 1) advance();
   }
@@ -123,7 +130,7 @@ class Operand {
     }
   }
 
-  bool aligned_;
+  bool aligned_, cached_;
   int row_, slot_, extent_;
   int64_t ld_;
   const T* next_;
