@@ -114,6 +114,20 @@ def test_a_graph_of_dependent_calls_replays_with_new_inputs(dtype, size):
         assert_exact(result, x.roll(12, 1))
 
 
+@one_of_each_kind()
+def test_a_small_operand_that_changes_is_not_read_from_a_stale_cache(kernel):
+    """Each call may start while the one before still runs, and L1 still holds the old weight."""
+    x = integers(30000, 32, dtype=kernel.dtype)
+    weights, weight = integers(6, 32, 32, dtype=kernel.dtype), x.new_empty(32, 32)
+    eye, results = torch.eye(32, dtype=x.dtype, device="cuda"), []
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        for own in weights:
+            gemm(own, eye, out=weight)
+            results.append(gemm(x, weight, kernel=kernel.name))
+    graph.replay()
+    assert_exact(results, [reference(x, own) for own in weights])
+
+
 def test_first_calls_in_a_capture_a_thread_and_a_backward_pass():
     done = run_python("""
         import threading, torch, cutlass_ops

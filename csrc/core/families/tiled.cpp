@@ -55,7 +55,7 @@ Times tiled_times(const Work& w, const Prices& prices) {
   Times times = w.times_of({w.steps * m * n * k / w.rate, instructions, instructions / warps, trips,
                             w.steps * (w.a_bytes + w.b_bytes) + scattered, resident,
                             std::ceil(w.turns / resident), prices.lone_math_cost});
-  times.dram *= w.tiled_dram_cost();
+  times.dram *= w.tiled_dram_cost() * (prices.pipelined ? 1 : kShallowDramCost);
   return times;
 }
 

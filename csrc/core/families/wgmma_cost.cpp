@@ -34,8 +34,8 @@ double store_cycles(const Work& w, bool pingpong) {
   }
   const bool is_deferred = !pingpong && width == 256 && moves == 0 && size == 2 && w.size <= 2;
   const double idle = 1 - round_up(int64_t(w.rows), kWarpRows) / double(w.tile.m);
-  const double stagings =
-      ((is_deferred ? kDeferredCost : 1) + w.plan.mirrors_tiles) * (1 - kSavedByIdleWarps * idle);
+  const double stagings = ((is_deferred ? kDeferredCost : 1) + w.plan.mirrors_tiles) *
+                          (1 - kSavedByIdleWarps * idle * (pingpong ? kPingpongIdleGain : 1));
   moves += kTransposedSubtileCost * w.plan.mirrors_tiles;
   // The sums of the largest tiles take most of a thread's registers.
   if (w.kernel.tile.m * w.kernel.tile.n > 128 * (pingpong ? 128 : 256)) moves *= kFewRegistersCost;
