@@ -1,7 +1,6 @@
 // The packed and streaming kernels, which choose a tile at run time and stage it at any alignment.
 // The kernel's own tile is a unit: what a thread computes or, on tensor cores, a warp.
 #include <tuple>
-
 #include <utility>
 
 #include "core/families/family.h"
@@ -110,6 +109,12 @@ int bank_turns(const SmemLayout& layout, bool along_k, int size) {
   return *std::max_element(turns, turns + kBanks);
 }
 
+double tensor_read_cost(const Staging& staging, int size) {
+  const int of_a = bank_turns(staging.a, !staging.a.by_column, size);
+  const int of_b = bank_turns(staging.b, staging.b.by_column, size);
+  return 0.5 * (1 + kAddedByConflict * ((of_a + of_b) / 2.0 - 1));
+}
+
 class Staged : public Family {
  protected:
   explicit Staged(bool packed) : packed(packed) {}
@@ -141,13 +146,8 @@ class Staged : public Family {
     const double groups = packed ? 1 : std::floor(threads / lanes / units);
     const double busy_warps = std::ceil(units * groups * lanes / kWarp);
     const double unit_steps = w.steps * std::ceil(w.step_k / unit.k / groups);
-    const double conflicts = !tensor ? 0
-                                     : (bank_turns(staging.a, !staging.a.by_column, w.size) +
-                                        bank_turns(staging.b, staging.b.by_column, w.size)) /
-                                               2.0 -
-                                           1;
-    const double reads = (unit.m + unit.n) * (tensor ? 0.5 * (1 + kAddedByConflict * conflicts)
-                                                     : std::max(1.0, w.size / 4));
+    const double reads = (unit.m + unit.n) *
+                         (tensor ? tensor_read_cost(staging, w.size) : std::max(1.0, w.size / 4));
     const double sums = unit.m * unit.n / lanes *
                         (1 + kAddedByPackedC * (packed && w.has_c) +
                          kAddedByOddRows * (packed && tensor && !strides_aligned(w.out, 4)));

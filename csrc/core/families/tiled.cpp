@@ -13,9 +13,10 @@ constexpr int kElementsPerTrip = 16;  // that a thread reads at once, of unalign
 struct Prices {
   double main_loop_cycles;
   double lone_math_cost = 1, element_load_cost = 1, store_cost = 1;
-  bool pipelined = true;
   bool stores_from_registers = false;  // where the result is aligned, and c is at most a bias
-  double unaligned_store_cost = kUnalignedStoreCost;
+  bool pipelined = true;
+  double unaligned_store_cost = kUnalignedStoreCost, dram_cost = 1;
+  double first_trips = 2, element_trip_cost = 0, edge_cycles = 0;
   // Of a result that is written by columns, where each element is a request of its own.
   double scatter_cost = kScatterCost, scatter_bytes = kSectorBytes;
 };
@@ -31,10 +32,9 @@ Times tiled_times(const Work& w, const Prices& prices) {
       prices.main_loop_cycles * w.shared_traffic(k) / kCacheLineBytes +
       kElementLoadCycles * prices.element_load_cost * by_elements * w.tile.k / kWarp;
   const double element_trips =
-      prices.pipelined ? 0 : by_elements * w.tile.k / (warps * kWarp * kElementsPerTrip);
+      prices.element_trip_cost * by_elements * w.tile.k / (warps * kWarp * kElementsPerTrip);
   const double trips =
-      (prices.pipelined ? 2 : kShallowTrips) +
-      w.steps * (1.0 / std::max(1, w.kernel.stages - 1) + kElementTripCost * element_trips);
+      prices.first_trips + w.steps * (1.0 / std::max(1, w.kernel.stages - 1) + element_trips);
   const double way = w.out.col_stride != 1                  ? prices.scatter_cost
                      : strides_aligned(w.out, kVectorBytes) ? 1
                                                             : prices.unaligned_store_cost;
@@ -47,7 +47,7 @@ Times tiled_times(const Work& w, const Prices& prices) {
                                              w.rows * w.cols * way * (1 + kAddedByC * w.has_c));
   const double inside = std::floor(w.problem.m / m) * std::floor(w.problem.n / n) /
                         (std::ceil(w.problem.m / m) * std::ceil(w.problem.n / n));
-  const double setup = kSetupCycles + !prices.pipelined * kShallowEdgeCycles * (1 - inside);
+  const double setup = kSetupCycles + prices.edge_cycles * (1 - inside);
   const double instructions = warps * setup + w.steps * step + store;
   const double scattered = w.out.col_stride == 1 ? 0 : prices.scatter_bytes * w.rows * w.cols;
   const double resident =
@@ -55,7 +55,7 @@ Times tiled_times(const Work& w, const Prices& prices) {
   Times times = w.times_of({w.steps * m * n * k / w.rate, instructions, instructions / warps, trips,
                             w.steps * (w.a_bytes + w.b_bytes) + scattered, resident,
                             std::ceil(w.turns / resident), prices.lone_math_cost});
-  times.dram *= w.tiled_dram_cost() * (prices.pipelined ? 1 : kShallowDramCost);
+  times.dram *= w.tiled_dram_cost() * prices.dram_cost;
   return times;
 }
 
@@ -91,7 +91,7 @@ struct Dmma : Family {
   Times times(const Work& w) const override {
     // With half the bytes to move, float32 hides the rest of its main loop behind the math.
     return tiled_times(
-        w, {kFloat64DmmaCycles * (w.size == 8), kLoneDmmaCost, 1, kDmmaStoreCost, true, true});
+        w, {kFloat64DmmaCycles * (w.size == 8), kLoneDmmaCost, 1, kDmmaStoreCost, true});
   }
 };
 
@@ -114,9 +114,16 @@ struct MmaSync : Family {
 struct Shallow : MmaSync {
   int64_t most_k() const override { return kMaxUnpipelinedK; }
   Times times(const Work& w) const override {
-    return tiled_times(w,
-                       {kShallowCycles, 1, kShallowElementLoadCost, kShallowStoreCost, false, false,
-                        kShallowUnalignedStoreCost, kShallowScatterCost, kShallowScatterBytes});
+    Prices prices{kShallowCycles, 1, kShallowElementLoadCost, kShallowStoreCost};
+    prices.pipelined = false;
+    prices.unaligned_store_cost = kShallowUnalignedStoreCost;
+    prices.dram_cost = kShallowDramCost;
+    prices.first_trips = kShallowTrips;
+    prices.element_trip_cost = kElementTripCost;
+    prices.edge_cycles = kShallowEdgeCycles;
+    prices.scatter_cost = kShallowScatterCost;
+    prices.scatter_bytes = kShallowScatterBytes;
+    return tiled_times(w, prices);
   }
 };
 
