@@ -83,6 +83,7 @@ def test_every_plan_runs_in_a_share_of_the_gpu(share, by_stream):
         assert explain(a, b).floor_us > outside.floor_us
         check_each_plan(a, b, expected=expected)
         assert_exact(linear(a, b.T.contiguous(), activation="relu"), expected.relu())
+        assert outside.kept_because and not explain(a, b).kept_because
         with enabled():
             assert_exact(a @ b, expected)
     assert explain(a, b) == outside

@@ -1,5 +1,6 @@
 #include "binding/routing/policy.h"
 
+#include "binding/call/backends.h"
 #include "binding/call/loaded_tuning.h"
 #include "binding/call/settings.h"
 #include "core/advantage.h"
@@ -41,6 +42,12 @@ bool may_sum_less_exactly(const Problem& problem, const Device& device) {
   return problem.widens_result() && !(is_large && problem.is_aligned());
 }
 
+// torch would not keep off reserved SMs, and cuBLAS fails in some green contexts. `index` is
+// negative for a GPU that is not there.
+bool has_only_a_share(const Device& whole, int index) {
+  return settings::sms_to_leave_free() || (index >= 0 && &cuda::current_share(index) != &whole);
+}
+
 }  // namespace
 
 const char* reason_to_keep(const Arguments& arguments, const Problem& problem, const Menu& menu,
@@ -72,8 +79,7 @@ const char* reason_to_keep(const Arguments& arguments, const Problem& problem, c
     return entry->torch_wins ? "torch was faster when this shape was tuned" : nullptr;
   }
   if (timed) {
-    // torch would not keep off the reserved SMs.
-    if (settings::sms_to_leave_free() || wins_where_timed(problem, device)) return nullptr;
+    if (wins_where_timed(problem, device) || has_only_a_share(device, tuning_slot)) return nullptr;
     return "torch can be faster on this kind of product, and the shape is not tuned";
   }
   if (wins_by_construction(problem)) return nullptr;
