@@ -150,6 +150,10 @@ def gemm_rows():
     return [row for row in cutlass_ops.kernels() if row.dtype.itemsize > 1]
 
 
+HAS_TORCHSCRIPT = hasattr(torch.jit, "trace")
+needs_torchscript = pytest.mark.skipif(not HAS_TORCHSCRIPT, reason="this torch has no TorchScript")
+
+
 def each_of(*rows):
     return pytest.mark.parametrize("kernel", rows, indirect=True, ids=lambda row: row.name)
 

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 import cutlass_ops
-from support import assert_exact
+from support import assert_exact, needs_torchscript
 
 D, H = 16, 24
 
@@ -100,6 +100,7 @@ def test_compiled_autograd_follows_an_eager_forward_pass(device, name):
             assert_exact(torch.autograd.grad(loss, leaves), expected)
 
 
+@needs_torchscript
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
 @pytest.mark.parametrize("name", ["linear", "mlp", "gated_mlp"])
 def test_a_layer_can_be_traced(name):

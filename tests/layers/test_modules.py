@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from cutlass_ops import linear, nn
-from support import STORED, assert_exact, ops_run_by, relative_error
+from support import STORED, assert_exact, needs_torchscript, ops_run_by, relative_error
 
 
 class TorchMLP(torch.nn.Module):
@@ -303,6 +303,7 @@ def test_a_pickled_graph_names_no_private_module():
 
 
 @each_layer
+@needs_torchscript
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_torchscript_is_refused_by_name(layer):
     with pytest.raises(RuntimeError, match="does not support TorchScript"):

@@ -23,7 +23,15 @@ from optimized import (
     pair,
     trained,
 )
-from support import assert_exact, needs_hopper, ops_run_by, relative_error, run_python, tiny_model
+from support import (
+    HAS_TORCHSCRIPT,
+    assert_exact,
+    needs_hopper,
+    ops_run_by,
+    relative_error,
+    run_python,
+    tiny_model,
+)
 
 transformers = pytest.importorskip("transformers")
 peft = pytest.importorskip("peft")
@@ -234,7 +242,8 @@ def test_tracing_and_export_see_the_stock_modules():
     exported = [torch.export.export(both, (x,), strict=own).module() for own in (False, True)]
     with warnings.catch_warnings():
         warnings.filterwarnings("error", BYPASS)
-        for traced in (torch.fx.symbolic_trace(both), torch.jit.trace(both, x), *exported):
+        scripts = [torch.jit.trace(both, x)] if HAS_TORCHSCRIPT else []
+        for traced in (torch.fx.symbolic_trace(both), *scripts, *exported):
             torch.testing.assert_close(traced(x), both(x))
 
 

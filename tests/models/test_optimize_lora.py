@@ -13,7 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from adapted import SIZES, adapted_pair, assert_fused, peft, with_lora
 from cutlass_ops import optimize
 from optimized import BYPASS, DENSE, assert_alike, batch, expects_bypass, trained
-from support import ops_run_by, relative_error, tiny_model
+from support import HAS_TORCHSCRIPT, ops_run_by, relative_error, tiny_model
 
 transformers = pytest.importorskip("transformers")
 
@@ -293,7 +293,8 @@ def test_modules_that_only_look_like_pefts_and_scripted_ones():
             return self.base_layer(x) + 2 * self.lora_B(self.lora_A(x))
 
     optimize(torch.nn.Linear(2, 2))
-    model, x = torch.nn.Sequential(Adapted(), torch.jit.script(torch.nn.Tanh())), torch.randn(3, 8)
+    last = torch.jit.script(torch.nn.Tanh()) if HAS_TORCHSCRIPT else torch.nn.Tanh()
+    model, x = torch.nn.Sequential(Adapted(), last), torch.randn(3, 8)
     expected = model(x)
     assert optimize(model).changed == {"0": "linear with LoRA"}
     torch.testing.assert_close(model(x), expected)
