@@ -54,7 +54,7 @@ def scaled_gemm(
     result: Tensor = ops._scaled_gemm.default(
         a, b, a_scale, b_scale, c, dtype, fast_sums, kernel, within_int64(split_k), offsets
     )
-    return underived("scaled_gemm", result.to(out_dtype), *inputs)
+    return underived(result.to(out_dtype), *inputs)
 
 
 def _detached(tensor: Any) -> Any:

@@ -4,8 +4,7 @@ from . import vmap  # noqa: F401
 from .deferred import import_after
 
 # These take seconds to import, and many programs use none of them.
-import_after("torch._inductor.decomposition", f"{__name__}.inductor")
-import_after("torch._inductor.decomposition", f"{__name__}.compile_cache")
-import_after("torch._inductor.runtime.benchmarking", f"{__name__}.inductor_timing")
-import_after("torch.utils.flop_counter", f"{__name__}.flops")
-import_after("torch.distributed.tensor", f"{__name__}.sharding")
+import_after("torch._inductor.decomposition", "inductor", "compile_cache")
+import_after("torch._inductor.runtime.benchmarking", "inductor_timing")
+import_after("torch.utils.flop_counter", "flops")
+import_after("torch.distributed.tensor", "sharding")
