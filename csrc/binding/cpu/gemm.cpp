@@ -1,5 +1,6 @@
 // CPU tensors go through ATen, so that a model runs anywhere.
 #include <ATen/OpMathType.h>
+#include <ATen/ops/bmm.h>
 #include <ATen/ops/matmul.h>
 #include <ATen/ops/zeros.h>
 
@@ -8,6 +9,13 @@
 
 namespace cutlass_ops::cpu {
 namespace {
+
+// matmul changes the stride of a dimension of size 1, and with it the order of the sums. torch's
+// own gradients go straight to bmm.
+Tensor multiply(const Tensor& a, const Tensor& b) {
+  const bool are_batches = a.dim() == 3 && b.dim() == 3 && a.size(0) == b.size(0);
+  return are_batches ? at::bmm(a, b) : at::matmul(a, b);
+}
 
 Tensor group_by_group(const Arguments& all) {
   const bool in_m = grouped_of(all) == Grouped::in_m;
@@ -43,7 +51,7 @@ Tensor gemm(const Arguments& arguments) {
   const ScalarType wide = at::toOpMathType(arguments.a.scalar_type());
   const int64_t k = arguments.reads_factors() ? arguments.a.size(-1) : 0;
   Tensor sums =
-      at::matmul(arguments.a.narrow(-1, 0, k).to(wide), arguments.b.narrow(-2, 0, k).to(wide));
+      multiply(arguments.a.narrow(-1, 0, k).to(wide), arguments.b.narrow(-2, 0, k).to(wide));
   if (k > 0) sums.mul_(arguments.alpha.toDouble());
   if (arguments.reads_c()) sums.add_(*arguments.c, arguments.beta.toDouble());
   return sums.to(arguments.result_dtype()).contiguous();
