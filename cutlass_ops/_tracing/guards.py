@@ -1,7 +1,7 @@
 """The reads of a trace, as Python source that repeats and checks them."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 MISSING = object()
@@ -57,10 +57,12 @@ class Guards:
             *self._late[-1:],
         ]
 
-    def check(self, results: Sequence[str], only_reads: bool = False) -> Check:
-        return self._compiled(
-            [own for own in self._lines if not (only_reads and own.startswith("if "))], results
-        )
+    def check(self, results: Sequence[str]) -> Check:
+        return self._compiled(list(self._lines), results)
+
+    def reader(self, results: Sequence[str]) -> Check:
+        """It reads only what leads to the results, and requires nothing."""
+        return self._compiled(self._lines_for(results), results)
 
     def begin_late(self) -> None:
         self._late.append({})
@@ -68,13 +70,17 @@ class Guards:
     def late_check(self, call: int, inputs: Sequence[str]) -> tuple[Check, list[str]]:
         """Of what was read after that call. It gives those of the inputs, whose names follow."""
         late = self._late[call]
-        needed, kept = set(late), []
+        names = [own for own in inputs if own in late]
+        return self._compiled(self._lines_for(late), names), names
+
+    def _lines_for(self, wanted: Iterable[str]) -> list[str]:
+        """Those that these variables and conditions need, in their order."""
+        needed, kept = set(wanted), []
         for line in reversed(self._lines):
             if line in needed or line.partition(" = ")[0] in needed:
                 needed.update(re.findall(r"\bv\d+\b", line))
                 kept.append(line)
-        names = [own for own in inputs if own in late]
-        return self._compiled(kept[::-1], names), names
+        return kept[::-1]
 
     def _compiled(self, kept: Sequence[str], results: Sequence[str]) -> Check:
         body = [*kept, f"return ({''.join(f'{name}, ' for name in results)})"]

@@ -89,13 +89,11 @@ def trace(
         opaque.add_late_checks(tracer)
     tracer.require_distinct()
     graph = None if tracer.reason else tracer.recorder.graph
-    checks = [
-        tracer.guards.check(tracer.inputs.variables, only_reads) for only_reads in (False, True)
-    ]
-    reason = tracer.reason
+    inputs = tracer.inputs.variables
+    found = Trace(tracer.guards.check(inputs), tracer.guards.reader(inputs), graph, tracer.reason)
     # The tracer is part of cycles, which would keep the module until the next collection.
     tracer.forget()
-    return Trace(checks[0], checks[1], graph, reason)
+    return found
 
 
 class Tracer:
@@ -197,8 +195,9 @@ class Tracer:
 
     def require_distinct(self) -> None:
         """The code may have asked whether two objects are one."""
-        names = ", ".join(f"id({name})" for name in self._instances)
-        self.guards.require(f"len({{{names}}}) == {len(self._instances)}")
+        # This hash is the address. `id` would call each audit hook, and filelock installs one.
+        addresses = f"map(object.__hash__, [{', '.join(self._instances)}])"
+        self.guards.require(f"len(set({addresses})) == {len(self._instances)}")
 
     def forget(self) -> None:
         self._forget_stand_ins(0)

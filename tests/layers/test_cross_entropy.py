@@ -156,6 +156,27 @@ def test_few_logits_take_torchs_passes_after_our_product(half, options):
 
 @pytest.mark.gpu
 @pytest.mark.few_logits
+@pytest.mark.parametrize("is_leaf", [True, False])
+def test_the_gradient_of_few_logits_passes_through_x_itself(is_leaf):
+    leaf, weight = (torch.randn(rows, 8, device="cuda").double() for rows in (6, 11))
+    target = torch.tensor([3, -100, 0, 10, 3, 7], device="cuda")
+
+    def gradients(loss_of):
+        own, seen = leaf.clone().requires_grad_(), []
+        x = own if is_leaf else torch.stack([own, 2 * own]).unbind()[1]
+        x.register_hook(lambda grad: seen.append(grad.detach()) or 3 * grad)
+        (first,) = torch.autograd.grad(loss_of(x), x, create_graph=True)
+        first.square().sum().backward()
+        return first, own.grad, seen
+
+    torch.testing.assert_close(
+        gradients(lambda x: linear_cross_entropy(x, weight, target)),
+        gradients(lambda x: torch.nn.functional.cross_entropy(x @ weight.T, target)),
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.few_logits
 def test_many_logits_are_fused_and_under_invariance_few_are_too():
     few, many = (inputs_of(rows, 8, 32768, "cuda") for rows in (1024, 1025))
 

@@ -1,7 +1,6 @@
 #include "binding/layers/logits.h"
 
 #include <ATen/OpMathType.h>
-#include <torch/csrc/autograd/functions/basic_ops.h>
 
 #include "binding/call/backends.h"
 #include "binding/ops/node.h"
@@ -16,12 +15,9 @@ at::Tensor sums_without_ignored(const at::Tensor& x, const at::Tensor& weight,
     const at::NoGradGuard no_grad;
     return cuda::without_ignored(x.resolve_neg(), targets, ignore_index);
   }();
-  // The loss gives those rows a gradient of 0 already.
-  if (autograd::compute_requires_grad(x)) {
-    const auto node = make_node<autograd::Identity>();
-    node->set_next_edges(autograd::collect_next_edges(x));
-    autograd::set_history(rows, node);
-  }
+  // The loss gives those rows a gradient of 0 already, so the copy's gradient goes straight to x.
+  if (autograd::compute_requires_grad(x))
+    autograd::impl::set_gradient_edge(rows, autograd::impl::gradient_edge(x));
   return gemm_op().call(rows, weight.t(), bias, 1, 1, at::toOpMathType(x.scalar_type()), {}, {}, {},
                         {});
 }
