@@ -40,6 +40,8 @@ template <class Row, bool kForDmma = false>
 struct BlockWork {
   using T = typename Row::Element;
   static constexpr bool kHasSmallTiles = Row::kBlocksPerSm >= 4;
+  // The largest tiles gain nothing by L1, and lose up to 5% by the code for it.
+  static constexpr bool kMayCache = Row::kBlocksPerSm > 2;
   using A = detail::Operand<T, Row::kTileM, Row::kTileK, Row::kLayoutA == Layout::row,
                             Row::kThreads, kForDmma, kHasSmallTiles>;
   using B = detail::Operand<T, Row::kTileN, Row::kTileK, Row::kLayoutB == Layout::col,
@@ -55,13 +57,13 @@ struct BlockWork {
       p.m - top + rows_before(),
       Row::kAlignment > 1 || p.a_aligned,
       int(threadIdx.x),
-      p.a_cached};
+      kMayCache && p.a_cached};
   B b{address_of<T>(p.b, matrix, start, left - cols_before()),
       B::kMajorK ? p.b.col_stride : p.b.row_stride,
       p.n - left + cols_before(),
       Row::kAlignment > 1 || p.b_aligned,
       int(threadIdx.x),
-      p.b_cached};
+      kMayCache && p.b_cached};
 
   // Copies that check their bounds are slow, and a wave waits for its slowest tile. So one that
   // would pass the matrix's end starts sooner, and drops the sums that its neighbour has too.

@@ -84,8 +84,7 @@ class Panel {
   __device__ void load_async(const Extent& extent) const {
     for_each_piece<kThreads>(extent, [&](const Piece& piece) {
       if (piece.global + kVectorBytes > layout_.end) return load_last_vector(piece);
-      layout_.cached ? detail::copy_cached_vector(piece.shared, piece.global, piece.end)
-                     : detail::copy_vector(piece.shared, piece.global, piece.end);
+      detail::copy_vector(piece.shared, piece.global, piece.end, layout_.cached);
     });
   }
 

@@ -18,13 +18,21 @@ __device__ __forceinline__ void copy_vector(void* shared, const void* global) {
 }
 
 // Reads only `bytes`; the rest of the vector becomes zero. Unless `bytes` is 0, compute-sanitizer
-// counts all 16 as read, so they must lie inside the operand.
-__device__ __forceinline__ void copy_vector(void* shared, const void* global, int bytes) {
+// counts all 16 as read, so they must lie inside the operand. `cached` goes through L1, for what
+// every block reads: they would queue for its few lines of L2.
+__device__ __forceinline__ void copy_vector(void* shared, const void* global, int bytes,
+                                            [[maybe_unused]] bool cached = false) {
 #if __CUDA_ARCH__ >= 800
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(
-                   uint32_t(__cvta_generic_to_shared(shared))),
-               "l"(global), "r"(bytes)
-               : "memory");
+  const uint32_t target = __cvta_generic_to_shared(shared);
+  if (cached) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(global),
+                 "r"(bytes)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(global),
+                 "r"(bytes)
+                 : "memory");
+  }
 #else
   if (bytes == 16) return copy_vector(shared, global);
   for (int i = 0; i < 8; ++i) {
@@ -33,31 +41,18 @@ __device__ __forceinline__ void copy_vector(void* shared, const void* global, in
 #endif
 }
 
-// The same through L1, for what every block reads: they would queue for its few lines of L2.
-__device__ __forceinline__ void copy_cached_vector(void* shared, const void* global, int bytes) {
-#if __CUDA_ARCH__ >= 800
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;" ::"r"(
-                   uint32_t(__cvta_generic_to_shared(shared))),
-               "l"(global), "r"(bytes)
-               : "memory");
-#else
-  copy_vector(shared, global, bytes);
-#endif
-}
-
-// An element, or a zero if it is not `inside`. Asynchronous copies start at 4 bytes.
+// An element, or a zero if it is not `inside`.
 template <class T>
 __device__ __forceinline__ void copy_element(T* shared, const T* global, bool inside) {
+  static_assert(sizeof(T) >= 4, "asynchronous copies start at 4 bytes");
 #if __CUDA_ARCH__ >= 800
-  if constexpr (sizeof(T) >= 4) {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(
-                     uint32_t(__cvta_generic_to_shared(shared))),
-                 "l"(global), "n"(sizeof(T)), "r"(inside ? int(sizeof(T)) : 0)
-                 : "memory");
-    return;
-  }
+  asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(
+                   uint32_t(__cvta_generic_to_shared(shared))),
+               "l"(global), "n"(sizeof(T)), "r"(inside ? int(sizeof(T)) : 0)
+               : "memory");
+#else
+  *shared = inside ? *global : T(0);
 #endif
-  *shared = inside ? *global : T(0.0f);
 }
 
 __device__ __forceinline__ void close_copy_group() {

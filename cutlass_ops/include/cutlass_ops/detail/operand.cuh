@@ -61,10 +61,8 @@ class Operand {
   __device__ __forceinline__ void load_async(T* stage, int k_left) {
     const int length = kMajorK ? k_left : extent_, rows = kMajorK ? extent_ : k_left;
     if (aligned_ && (length >= kLength || length % kVector == 0)) {
-      for_each_piece<kVector>(stage, [&](T* target, const T* source, int row, int place, int) {
-        const int bytes = row < rows && place < length ? 16 : 0;
-        cached_ ? copy_cached_vector(target, source, bytes) : copy_vector(target, source, bytes);
-      });
+      // One branch for the stage, which costs less than a choice for each piece.
+      cached_ ? load_vectors<true>(stage, rows, length) : load_vectors<false>(stage, rows, length);
     } else if constexpr (sizeof(T) > 2) {
       for_each_piece<1>(stage, [&](T* target, const T* source, int row, int place, int) {
         copy_element(target, source, row < rows && place < length);
@@ -82,13 +80,21 @@ class Operand {
   __device__ __forceinline__ void load_whole_async(T* stage, int part, int parts) {
     for_each_piece<kVector>(stage, [&](T* target, const T* source, int, int, int pass) {
       if (pass % parts != part) return;
-      kCachesWhole&& cached_ ? copy_cached_vector(target, source, 16) : copy_vector(target, source);
+      if (kCachesWhole && cached_) return copy_vector(target, source, 16, true);
+      copy_vector(target, source);
     });
     if (part == parts - 1) advance();
   }
 
  private:
   __device__ void advance() { next_ += kMajorK ? kTileK : kTileK * ld_; }
+
+  template <bool kCached>
+  __device__ __forceinline__ void load_vectors(T* stage, int rows, int length) const {
+    for_each_piece<kVector>(stage, [&](T* target, const T* source, int row, int place, int) {
+      copy_vector(target, source, row < rows && place < length ? 16 : 0, kCached);
+    });
+  }
 
   // No asynchronous copy is as small as 16 bits. So several passes are read before any is written,
   // and share one wait for memory.
