@@ -122,7 +122,8 @@ class Model:
 class Fit:
     """Times and constants are logarithms."""
 
-    def __init__(self, model: Model, records: list[dict[str, Any]]) -> None:
+    def __init__(self, model: Model, records: list[dict[str, Any]], only: str = "") -> None:
+        """`only` is a regex for the constants that may move."""
         kept = [(record, model.keep_plans(record)) for record in records]
         self.model, self.records = model, [record for record, plans in kept if plans]
         self.plans = [plan for _, plans in kept for plan in plans]
@@ -133,7 +134,7 @@ class Fit:
         nearness = (0.2 + np.exp(-4 * self.loss)) ** 2
         self.shares = nearness / self._total(nearness)
         self.everything = np.arange(len(self.plans))
-        self.reach = self._reach()
+        self.reach = self._reach(only)
         self.first = np.array([model[name] for name in self.reach])
 
     def step(self, most: float, softness: float) -> None:
@@ -198,12 +199,12 @@ class Fit:
         self.model[name] = value
         return moved
 
-    def _reach(self) -> dict[str, NDArray[np.int64]]:
+    def _reach(self, only: str) -> dict[str, NDArray[np.int64]]:
         """The plans of the kernels that each constant bears on."""
         names = [plan["key"].split()[0] for plan in self.plans]
         kernels = np.unique(names, return_inverse=True)[1]
         before, reach = self.model.estimate(self.everything), {}
-        for name in self.model.cells:
+        for name in filter(re.compile(only).search, self.model.cells):
             moved = self._moved(name, 0.5, before, self.everything)
             touched = kernels[np.abs(moved - before) > 1e-9]
             if len(touched):
@@ -218,9 +219,10 @@ def main() -> None:
     parser.add_argument("files", type=Path, nargs="*", default=[DATA])
     parser.add_argument("--steps", type=int, default=len(STEPS), help="the most to take")
     parser.add_argument("--seconds", type=float, default=np.inf, help="start no step after this")
+    parser.add_argument("--only", default="", metavar="REGEX", help="the constants to fit")
     parser.add_argument("--write", action="store_true", help="change the source")
     given = parser.parse_args()
-    fit = Fit(Model(), read_records(given.files))
+    fit = Fit(Model(), read_records(given.files), given.only)
     print(f"{len(fit.records)} shapes and {len(fit.plans)} plans; {fit}")
     deadline = time.monotonic() + given.seconds
     for most, softness in STEPS[: given.steps]:

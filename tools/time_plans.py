@@ -13,8 +13,9 @@ import math
 import random
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -100,24 +101,35 @@ def short_cases(count: int, seed: int) -> list[Case]:
     return [case for case in drawn if case.k <= 256 and case.group in ("medium", "shallow")][:count]
 
 
-def float64_cases(count: int, seed: int) -> Iterator[Case]:
-    """Large ones, of up to a millisecond."""
+def large_cases(dtype: str, count: int, seed: int) -> Iterator[Case]:
+    """Of float32 or float64, for up to a millisecond."""
     rng = random.Random(seed)
     for case in cases.layer_cases(count, seed):
         step = rng.choice((2, 64, 128))
         m, n = (step * round(600 * 8 ** rng.random() / step) for _ in range(2))
         k = 16 * math.ceil(3e9 * 10 ** rng.random() / (16 * m * n))
-        yield replace(case, dtype="fp64", out="fp64", m=m, n=n, k=k)
+        yield replace(case, dtype=dtype, out=dtype, m=m, n=n, k=k)
 
 
-DRAWS = {
+def low_rank_cases(count: int, seed: int) -> Iterator[Case]:
+    """Large float32 results of a short K, whose stores take most of the time."""
+    rng = random.Random(seed)
+    for case in cases.layer_cases(count, seed):
+        n = 64 * round(2 * 60 ** rng.random())
+        m, k = 64 * math.ceil(2e6 * 25 ** rng.random() / (64 * n)), rng.choice((8, 16, 16, 32, 64))
+        yield replace(case, dtype="fp32", out="fp32", m=m, n=n, k=k)
+
+
+DRAWS: dict[str, Callable[[int, int], Iterable[Case]]] = {
     "batches": batch_cases,
     "waves": wave_cases,
     "heads": head_cases,
     "models": model_cases,
     "wide": wide_cases,
     "short": short_cases,
-    "float64": float64_cases,
+    "float32": partial(large_cases, "fp32"),
+    "float64": partial(large_cases, "fp64"),
+    "low-rank": low_rank_cases,
     "awkward": awkward_cases,
     "layers": cases.layer_cases,
     "random": cases.random_cases,

@@ -97,8 +97,9 @@ constexpr double kElementFetchCost = 2.39;  // of c, over that of the result
 constexpr double kFewRegistersCost = 1.26;
 
 // The other kernels, in an SM's cycles for one warp's work.
-constexpr double kLoneWarpCost = 10;     // with no other warp to hide its stalls
-constexpr double kLoneDmmaCost = 0.651;  // the same for float64 tensor cores
+constexpr double kLoneWarpCost = 10;         // with no other warp to hide its stalls
+constexpr double kLoneDmmaCost = 0.582;      // the same for float64 tensor cores
+constexpr double kLoneWideningCost = 0.906;  // and with float32 operands, which they widen first
 constexpr double kSetupCycles = 23.3;
 constexpr double kDirectSetupCycles = 117;
 constexpr double kDirectLoadCycles = 7.32;  // of one element of each operand
@@ -106,7 +107,7 @@ constexpr double kShuffleCycles = 105;
 
 // Of fixed tiles: a main loop for 128 bytes of shared memory, and 32 elements in or out.
 constexpr double kMmaCycles = 0.359;
-constexpr double kFloat64DmmaCycles = 0.15;
+constexpr double kFloat64DmmaCycles = 0.139;
 constexpr double kSimtCycles = 0.982;
 constexpr double kSlicedCycles = 0.919;
 constexpr double kShallowCycles = 0.693;
@@ -119,8 +120,9 @@ constexpr double kElementTripCost = 0.368;   // over a trip of vectors
 constexpr double kStoreCycles = 4.71;
 constexpr double kShallowStoreCost = 0.149;
 constexpr double kSimtStoreCost = 1.33;
-constexpr double kDmmaStoreCost = 0.587;
-constexpr double kRegisterStoreCost = 1.24;
+constexpr double kDmmaStoreCost = 0.578;
+constexpr double kPartialLineCost = 1.37;  // of a dmma tile that writes parts of cache lines
+constexpr double kRegisterStoreCost = 1.19;
 constexpr double kUnalignedStoreCost = 1.86;
 constexpr double kShallowUnalignedStoreCost = 2.7;
 constexpr double kScatterCost = 2.44;

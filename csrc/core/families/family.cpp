@@ -40,9 +40,9 @@ void Family::add_splits(const Plan& whole, const Problem& problem, const Device&
   const int64_t slots = whole.resident_clusters * whole.cluster.size() * tiles_per_sm(whole);
   const int64_t tiles = tile_count(whole, problem), most = whole.padded_k / (2 * whole.tile.k);
   int64_t previous = 1;
-  for (const int quarter_waves : {1, 2, 4, 8, 12, 16, 20, 24}) {
-    // Only float64's math is slow enough to pay for so many partial sums.
-    if (quarter_waves > 16 && problem.dtype() != DType::f64) break;
+  const int most_quarters = 4 * most_split_waves(*whole.kernel);
+  for (int quarter_waves = 1; quarter_waves <= most_quarters;
+       quarter_waves += std::min(quarter_waves, 4)) {
     const int64_t slices = std::min(most, slots * quarter_waves / 4 / tiles);
     if (slices > previous) plans.push_back(split_plan(whole, problem, slices));
     previous = std::max(previous, slices);

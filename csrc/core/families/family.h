@@ -55,6 +55,8 @@ class Family {
   }
   // Sets what follows from the tile and the cluster.
   virtual void arrange(Plan& plan, const Problem& problem, const Device& device) const;
+  // How many times over the slices of a split may fill the GPU.
+  virtual int most_split_waves(const Kernel&) const { return 4; }
   // Appends the ways to divide the K of `whole`: into `slices` or, if that is 0, any worth a look.
   virtual void add_splits(const Plan& whole, const Problem& problem, const Device&, int64_t slices,
                           std::vector<Plan>& plans) const;

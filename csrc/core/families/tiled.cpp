@@ -87,11 +87,18 @@ struct Dmma : Family {
     const bool is_fast = kernel.dtype == DType::f64 || device.has_fast_float64();
     return is_fast && !divides_k(kernel) ? kernel.arch : 0;
   }
+  // Only float64's math is slow enough to pay for so many partial sums.
+  int most_split_waves(const Kernel& kernel) const override {
+    return kernel.dtype == DType::f64 ? 6 : Family::most_split_waves(kernel);
+  }
   double peak_rate(const Kernel&, const Device& gpu) const override { return gpu.f64_mma_rate; }
   Times times(const Work& w) const override {
     // With half the bytes to move, float32 hides the rest of its main loop behind the math.
-    return tiled_times(
-        w, {kFloat64DmmaCycles * (w.size == 8), kLoneDmmaCost, 1, kDmmaStoreCost, true});
+    Prices prices{kFloat64DmmaCycles, kLoneDmmaCost, 1, kDmmaStoreCost, true};
+    if (w.size == 4) prices = {0, kLoneWideningCost, 1, kDmmaStoreCost, true};
+    if (w.tile.n * w.size < kCacheLineBytes && w.tile.n < w.problem.n)
+      prices.store_cost *= kPartialLineCost;
+    return tiled_times(w, prices);
   }
 };
 
