@@ -49,19 +49,24 @@ class Mode(NamedTuple):
 
 
 _with_no_peers = partial(Mode, options=("quick",), peers=())
+_under_enable = partial(
+    _with_no_peers,
+    measure=routing.measure,
+    options=("conditions", "quick"),
+    ratio="torch's time over that with enable()",
+    is_drawn=True,
+)
 MODES = {
     "suite": Mode(
         "the given shapes, or else the shipped ones (the default)", cases.suite, takes_shapes=True
     ),
     "random": Mode("random shapes", cases.random_cases, is_drawn=True),
     "layers": Mode("random layers of transformers", cases.layer_cases, is_drawn=True),
-    "routed": _with_no_peers(
-        "torch's own calls with enable() and without, on random shapes and layers",
-        routing.cases,
-        routing.measure,
-        options=("conditions", "quick"),
-        ratio="torch's time over that with enable()",
-        is_drawn=True,
+    "routed": _under_enable(
+        "torch's own calls with enable() and without, on random shapes and layers", routing.cases
+    ),
+    "routed-scaled": _under_enable(
+        "torch's 8-bit products with enable() and without, on random layers", scaled.random_cases
     ),
     "sweep": Mode("a layer's product with M around the edges of tiles", cases.sweep_cases),
     "grouped": Mode(

@@ -1,6 +1,8 @@
 """The 8-bit products of large layers, with each kind of scales."""
 
 import csv
+import math
+import random
 from dataclasses import dataclass
 from functools import cached_property
 from importlib import resources
@@ -24,6 +26,7 @@ _RECIPES: dict[str, tuple[Scaling, Scaling]] = {
 }
 _FEWEST_INT8_ROWS = 17
 """That `torch._int_mm` takes."""
+_MOST_PRODUCTS = 3e11
 
 
 @dataclass(frozen=True)
@@ -99,11 +102,28 @@ def cases() -> list[ScaledCase]:
     table = resources.files(__package__).joinpath("scaled.csv").read_text()
     found = []
     for recipe in _RECIPES:
-        dtypes = ("int8", "int32") if recipe == "int8" else ("e4m3", "bf16")
         for row in csv.DictReader(table.splitlines()):
             name, (m, n, k) = row["name"], (int(row[size]) for size in "mnk")
             group = f"few-{recipe}" if name.startswith("decode") else recipe
             if recipe != "int8" or m >= _FEWEST_INT8_ROWS:
-                form = *dtypes, 1, m, n, k, "row", "col", "none"
-                found.append(ScaledCase(group, name, *form, recipe))
+                found.append(_case(group, name, m, n, k, recipe))
     return found
+
+
+def random_cases(count: int, seed: int) -> list[ScaledCase]:
+    """Layers on 32 to 16,384 tokens, with extents that torch takes for every kind of scales."""
+    rng = random.Random(seed)
+    found: list[ScaledCase] = []
+    while len(found) < count:
+        step = rng.choice((32, 128, 512))
+        m = step * math.ceil(32 * 512 ** rng.random() ** 0.6 / step)
+        n, k = BLOCK * round(4 * 28 ** rng.random()), 4 * BLOCK * round(28 ** rng.random())
+        recipe = list(_RECIPES)[len(found) % len(_RECIPES)]
+        if m * n * k <= _MOST_PRODUCTS:
+            found.append(_case(recipe, str(len(found)), m, n, k, recipe))
+    return found
+
+
+def _case(group: str, name: str, m: int, n: int, k: int, recipe: str) -> ScaledCase:
+    dtypes = ("int8", "int32") if recipe == "int8" else ("e4m3", "bf16")
+    return ScaledCase(group, name, *dtypes, 1, m, n, k, "row", "col", "none", recipe)

@@ -109,31 +109,38 @@ def test_strips_on_both_sides_stay_with_torch():
 
 
 @pytest.mark.parametrize(
-    ("recipe", "fast", "m", "reason"),
+    ("recipe", "fast", "m", "k", "reason"),
     [
-        ("block", False, 64, None),
-        ("block", False, 256, None),
-        ("block", False, 768, "128x128"),
-        ("block", False, 2048, None),
-        ("tensor", False, 64, "tensor scales"),
-        ("tensor", False, 1024, "tensor scales"),
-        ("tensor", False, 2048, None),
-        ("tensor", True, 64, "fast sums"),
-        ("tensor", True, 2048, "fast sums"),
-        ("row", False, 256, None),
-        ("row", False, 768, "128x128"),
-        ("row", False, 2048, None),
-        ("row", True, 256, None),
-        ("row", True, 768, "fast sums"),
+        ("block", False, 64, K, None),
+        ("block", False, 256, K, None),
+        ("block", False, 384, K, "waves"),
+        ("block", False, 384, 4096, None),
+        ("block", False, 768, 4096, "waves"),
+        ("block", False, 2048, K, "waves"),
+        ("block", False, 2048, 4096, None),
+        ("block", False, 3072, 4096, "waves"),
+        ("block", False, 4096, K, None),
+        ("tensor", False, 64, K, "tensor scales"),
+        ("tensor", False, 1024, K, "tensor scales"),
+        ("tensor", False, 3584, K, "waves"),
+        ("tensor", False, 4096, K, None),
+        ("tensor", True, 64, K, "fast sums"),
+        ("tensor", True, 4096, K, "fast sums"),
+        ("row", False, 384, K, None),
+        ("row", False, 768, K, "waves"),
+        ("row", False, 3072, K, "waves"),
+        ("row", False, 3584, K, None),
+        ("row", True, 256, K, None),
+        ("row", True, 768, K, "fast sums"),
     ],
 )
-def test_a_product_stays_with_torch_where_that_is_as_fast(recipe, fast, m, reason):
+def test_a_product_stays_with_torch_where_that_is_as_fast(recipe, fast, m, k, reason):
     n = 2048
-    a, b = integers(m, K).to(E4M3), integers(n, K).to(E4M3).T
+    a, b = integers(m, k).to(E4M3), integers(n, k).to(E4M3).T
     scales = {
         "tensor": (powers(), powers()),
         "row": (powers(m, 1), powers(1, n)),
-        "block": (powers(K // 128, m).T, powers(n // 128, K // 128).T),
+        "block": (powers(k // 128, m).T, powers(n // 128, k // 128).T),
     }[recipe]
     product = partial(
         torch._scaled_mm, a, b, *scales, out_dtype=torch.bfloat16, use_fast_accum=fast
@@ -143,6 +150,18 @@ def test_a_product_stays_with_torch_where_that_is_as_fast(recipe, fast, m, reaso
     (route,) = routed(kept=True)
     assert not route.kernel and reason in route.reason if reason else "8_" in route.kernel
     assert_exact(result, product())
+
+
+@pytest.mark.parametrize(("recipe", "is_routed"), [("row", True), ("block", False)])
+def test_decoding_with_a_wide_weight_is_routed_only_with_row_scales(recipe, is_routed):
+    m, n = 64, 84 * 128
+    a, b = integers(m, K).to(E4M3), integers(n, K).to(E4M3).T
+    blocks = powers(K // 128, m).T, powers(n // 128, K // 128).T
+    scales = (powers(m, 1), powers(1, n)) if recipe == "row" else blocks
+    with enabled():
+        torch._scaled_mm(a, b, *scales, out_dtype=torch.bfloat16)
+    (route,) = routed(kept=True)
+    assert bool(route.kernel) == is_routed
 
 
 def test_an_error_stays_torchs():

@@ -172,6 +172,7 @@ def test_the_compiled_peer_can_read_the_precision_as_autotuning_does(monkeypatch
         ["--mode", "selection", "--count", "2"],
         ["--mode", "layers", "--count", "1"],
         ["--mode", "routed", "--count", "3", "--conditions", "burst"],
+        ["--mode", "routed-scaled", "--count", "5", "--conditions", "burst"],
         ["--dtype", "fp32", "64x123x6"],
         ["--mode", "host", "--only", "tiny"],
         ["--mode", "sweep", "--only", "2048-2048/65", "--conditions", "burst"],

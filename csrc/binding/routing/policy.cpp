@@ -8,28 +8,51 @@
 namespace cutlass_ops {
 namespace {
 
+// Under it, an FP8 kernel's start and end weigh more than our gain in the main loop.
+constexpr int kLongK = 4096;
+
+int64_t tiles_of(const Problem& problem, int m, int n) {
+  return ceil_div(problem.m, m) * ceil_div(problem.n, n);
+}
+
+// Our gain on a large FP8 product is that of a tile twice as wide as torch's 128x128, and a last
+// wave that is half empty takes it away. With tensor scales torch has a tile for any result.
+bool suits_wide_tiles(const Problem& problem, bool tensor_scales, const Device& device) {
+  constexpr int kSide = kScaleBlock;
+  const double least_fill = tensor_scales ? 0.96 : 0.93;
+  const int64_t tiles =
+      std::max(tiles_of(problem, kSide, 2 * kSide), tiles_of(problem, 2 * kSide, kSide));
+  const int64_t our_waves = ceil_div(tiles, device.sm_count);
+  const double their_waves = tensor_scales
+                                 ? double(problem.m) * problem.n / (kSide * kSide * device.sm_count)
+                                 : ceil_div(tiles_of(problem, kSide, kSide), device.sm_count);
+  return their_waves >= least_fill * 2 * our_waves && (our_waves > 1 || problem.k >= kLongK);
+}
+
 const char* reason_to_keep_fp8(const Problem& problem, bool fast_sums, const Device& device) {
   constexpr int kMostRowsOfDecoding = 64, kLeastRowsForTensorScales = 2048;
   const auto both_span = [&](Scaling::Span span) {
     return problem.a_scaling.outer == span && problem.b_scaling.outer == span;
   };
   if (problem.is_grouped()) return nullptr;
+  const bool block_scales = problem.span_of_k() == Scaling::block;
+  const bool tensor_scales = !block_scales && both_span(Scaling::all);
   const int64_t rows = std::min(problem.m, problem.n);
-  const int64_t tiles = ceil_div(problem.m, kScaleBlock) * ceil_div(problem.n, kScaleBlock);
   // Except with tensor scales, torch has no kernel that fills the GPU with so few tiles.
-  const bool is_small = rows <= kMostRowsOfDecoding || 2 * tiles <= device.sm_count;
-  if (problem.span_of_k() == Scaling::block) {
+  const int most_tiles = device.sm_count / (block_scales && problem.k < kLongK ? 4 : 2);
+  const bool is_small = tiles_of(problem, kScaleBlock, kScaleBlock) <= most_tiles ||
+                        (rows <= kMostRowsOfDecoding && !block_scales);
+  if (block_scales) {
     if (both_span(Scaling::one))
       return "torch is as fast or faster with 1x128 scales on both sides";
-  } else if (fast_sums && (both_span(Scaling::all) || !is_small)) {
+  } else if (fast_sums && (tensor_scales || !is_small)) {
     return "torch is as fast or faster with fast sums";
-  } else if (both_span(Scaling::all) && rows < kLeastRowsForTensorScales) {
+  } else if (tensor_scales && rows < kLeastRowsForTensorScales) {
     return "torch is as fast or faster with tensor scales when M or N is under 2048";
   }
-  // Our gain on larger ones is that of the widest tile.
-  return !is_small && tiles <= device.sm_count
-             ? "torch is as fast or faster when 128x128 tiles about fill the GPU once"
-             : nullptr;
+  return is_small || suits_wide_tiles(problem, tensor_scales, device)
+             ? nullptr
+             : "torch is as fast or faster unless 128x256 tiles make long, full waves";
 }
 
 // Tensor cores round each step of a sum toward zero, so the error grows with the length of a slice
